@@ -1,0 +1,1 @@
+"""Networks, likelihoods and the geometry of the simplex, in pure JAX and Flax."""
