@@ -1,0 +1,106 @@
+"""How far a fit has come: a bar on a terminal, occasional log lines anywhere else."""
+
+import logging
+import sys
+import time
+from datetime import timedelta
+from typing import Any, Self
+
+import jax
+
+logger = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_LINES = 10.0
+
+
+class Progress:
+    """Shows the stage, figures such as types left and consensus, and the stage's time remaining.
+
+    Only the leading process shows anything.
+    """
+
+    def __init__(self) -> None:
+        self._bar: Any = None
+        self._task: Any = None
+        self._figures: dict[str, float] = {}
+        self._name = ""
+        self._total: int | None = None
+        self._done = 0
+        self._logged_at = time.monotonic()
+        self._first_advance = (self._logged_at, 0)
+
+    def __enter__(self) -> Self:
+        if sys.stderr.isatty() and jax.process_index() == 0:
+            self._bar = _terminal_bar()
+            self._bar.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+        self._bar = self._task = None
+
+    def stage(self, name: str, total_steps: int | None = None) -> None:
+        """Begin a stage, of unknown length if `total_steps` is None."""
+        self._name, self._total, self._done = name, total_steps, 0
+        if self._bar is None:
+            self._log()
+            return
+        if self._task is not None:
+            self._bar.remove_task(self._task)
+        self._task = self._bar.add_task(name, total=total_steps, figures=self._figure_text())
+
+    def advance(self, n: int = 1) -> None:
+        """Count `n` more steps of this stage as done."""
+        if self._done == 0:  # The pace is taken from here on, which leaves compilation out.
+            self._first_advance = (time.monotonic(), n)
+        self._done += n
+        self._refresh()
+
+    def show(self, **figures: float) -> None:
+        """Set figures, such as `types=40, consensus=0.93`. They stay until they are set again."""
+        self._figures |= figures
+        self._refresh()
+
+    def _refresh(self) -> None:
+        if self._task is not None:
+            self._bar.update(self._task, completed=self._done, figures=self._figure_text())
+        elif time.monotonic() - self._logged_at >= SECONDS_BETWEEN_LINES:
+            self._log()
+
+    def _log(self) -> None:
+        self._logged_at = time.monotonic()
+        if jax.process_index() == 0:
+            parts = self._step_text(), self._figure_text(), self._time_text()
+            details = ", ".join(filter(None, parts))
+            logger.info("%s", f"{self._name}: {details}" if details else self._name)
+
+    def _step_text(self) -> str:
+        if not self._done:
+            return ""
+        return f"step {self._done}" + (f" of {self._total}" if self._total else "")
+
+    def _figure_text(self) -> str:
+        return ", ".join(f"{name} {round(float(x), 3):g}" for name, x in self._figures.items())
+
+    def _time_text(self) -> str:
+        since, done_then = self._first_advance
+        if self._total is None or not done_then < self._done < self._total:
+            return ""
+        pace = (time.monotonic() - since) / (self._done - done_then)
+        return f"{timedelta(seconds=round(pace * (self._total - self._done)))} left"
+
+
+def _terminal_bar() -> Any:
+    from rich import console, progress
+
+    return progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TextColumn("{task.fields[figures]}", markup=False),
+        progress.TimeRemainingColumn(),
+        console=console.Console(stderr=True),
+        redirect_stdout=sys.stdout.isatty(),  # Piped output must stay in its pipe.
+        transient=True,
+    )

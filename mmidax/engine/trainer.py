@@ -1,0 +1,155 @@
+"""The training loop: many steps a dispatch, with the host one dispatch ahead of the devices."""
+
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec
+
+from mmidax.batch import AXIS
+from mmidax.engine.devices import Devices
+from mmidax.engine.step import Metrics, PyTree, Source, Step, Task, TrainState, make_step
+from mmidax.errors import TrainingError
+
+# XLA keeps to 256-bit vectors unless told otherwise, which halves the likelihood's speed on a CPU
+# with wider ones. Its higher levels of optimisation take longer and give a step that is no faster.
+_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 1}
+
+
+class _Report(NamedTuple):
+    """What the host reads back from one dispatch."""
+
+    metrics: Metrics
+    """Each [steps_per_dispatch], filled as far as the dispatch ran."""
+    weights_finite: jax.Array
+
+
+class Trainer:
+    """Runs the tasks on the source's batches, data-parallel over the devices.
+
+    It compiles once, however the number of steps or the context's values vary between runs.
+    """
+
+    def __init__(
+        self, tasks: Sequence[Task], source: Source, devices: Devices, steps_per_dispatch: int = 25
+    ) -> None:
+        self.source = source
+        self.devices = devices
+        self.steps_per_dispatch = steps_per_dispatch
+        whole = PartitionSpec()
+        mapped = jax.shard_map(
+            # The inner jit lets the loop and the look at its metrics share one trace.
+            partial(_repeat, jax.jit(make_step(tasks, source)), steps_per_dispatch),
+            mesh=devices.mesh,
+            in_specs=(whole, whole, PartitionSpec(None, AXIS), whole),
+            out_specs=whole,
+            check_vma=False,  # As under pmap, so that both differentiate the step alike.
+        )
+        options = _CPU_OPTIONS if devices.mesh.devices.flat[0].platform == "cpu" else None
+        self._dispatch = jax.jit(mapped, donate_argnums=0, compiler_options=options)
+        self._copy = jax.jit(partial(jax.tree.map, jnp.copy), out_shardings=devices.everywhere)
+
+    def run(
+        self,
+        state: TrainState,
+        context: PyTree,
+        n_steps: int,
+        on_progress: Callable[[int], object] | None = None,
+    ) -> tuple[TrainState, dict[str, np.ndarray]]:
+        """Take `n_steps` steps. Return the new state and each metric as an array [n_steps].
+
+        `on_progress` is given the number of steps that have just finished. The caller's `state`
+        stays valid: it is copied once, and the copy is donated from dispatch to dispatch. Pass
+        large parts of `context` through `Devices.replicate` first, or each run transfers them.
+        """
+        state = self._copy(self.devices.replicate(state))
+        context = self.devices.replicate(context)
+        spans = self._spans(int(state.step), n_steps)
+        history: list[dict[str, np.ndarray]] = []
+
+        def finish(span: range, report: _Report) -> None:
+            history.append(_checked_metrics(span, report))
+            if on_progress is not None:
+                on_progress(len(span))
+
+        running = None
+        with closing(self._prefetch(spans)) as feeds:
+            for span, fed in zip(spans, feeds, strict=True):
+                state, report = self._dispatch(state, context, fed, np.int32(len(span)))
+                if running is not None:
+                    finish(*running)
+                running = span, report
+        if running is None:
+            return state, {}
+        finish(*running)
+        return state, jax.tree.map(lambda *parts: np.concatenate(parts), *history)
+
+    def trace(self, state: TrainState, context: PyTree) -> jax.stages.Traced:
+        """One dispatch, traced and not run.
+
+        `.lower().compile()` gives its cost (which counts the loop's body once) and its memory;
+        `.lower(lowering_platforms=("cuda",))` lowers it for hardware that is not at hand.
+        """
+        state, context = self.devices.replicate((state, context))
+        fed = self._feed(range(self.steps_per_dispatch))
+        return self._dispatch.trace(state, context, fed, np.int32(self.steps_per_dispatch))
+
+    def _spans(self, first_step: int, n_steps: int) -> list[range]:
+        steps, length = range(first_step, first_step + n_steps), self.steps_per_dispatch
+        return [steps[start : start + length] for start in range(0, n_steps, length)]
+
+    def _feed(self, span: range) -> PyTree:
+        """A dispatch's data on the devices, padded so that a short one has the usual shape."""
+        slots = self.devices.local_slots(self.source.batch_size)
+        fed = self.source.feed(span.start, len(span), slots)
+        if missing := self.steps_per_dispatch - len(span):
+            fed = jax.tree.map(lambda x: np.pad(x, [(0, missing)] + [(0, 0)] * (x.ndim - 1)), fed)
+        return self.devices.spread(fed)
+
+    def _prefetch(self, spans: list[range]) -> Generator[PyTree, None, None]:
+        """Yield each span's data while a thread reads and transfers the next one's."""
+        with ThreadPoolExecutor(1, thread_name_prefix="mmidax-feed") as thread:
+            reading = [thread.submit(self._feed, span) for span in spans[:1]]
+            for span in spans[1:]:
+                reading.append(thread.submit(self._feed, span))
+                yield reading.pop(0).result()
+            yield from (last.result() for last in reading)
+
+
+def _repeat(
+    step: Step, capacity: int, state: TrainState, context: PyTree, fed: PyTree, n_steps: jax.Array
+) -> tuple[TrainState, _Report]:
+    """Take `n_steps <= capacity` steps. Unlike a scan's, the length is not compiled in."""
+
+    def advance(state: TrainState, index: jax.Array) -> tuple[TrainState, Metrics]:
+        return step(state, context, jax.tree.map(lambda x: x[index], fed))
+
+    def body(index: jax.Array, carry: tuple[TrainState, Metrics]) -> tuple[TrainState, Metrics]:
+        state, metrics = advance(carry[0], index)
+        return state, jax.tree.map(lambda log, new: log.at[index].set(new), carry[1], metrics)
+
+    _, shapes = jax.eval_shape(advance, state, n_steps)
+    empty = jax.tree.map(lambda x: jnp.zeros((capacity, *x.shape), x.dtype), shapes)
+    state, metrics = jax.lax.fori_loop(0, n_steps, body, (state, empty))
+    finite = jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(state.params)]).all()
+    return state, _Report(metrics, finite)
+
+
+def _checked_metrics(span: range, report: _Report) -> dict[str, np.ndarray]:
+    """Wait for a dispatch, and stop training if it diverged."""
+    report = jax.device_get(report)
+    metrics = {name: np.asarray(values)[: len(span)] for name, values in report.metrics.items()}
+    finite = np.isfinite(metrics["loss"])
+    remedy = "Lower the learning rate, or check the input for extreme values."
+    if not finite.all():
+        step = span[finite.argmin()] + 1
+        raise TrainingError(f"The loss is not finite at step {step}. {remedy}")
+    # The last update can spoil the weights before any loss shows it; they must not be saved.
+    if not report.weights_finite:
+        raise TrainingError(f"The weights are not finite after step {span.stop}. {remedy}")
+    return metrics
