@@ -1,0 +1,174 @@
+"""Open cells from an AnnData, a MuData or files of any supported format."""
+
+import logging
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mmidax.data.formats import open_path, reading
+from mmidax.data.gene_lists import GeneList
+from mmidax.data.metadata import join_metadata
+from mmidax.data.modality import Choices, Modality, read_modality
+from mmidax.data.names import examples, positions
+from mmidax.data.rows import select_rows
+from mmidax.data.scale import Scale
+from mmidax.data.stored import OnDemand, Stored, from_object
+from mmidax.data.tables import Orientation
+from mmidax.errors import InputError
+
+__all__ = ["RNA", "Cells", "Modality", "Orientation", "open_cells"]
+
+logger = logging.getLogger(__name__)
+
+RNA = "rna"
+"""The name of the modality of an input with a single matrix."""
+
+_RNA_NAMES = re.compile(r"rna|gex|transcriptom|gene.?expr|^expression$|^genes?$", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Cells:
+    """Checked cells, in the input's order and under its names."""
+
+    obs: pd.DataFrame
+    modalities: dict[str, Modality]
+    obsm: Mapping[str, Any] = field(default_factory=dict)
+    """The input's `obsm`. An entry is read when it is asked for."""
+
+
+def open_cells(
+    source: Any,
+    *,
+    layer: str | None = None,
+    scale: Scale | None = None,
+    genes: GeneList | None = None,
+    exclude_genes: GeneList | None = None,
+    obs: str | Path | pd.DataFrame | None = None,
+    orientation: Orientation | None = None,
+    genome: str | None = None,
+    known_genes: Iterable[str] | None = None,
+    known_others: Iterable[str] = (),
+    default_layer: str | None = None,
+    default_scale: Scale | None = None,
+    panels: bool = False,
+) -> Cells:
+    """Check cells and make them ready to be read in blocks. The source is never changed.
+
+    Args:
+        source: An AnnData, a MuData, a path, or a list of paths whose cells are joined.
+        layer: The layer to read in place of X, or "raw" for `.raw`.
+        scale: What the values are, if that should not be judged from them.
+        genes: The only genes to keep: names, shell patterns, or a text file of them.
+        exclude_genes: Genes to leave out, given in the same way.
+        obs: A table of metadata to join by barcode.
+        orientation: Which way round a CSV or TSV table is.
+        genome: Which genome of a 10x file to read.
+        known_genes: A model's genes, which settle a table's orientation.
+        known_others: The features of its other modalities. A matrix of those is not read as RNA.
+        default_layer: A model's layer, read if the source has it and `layer` is not given.
+        default_scale: The scale named for a model's input, taken unless the values rule it out.
+        panels: Read NaN as 0 where it marks the genes that a whole group of cells lacks.
+
+    In a MuData the options on the matrix apply to the RNA modality, or else to the first.
+    """
+    choices = Choices(
+        layer, default_layer, scale, genes, exclude_genes, genome, default_scale, panels
+    )
+    known = frozenset(() if known_genes is None else known_genes)
+    others = frozenset(known_others) - known
+    sources = source if isinstance(source, list | tuple) else [source]
+    parts = [_stored(each, orientation, genome, known | others) for each in sources]
+    if not parts or (len(parts) > 1 and any(part.modalities for part in parts)):
+        raise InputError("Give one MuData, or one or more inputs of a single modality.")
+    with reading(" or ".join(part.name for part in parts)):
+        if parts[0].modalities:
+            cells = _multimodal(parts[0], choices)
+        else:
+            is_rna = _matches(parts[0], known) >= _matches(parts[0], others)
+            own = choices if is_rna else replace(choices, default_scale=None)
+            cells = _single(parts, own, is_rna)
+    _report_empty(cells)
+    return cells if obs is None else replace(cells, obs=join_metadata(cells.obs, obs))
+
+
+def _stored(
+    source: Any, orientation: Orientation | None, genome: str | None, known: frozenset[str]
+) -> Stored:
+    if isinstance(source, str | Path):
+        return open_path(Path(source).expanduser(), orientation, genome, known)
+    if not hasattr(source, "obsm"):
+        raise InputError(f"Expected an AnnData, a MuData or a path, not {type(source).__name__}.")
+    return from_object(source, f"the {type(source).__name__}")
+
+
+def _matches(stored: Stored, names: frozenset[str]) -> int:
+    return sum(matrix.features.isin(names).sum() for matrix in stored.matrices.values())
+
+
+def _single(parts: Sequence[Stored], choices: Choices, is_rna: bool) -> Cells:
+    modalities = {RNA: read_modality(parts, choices, is_rna=is_rna)}
+    if len(parts) == 1:
+        return Cells(parts[0].obs, modalities, parts[0].obsm)
+    obs = pd.concat([part.obs for part in parts])
+    if "file" not in obs:
+        names = pd.Categorical([part.name for part in parts])
+        obs["file"] = names.repeat([len(part.obs) for part in parts])
+
+    def stacked(key: str) -> np.ndarray:
+        return np.concatenate([np.asarray(part.obsm[key]) for part in parts])
+
+    shared = [key for key in parts[0].obsm if all(key in part.obsm for part in parts)]
+    return Cells(obs, modalities, OnDemand({key: partial(stacked, key) for key in shared}))
+
+
+def _multimodal(stored: Stored, choices: Choices) -> Cells:
+    main = next(filter(_RNA_NAMES.search, stored.modalities), next(iter(stored.modalities)))
+    obs, modalities = stored.obs, {}
+    for name, part in stored.modalities.items():
+        places = positions(obs.index, part.obs.index)
+        own = choices if name == main else Choices()
+        modality = read_modality([part], own, is_rna=bool(_RNA_NAMES.search(name)))
+        measured = replace(
+            modality.measured,
+            rows=select_rows(modality.measured.rows, places),
+            present=modality.measured.present[places] & (places >= 0),
+        )
+        modalities[name] = replace(modality, measured=measured)
+        columns = part.obs.reset_index(drop=True).reindex(places).set_axis(obs.index)
+        obs = _with_columns(obs, columns, name, given=stored.obs.columns)
+    return Cells(obs, {main: modalities[main]} | modalities, stored.obsm)
+
+
+def _with_columns(
+    obs: pd.DataFrame, columns: pd.DataFrame, modality: str, given: pd.Index
+) -> pd.DataFrame:
+    """Add a modality's columns under their own names, and as `modality:name` as MuData does."""
+    added = {}
+    for name, column in columns.items():
+        added[f"{modality}:{name}"] = column.array
+        if name not in obs:
+            added[str(name)] = column.array
+        elif name not in given and obs[name].isna().any():
+            earlier = obs[name].astype(object)
+            merged = np.where(earlier.isna(), column.astype(object), earlier)
+            added[str(name)] = pd.Series(merged).infer_objects().array
+    return obs.assign(**{name: values for name, values in added.items() if name not in given})
+
+
+def _report_empty(cells: Cells) -> None:
+    present = {name: modality.measured.present for name, modality in cells.modalities.items()}
+    empty = ~np.any(list(present.values()), axis=0)
+    if empty.all():
+        raise InputError("Every cell is empty: all its values are zero. Check the file or --layer.")
+    if empty.any():
+        names = examples(cells.obs.index[empty])
+        logger.warning("%s empty cell(s) will get no type: %s", f"{empty.sum():,}", names)
+    for name, has in present.items():
+        if (lacking := np.count_nonzero(~has & ~empty)) > 0:
+            logger.info("%s cell(s) lack the modality %r.", f"{lacking:,}", name)

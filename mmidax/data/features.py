@@ -1,0 +1,161 @@
+"""The features that a model was trained on, and how to put other cells on them."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from mmidax.data.modality import Modality
+from mmidax.data.names import examples
+from mmidax.data.rows import (
+    LOG_TOTAL,
+    Measured,
+    Rows,
+    log_normalised,
+    select_columns,
+    spaced_sample,
+    transformed,
+    with_values,
+)
+from mmidax.data.scale import Scale
+from mmidax.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+MIN_OVERLAP = 0.3
+"""The smallest share of a model's features that a query must have."""
+MIN_PANEL = 10
+_GOOD_OVERLAP = 0.9
+
+
+@dataclass(frozen=True)
+class FeatureSpace:
+    """The names of a model's features and the scale of their values."""
+
+    names: tuple[str, ...]
+    scale: Scale
+    log_total: float | None = None
+    """What each training cell summed to before the log, over all its genes."""
+    layer: str | None = None
+    typical_total: float | None = None
+    """For logs with no `log_total`: the median sum before the log over these features."""
+    log_base: float | None = None
+    """The base of the training input's logs."""
+    given_scale: Scale | None = None
+    """The scale that the user named for the training input."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "names", tuple(self.names))  # JSON gives back a list.
+
+    @classmethod
+    def of(
+        cls, modality: Modality, columns: Sequence[int] | np.ndarray | None = None
+    ) -> "FeatureSpace":
+        """The space of these columns of the training data, or of them all."""
+        measured = modality.measured
+        columns = np.arange(len(modality.features)) if columns is None else np.asarray(columns)
+        typical = None
+        if measured.scale == "log" and modality.log_total is None:
+            totals = spaced_sample(select_columns(measured.rows, columns)).expm1().sum(axis=1)
+            typical = float(np.median(totals[totals > 0])) if totals.any() else None
+        names = tuple(map(str, modality.features[columns]))
+        return cls(
+            names,
+            measured.scale,
+            modality.log_total,
+            modality.layer,
+            typical,
+            modality.log_base,
+            modality.given_scale,
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values that JSON can hold."""
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> "FeatureSpace":
+        """The inverse of `to_dict`."""
+        return cls(**values)
+
+    def align(self, modality: Modality, *, panel: bool = False) -> Measured:
+        """A query's values on these features, matched by name, on the training scale.
+
+        A `panel` may have few of them, as long as they are a good share of its own.
+        """
+        query = modality.measured
+        columns = modality.features.get_indexer(list(self.names))
+        self._check_overlap(modality, columns >= 0, panel)
+        if self.scale in ("counts", "log"):
+            rows = self._expression(modality, columns)
+            return Measured(rows, self.scale, query.present, query.n_nonzero)
+        # Features in their own units can look like anything, so only a change of values counts.
+        if query.scale == "log" or (query.scale == "counts" and self.scale == "real"):
+            raise self._other_scale(modality, f"--scale {self.scale} if they are the same kind")
+        rows = _missing_as_nan(select_columns(query.rows, columns), columns < 0)
+        n_nonzero = query.n_nonzero + rows.shape[0] * int((columns < 0).sum())
+        return Measured(rows, self.scale, query.present, n_nonzero)
+
+    def _expression(self, modality: Modality, columns: np.ndarray) -> Rows:
+        query = modality.measured
+        selected = select_columns(query.rows, columns)
+        if query.scale not in ("counts", "log"):
+            raise self._other_scale(modality, "--layer to choose counts or log-normalised values")
+        if self.scale == "counts":
+            return selected if query.scale == "counts" else transformed(selected, _unlogged)
+        if query.scale == "counts" and self.log_total:
+            return select_columns(_normalised(query.rows, self.log_total), columns)
+        if query.scale == "counts":
+            return _normalised(selected, self.typical_total or LOG_TOTAL)
+        if (
+            self.log_base
+            and modality.log_base not in (None, self.log_base)
+            and not modality.certain
+        ):
+            # A part of the training data may lack the marks that showed the base of the whole.
+            factor = np.log(self.log_base) / np.log(modality.log_base)
+            return transformed(selected, lambda block: with_values(block, block.data * factor))
+        ratio = self.log_total / modality.log_total if self.log_total and modality.log_total else 1
+        if abs(ratio - 1) < 0.01:
+            return selected
+        return transformed(selected, lambda b: with_values(b, np.log1p(np.expm1(b.data) * ratio)))
+
+    def _check_overlap(self, modality: Modality, found: np.ndarray, panel: bool) -> None:
+        overlap = f"The input has {found.sum():,} of the model's {len(found):,} features"
+        missing = examples(np.array(self.names, dtype=object)[~found])
+        is_panel = panel and found.sum() >= max(MIN_OVERLAP * len(modality.features), MIN_PANEL)
+        if found.mean() < MIN_OVERLAP and not is_panel:
+            raise InputError(
+                f"{overlap}, and needs {MIN_OVERLAP:.0%}. The model has {missing}; the input has "
+                f"{examples(modality.features)}. Use the same species and the same kind of name "
+                "(symbols or Ensembl ids)."
+            )
+        level = logging.INFO if panel or found.mean() >= _GOOD_OVERLAP else logging.WARNING
+        logger.log(level, "%s%s", overlap, f"; it lacks {missing}" if missing else ".")
+
+    def _other_scale(self, modality: Modality, remedy: str) -> InputError:
+        return InputError(
+            f"The model was trained on the scale {self.scale!r}, but the input is on the scale "
+            f"{modality.measured.scale!r}, and one cannot be made from the other. Prepare the "
+            f"input as the training data was, or use {remedy}."
+        )
+
+
+def _unlogged(block: sparse.csr_array) -> sparse.csr_array:
+    return with_values(block, np.expm1(block.data))
+
+
+def _normalised(rows: Rows, total: float) -> Rows:
+    return transformed(rows, lambda block: log_normalised(block, "counts", total))
+
+
+def _missing_as_nan(rows: Rows, missing: np.ndarray) -> Rows:
+    def fill(block: sparse.csr_array) -> sparse.csr_array:
+        dense = block.toarray()
+        dense[:, missing] = np.nan
+        return sparse.csr_array(dense)
+
+    return transformed(rows, fill) if missing.any() else rows

@@ -1,0 +1,131 @@
+"""Join a table of metadata to the cells by barcode."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from mmidax.data.delimited import Delimited, open_delimited
+from mmidax.data.names import examples
+from mmidax.data.vocabulary import are_numbers
+from mmidax.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+_MISSING = ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null"]
+_PLAIN_NUMBER = r"[-+]?((0|[1-9]\d{0,14})([.,]\d*)?|\.\d+)([eE][-+]?\d+)?"  # "007" is a name.
+
+
+def join_metadata(obs: pd.DataFrame, metadata: str | Path | pd.DataFrame) -> pd.DataFrame:
+    """`obs` with the columns of a table, which has the barcodes in its index or any column."""
+    cells = obs.index.astype(str)
+    if isinstance(metadata, pd.DataFrame):
+        table, delimiter = metadata.reset_index(names="barcode (index)"), None
+    else:
+        file = open_delimited(Path(metadata).expanduser(), row_names=cells)
+        table, delimiter = _read(file, cells), file.delimiter
+    key = max(table, key=lambda name: _bare(cells).isin(_bare(table[name])).sum())
+    places = _places(cells, pd.Index(table[key].astype(str)), table)
+    table = table.drop(columns=[key, "barcode (index)", ""], errors="ignore")
+    if delimiter is not None:
+        table = typed(table[table.index.isin(places)], delimiter)
+    if replaced := [name for name in table if name in obs]:
+        logger.warning("The metadata replaces the cells' own %s.", examples(replaced, 10))
+    joined = table.reindex(places)
+    return obs.assign(**{str(name): column.array for name, column in joined.items()})
+
+
+def typed(text: pd.DataFrame, delimiter: str) -> pd.DataFrame:
+    """A file's columns as numbers where every value is plainly one, and otherwise categories."""
+    columns = text.reset_index(drop=True).items()
+    # Where semicolons part the fields, a point is as likely to mark thousands as a comma is.
+    marks = ",." if delimiter == ";" else ","
+    return pd.DataFrame({name: _typed(each, marks).array for name, each in columns}, text.index)
+
+
+def _read(table: Delimited, cells: pd.Index) -> pd.DataFrame:
+    path = table.path
+    if any(name in cells for name in table.header):
+        raise InputError(
+            f"The first row of {path} holds a barcode. The metadata needs a header that names its "
+            "columns, and a row for each cell."
+        )
+    frame = pd.DataFrame([fields for _, fields in table.rows()], columns=table.header, dtype=object)
+    frame = frame.loc[:, (frame.columns != "") | (frame != "").any().to_numpy()]
+    if frame.columns.has_duplicates:
+        repeated = examples(frame.columns[frame.columns.duplicated()])
+        raise InputError(f"{path} has several columns named {repeated}. Rename them.")
+    return frame
+
+
+def _bare(barcodes: pd.Index | pd.Series) -> pd.Index:
+    """Without the "-1" that some tools drop, or what R does to the names of columns."""
+    names = pd.Index(barcodes.astype(str)).str.replace(r"^X(?=\d)", "", regex=True)
+    return names.str.replace(r"[.:# ]", "-", regex=True).str.removesuffix("-1")
+
+
+def _places(cells: pd.Index, barcodes: pd.Index, table: pd.DataFrame) -> np.ndarray:
+    """Each cell's row in the table, or -1."""
+    if barcodes.equals(cells):
+        return np.arange(len(cells))
+    wanted, offered = cells, barcodes
+    if _bare(cells).isin(_bare(barcodes)).sum() > cells.isin(barcodes).sum():
+        wanted, offered = _bare(cells), _bare(barcodes)
+    used = offered.isin(wanted)
+    _refuse_chance_matches(cells, barcodes, int(used.sum()))
+    distinct = table.drop(columns="barcode (index)", errors="ignore").assign(_barcode=offered)
+    rows = np.flatnonzero(used & ~distinct.duplicated().to_numpy())
+    repeated = [*offered[rows][offered[rows].duplicated()]]
+    repeated += [*wanted[wanted.duplicated() & wanted.isin(offered)]]
+    if repeated:
+        raise InputError(
+            f"The metadata cannot be joined, as barcodes are repeated: {examples(repeated)}. Make "
+            "them unique, or give one row for each cell in the cells' order."
+        )
+    places = np.append(rows, -1)[offered[rows].get_indexer(wanted)]
+    for what, names in (
+        ("cell(s) have no metadata", cells[places < 0]),
+        ("row(s) of the metadata match no cell", barcodes[~used]),
+    ):
+        if len(names):
+            logger.warning("%s %s: %s", f"{len(names):,}", what, examples(names))
+    return places
+
+
+def _refuse_chance_matches(cells: pd.Index, barcodes: pd.Index, n_matched: int) -> None:
+    both = f"The cells are {examples(cells)}; the metadata has {examples(barcodes)}."
+    # Two 10x samples share up to a few percent of their barcodes.
+    if n_matched < 0.1 * min(len(cells), len(barcodes)) or not n_matched:
+        matching = f"Only {n_matched:,} barcode(s)" if n_matched else "No barcode"
+        raise InputError(
+            f"{matching} of the metadata can be found among the cells. {both} Use the metadata of "
+            "this sample, with the same names."
+        )
+    numbered = are_numbers(cells) and are_numbers(barcodes) and len(cells) == len(barcodes)
+    if numbered and n_matched == len(cells) - 1 and ("0" in cells) != ("0" in barcodes):
+        raise InputError(
+            f"One side is numbered from 0 and the other from 1. {both} Give both the same names."
+        )
+
+
+def _typed(column: pd.Series, thousands_marks: str) -> pd.Series:
+    # Labels that look the same must be the same, whatever spaces and accents they were typed with.
+    text = column.mask(column.isin(_MISSING)).dropna().astype(str)
+    text = text.str.normalize("NFC").str.replace("\xa0", " ")
+    plain = text.str.fullmatch(_PLAIN_NUMBER).astype(bool)
+    mostly_numbers = plain.mean() > 0.5
+    marked = {mark: text.str.contains(mark, regex=False).astype(bool) for mark in ",."}
+    if marked[","].any() and marked["."].any():
+        plain &= ~marked[","]
+    for mark in thousands_marks:
+        if text[marked[mark]].str.fullmatch(r"-?[1-9]\d{0,2}[,.]\d{3}").all():
+            plain &= ~marked[mark]
+    if plain.all():
+        numbers = pd.to_numeric(text.str.replace(",", "."))
+        if numbers.nunique() == text.nunique():  # The clusters 1.1 and 1.10 are not one number.
+            return numbers.reindex(column.index)
+    elif mostly_numbers:
+        odd = examples(text[~plain].unique())
+        logger.warning("The column %r is read as text, because it holds %s.", column.name, odd)
+    return text.astype("category").reindex(column.index)

@@ -1,0 +1,111 @@
+"""Tell counts, log-normalised and scaled values apart by the values alone."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Literal
+
+import numpy as np
+from scipy import sparse
+
+Scale = Literal["counts", "log", "real", "units"]
+"""`log` is the natural log1p of normalised counts. `real` values share one unit, as scaled
+expression, principal components and pixels do. With `units` each feature has its own."""
+
+LARGEST_LOG = 30.0
+"""No logged expression comes near this: log2 of a million is 20."""
+
+_LINEAR = 0.0
+_BASES = (np.e, 2.0, 10.0)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a matrix's stored values are."""
+
+    scale: Scale
+    base: float | None = None
+    """For the log scale: the base of the stored logs, or None if they are yet to be taken."""
+    total: float | None = None
+    """For the log scale: the sum that every cell was normalised to, if they share one."""
+    certain: bool = True
+
+    def __str__(self) -> str:
+        if self.scale != "log":
+            return {"counts": "counts", "real": "real values"}.get(self.scale, "mixed units")
+        if self.base is None:
+            return "normalised values that are not logged"
+        return "log-normalised values" + ("" if self.base == np.e else f" (base {self.base:g})")
+
+
+@dataclass(frozen=True)
+class Extent:
+    """The range of a matrix's values, and whether all are whole numbers."""
+
+    lowest: float = 0.0
+    highest: float = 0.0
+    whole: bool = True
+
+    def including(self, values: np.ndarray) -> "Extent":
+        """Widened to cover these values too, apart from NaN."""
+        return Extent(
+            float(np.fmin.reduce(values, initial=self.lowest)),
+            float(np.fmax.reduce(values, initial=self.highest)),
+            self.whole and bool((values == np.rint(values)).all()),
+        )
+
+
+def recognise(sample: sparse.csr_array, extent: Extent | None = None) -> Reading:
+    """The scale of a matrix, from a sample of its cells and the extent of all its values."""
+    extent = extent or Extent().including(sample.data)
+    if extent.lowest < 0:
+        return Reading("real")
+    if extent.whole:
+        # Counts thin out long before their largest value; 8-bit pixels pile up near it.
+        pixels = 250 <= extent.highest <= 255 and np.sum(sample.data > 127) > sample.nnz / 2
+        return Reading("real" if pixels else "counts")
+    cells = [sample.data[a:b].astype(float) for a, b in pairwise(sample.indptr) if b > a]
+    bases = (_LINEAR, *_BASES) if extent.highest < LARGEST_LOG else (_LINEAR,)
+    base = min(bases, key=lambda base: _spread_of_totals(cells, base))
+    if _spread_of_totals(cells, base) < 2e-3:
+        total = np.median([_unlogged(cell, base).sum() for cell in cells])
+        return Reading("log", base or None, float(f"{total:.4g}"))
+    base = min(bases, key=lambda base: _distance_from_multiples(cells, base))
+    multiples = _distance_from_multiples(cells, base) < 0.03
+    if multiples and base != _LINEAR:
+        return Reading("log", base)
+    return _likeliest(sample.data, extent.highest, multiples)
+
+
+def _likeliest(values: np.ndarray, highest: float, multiples: bool) -> Reading:
+    """A judgement on positive fractions that bear no exact mark of normalisation."""
+    if highest <= 1:
+        return Reading("real", certain=False)
+    # Ambient-RNA correction takes a little off whole numbers.
+    just_under_whole = np.count_nonzero(np.ceil(values) - values < 0.25) > len(values) / 2
+    if highest > 20 or multiples or just_under_whole:
+        return Reading("counts", certain=False)
+    return Reading("log", np.e if highest < np.log(1.1e6) else 2.0, certain=False)
+
+
+def _unlogged(values: np.ndarray, base: float) -> np.ndarray:
+    return values if base == _LINEAR else np.expm1(values * np.log(base))
+
+
+def _spread_of_totals(cells: list[np.ndarray], base: float) -> float:
+    """Near zero if undoing this log gives most cells the same total."""
+    totals = np.array([_unlogged(cell, base).sum() for cell in cells])
+    if len(np.unique([len(cell) for cell in cells])) < 2 and len(cells) < 10:
+        return np.inf  # A few copies of one cell agree on any scale.
+    return float(np.quantile(abs(totals / np.median(totals) - 1), 0.8)) if len(cells) > 3 else 1
+
+
+def _distance_from_multiples(cells: list[np.ndarray], base: float) -> float:
+    """Near zero if undoing this log makes a cell's values whole multiples of its smallest.
+
+    Counts of 1, 2, 3 keep those ratios through normalisation, even in a subset of the genes.
+    """
+    levels = [_unlogged(np.unique(cell)[:4], base) for cell in cells]
+    ratios = np.concatenate([[], *(level[1:] / level[0] for level in levels)])
+    if len(ratios) < 2:
+        return np.inf
+    return float(np.quantile(abs(ratios - np.maximum(np.rint(ratios), 2)), 0.6))

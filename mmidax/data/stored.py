@@ -1,0 +1,173 @@
+"""The tables and matrices of one AnnData, in memory or in a file, with nothing read yet."""
+
+import logging
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+import anndata
+import numpy as np
+import pandas as pd
+from anndata.abc import CSCDataset, CSRDataset
+from scipy import sparse
+
+from mmidax.data.rows import Rows, as_rows, compressed_rows, spaced_sample
+from mmidax.data.vocabulary import are_numbers
+
+logger = logging.getLogger(__name__)
+
+MAIN = "X"
+RAW = "raw"
+
+_NAME_COLUMN = re.compile(
+    r"_?index|var_names|symbols?|(genes?|features?)([._ ]?(short_)?(names?|symbols?))?", re.I
+)
+
+
+class OnDemand(Mapping[str, Any]):
+    """A mapping that reads a value only when it is asked for."""
+
+    def __init__(self, readers: Mapping[str, Callable[[], Any]]) -> None:
+        self._readers = readers
+
+    def __getitem__(self, key: str) -> Any:
+        return self._readers[key]()
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._readers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._readers)
+
+    def __len__(self) -> int:
+        return len(self._readers)
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """X, a layer or `.raw`, and the table of its features."""
+
+    open: Callable[[], Any]
+    var: pd.DataFrame
+
+    @cached_property
+    def features(self) -> pd.Index:
+        """The columns' names. Converters often number the genes and leave their names aside."""
+        names = list(map(str, self.var.index))
+        named = [key for key in self.var if _NAME_COLUMN.fullmatch(str(key))]
+        if named and are_numbers(names):
+            given = self.var[named[0]].astype(object)
+            names = list(map(str, np.where(given.isna() | given.eq(""), names, given)))
+        return pd.Index(names)
+
+    def rows(self, load_bytes: int) -> Rows:
+        """The rows, which stay on disk if they are there and take more than `load_bytes`."""
+        matrix = self.open()
+        if isinstance(matrix, CSRDataset | CSCDataset):
+            if 8 * matrix.group["data"].shape[0] > load_bytes:
+                if matrix.format == "csr":
+                    return _lines(matrix)
+                logger.warning(
+                    "The matrix is CSC, so it is loaded whole. Save it as CSR to stream."
+                )
+            return as_rows(_checked(matrix.to_memory()))
+        if isinstance(matrix, pd.DataFrame):
+            return as_rows(matrix.to_numpy())
+        small = not sparse.issparse(matrix) and 4 * np.prod(matrix.shape) <= load_bytes
+        return as_rows(np.asarray(matrix[:]) if small else matrix)
+
+    def glimpse(self) -> sparse.csr_array:
+        """Enough values to judge the scale by, read cheaply."""
+        matrix = self.open()
+        if isinstance(matrix, CSCDataset):
+            return spaced_sample(as_rows(_checked(_lines(matrix).read(0, 500)).T))
+        if getattr(matrix, "format", None) == "csc":
+            return spaced_sample(as_rows(matrix[:, : min(500, matrix.shape[1])]))
+        return spaced_sample(self.rows(load_bytes=0))
+
+
+def _lines(matrix: CSRDataset | CSCDataset) -> Rows:
+    """The rows of a CSR matrix on disk, or the columns of a CSC one."""
+    data, indices, indptr = (matrix.group[key] for key in ("data", "indices", "indptr"))
+    return compressed_rows(data, indices, indptr, matrix.shape[matrix.format == "csr"])
+
+
+def _checked(matrix: Any) -> Any:
+    matrix.check_format()  # SciPy's compiled code would crash on a damaged index.
+    return matrix
+
+
+@dataclass(frozen=True)
+class Stored:
+    """One set of cells, or with `modalities` the frame of a MuData."""
+
+    name: str
+    """What messages call it."""
+    obs: pd.DataFrame
+    obsm: Mapping[str, Any]
+    matrices: dict[str, Matrix] = field(default_factory=dict)
+    modalities: dict[str, "Stored"] = field(default_factory=dict)
+
+
+def from_object(data: Any, name: str) -> Stored:
+    """Of an AnnData, which may be a view or backed, or of a MuData."""
+    obsm = OnDemand({key: partial(data.obsm.__getitem__, key) for key in data.obsm})
+    if hasattr(data, "mod"):
+        parts = {key: from_object(part, f"modality {key!r}") for key, part in data.mod.items()}
+        return Stored(name, data.obs.copy(), obsm, modalities=parts)
+    has_main = "X" in data.file if data.isbacked else data.X is not None
+    matrices = {MAIN: Matrix(lambda: data.X, data.var)} if has_main else {}
+    if data.raw is not None:
+        matrices[RAW] = Matrix(lambda: data.raw.X, data.raw.var)
+    for key in filter(None, data.layers):
+        if key != MAIN or not has_main:
+            matrices[key] = Matrix(partial(data.layers.__getitem__, key), data.var)
+    return Stored(name, data.obs.copy(), obsm, matrices)
+
+
+def from_group(group: Any, name: str) -> Stored:
+    """Of the HDF5 or zarr group that an AnnData or MuData was written to."""
+    read = anndata.io.read_elem
+    obs = _table(group["obs"])
+    obsm = OnDemand({key: partial(read, group["obsm"][key]) for key in group.get("obsm", ())})
+    if "mod" in group:
+        keys = dict.fromkeys([*group["mod"].attrs.get("mod-order", ()), *group["mod"]])
+        parts = {
+            key: from_group(group["mod"][key], f"modality {key!r} of {name}")
+            for key in keys
+            if key in group["mod"]
+        }
+        return Stored(name, obs, obsm, modalities=parts)
+    var = _table(group["var"])
+    matrices = {MAIN: Matrix(partial(_on_disk, group["X"]), var)} if _holds(group, "X") else {}
+    if _holds(group, "raw") and _holds(group["raw"], "X"):
+        matrices[RAW] = Matrix(partial(_on_disk, group["raw/X"]), _table(group["raw/var"]))
+    for key in group.get("layers", ()):
+        if key != MAIN or not _holds(group, "X"):
+            matrices[key] = Matrix(partial(_on_disk, group["layers"][key]), var)
+    return Stored(name, obs, obsm, matrices)
+
+
+def _table(element: Any) -> pd.DataFrame:
+    """Converters from R leave out the marks of a table, which then reads as a dict."""
+    table = anndata.io.read_elem(element)
+    if isinstance(table, pd.DataFrame):
+        return table
+    frame = pd.DataFrame(table)
+    return frame.set_index("_index").rename_axis(None) if "_index" in frame else frame
+
+
+def _holds(group: Any, key: str) -> bool:
+    return key in group and group[key].attrs.get("encoding-type") != "null"
+
+
+def _on_disk(element: Any) -> Any:
+    if hasattr(element, "shape"):
+        return element
+    # Zarr reads a missing chunk as zeros, but a sparse matrix stores no chunk of zeros.
+    for part in (element["data"], element["indices"]):
+        if part.size > 1 and getattr(part, "nchunks_initialized", 0) < getattr(part, "nchunks", 0):
+            raise ValueError(f"files are missing from {part.path}")
+    return anndata.io.sparse_dataset(element)

@@ -1,0 +1,150 @@
+"""Write results so that a file is either whole or not there, and opens in older readers."""
+
+import os
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from io import BytesIO
+from pathlib import Path
+from typing import Any
+
+import anndata
+import h5py
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from mmidax.errors import InputError
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+@contextmanager
+def replacing(path: str | Path) -> Iterator[Path]:
+    """Give a temporary path that takes the place of `path` if the block ends without error."""
+    path = Path(path)
+    temporary = path.with_name(f".{uuid.uuid4().hex[:8]}.{path.name}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield temporary
+        with temporary.open("r+b") as file:  # Or a power cut could leave an empty file in place.
+            os.fsync(file)
+        temporary.replace(path)
+    except OSError as error:
+        raise InputError(
+            f"Could not write {path}: {error.strerror or error}. "
+            "Check that the folder can be written to and that the disk has room."
+        ) from error
+    finally:
+        if temporary.exists():
+            temporary.unlink()
+
+
+def write_h5ad(
+    adata: anndata.AnnData, path: str | Path, *, blocks: Iterable[sparse.csr_array] = ()
+) -> None:
+    """Write an h5ad file that anndata 0.10 and newer can read. `adata` is not changed.
+
+    `blocks` gives X a few rows at a time, for a matrix that is too large for memory.
+    """
+    elements = {
+        "X": adata.X,
+        "obs": _storable(adata.obs),
+        "var": _storable(adata.var),
+        "uns": _plain(adata.uns),
+        **{key: dict(getattr(adata, key)) for key in ("obsm", "varm", "obsp")},
+        "layers": {name: layer for name, layer in adata.layers.items() if name is not None},
+    }
+    # HDF5 can crash the process when a write fails, so it is never the one to meet a full disk.
+    image = BytesIO()
+    with (
+        anndata.settings.override(allow_write_nullable_strings=False),
+        h5py.File(image, "w") as file,
+    ):
+        file.attrs.update({"encoding-type": "anndata", "encoding-version": "0.1.0"})
+        for key, element in elements.items():
+            if element is not None:
+                anndata.io.write_elem(file, key, element)
+    with replacing(path) as temporary:
+        temporary.write_bytes(image.getvalue())
+        for block in blocks:
+            _append_rows(temporary, block, adata.n_obs)
+
+
+def write_csv(frame: pd.DataFrame, path: str | Path, *, index: bool = True) -> None:
+    """Write a table whose text a spreadsheet cannot take for a formula."""
+    safe = frame.copy(deep=False)
+    for position, dtype in enumerate(frame.dtypes):
+        if not pd.api.types.is_numeric_dtype(dtype):
+            safe.isetitem(position, frame.iloc[:, position].map(_as_text, na_action="ignore"))
+    safe = safe.rename(index=_as_text, columns=_as_text)
+    safe = safe.rename_axis(index=_as_text, columns=_as_text)
+    with replacing(path) as temporary:
+        # With this line ending the writer also quotes a bare carriage return, which would
+        # otherwise begin a new row, and so a new cell, inside a name.
+        safe.to_csv(temporary, index=index, lineterminator="\r\n")
+
+
+def _as_text(value: Any) -> Any:
+    risky = isinstance(value, str) and value.lstrip(" \n").startswith(_FORMULA_STARTS)
+    return f"'{value}" if risky else value
+
+
+def _append_rows(path: Path, block: sparse.csr_array, n_rows: int) -> None:
+    # The whole matrix may pass 2**31 values, and SciPy needs one type for offsets and columns.
+    index_type = "int64" if n_rows * block.shape[1] >= 2**31 else "int32"
+    block = block.copy()
+    block.indices, block.indptr = block.indices.astype(index_type), block.indptr.astype(index_type)
+    with path.open("ab") as room:  # HDF5 writes over this, and cuts off what is left.
+        room.write(bytes(block.data.nbytes + 8 * (block.nnz + block.shape[0]) + 2**21))
+    with h5py.File(path, "r+") as file:
+        if "X" in file:
+            anndata.io.sparse_dataset(file["X"]).append(block)
+            return
+        options = {"indptr_dtype": index_type, "chunks": (2**16,)}
+        anndata.io.write_elem(file, "X", block, dataset_kwargs=options)
+
+
+def _storable(frame: pd.DataFrame) -> pd.DataFrame:
+    """The table with names that HDF5 accepts and one storable type for each column."""
+    columns: dict[str, Any] = {}
+    for name, column in frame.items():
+        key = str(name).replace("/", "_") or "unnamed"
+        while key in columns or key in ("_index", "."):
+            key += "_"
+        columns[key] = _storable_column(column)
+    label = frame.index.name
+    keep_label = isinstance(label, str) and label and "/" not in label and label not in columns
+    index = pd.Index(frame.index.astype(str), dtype=object).rename(label if keep_label else None)
+    return pd.DataFrame(columns, index=index)
+
+
+def _storable_column(column: pd.Series) -> Any:
+    column = column.infer_objects()
+    if isinstance(column.dtype, pd.SparseDtype):
+        column = column.sparse.to_dense()
+    if isinstance(column.dtype, pd.Float32Dtype | pd.Float64Dtype):
+        return column.to_numpy(float, na_value=np.nan)
+    if pd.api.types.is_numeric_dtype(column.dtype):
+        return column.array
+    if not isinstance(column.dtype, pd.CategoricalDtype):
+        column = column.astype(object).map(str, na_action="ignore").astype("category")
+    values = column.array
+    if pd.api.types.is_numeric_dtype(values.categories.dtype) and len(values.categories):
+        return values
+    # Two categories can share a spelling, such as 1 and "1".
+    codes, names = pd.factorize(np.array([str(name) for name in values.categories], dtype=object))
+    return pd.Categorical.from_codes(
+        np.append(codes, -1)[values.codes], pd.Index(names, dtype=object), ordered=values.ordered
+    )
+
+
+def _plain(value: Any) -> Any:
+    """`uns` without the None, tuples and paths that older readers fail on."""
+    if isinstance(value, dict):
+        return {str(k).replace("/", "_"): _plain(v) for k, v in value.items() if v is not None}
+    if isinstance(value, pd.DataFrame):
+        return _storable(value)
+    if isinstance(value, tuple | list):
+        return [_plain(item) for item in value]
+    return str(value) if isinstance(value, Path) else value

@@ -1,0 +1,195 @@
+import anndata
+import numpy as np
+import pandas as pd
+import pytest
+
+from mmidax.data.cells import open_cells
+from mmidax.data.metadata import join_metadata
+from mmidax.errors import InputError
+
+CLEAN = "gene,cell_1,cell_2,cell_3\nACTB,1,0,12\nGAPDH,0,3,4\nNA,5,6,0\nLYZ,0,0,7\n"
+COUNTS = [[1, 0, 5, 0], [0, 3, 6, 0], [12, 4, 0, 7]]
+SEMICOLONS = CLEAN.replace(",", ";")
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(text):
+        (tmp_path / "table.csv").write_bytes(text.encode())
+        return tmp_path / "table.csv"
+
+    return save
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        SEMICOLONS,
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", " "),
+        CLEAN.replace(",", " , "),
+        CLEAN.removeprefix("gene,"),
+        CLEAN.removeprefix("gene,").replace("cell_3", "cell_3,"),
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", ",\n\n,,,\n"),
+        "Counts, by donor\n" + CLEAN,
+        "sep=;\nCounts;;;\n" + SEMICOLONS.removeprefix("gene;"),
+        SEMICOLONS.replace("12", "12,0"),
+        "cell_1,cell_2,cell_3,gene\n1,0,12,ACTB\n0,3,4,GAPDH\n5,6,0,NA\n0,0,7,LYZ\n",
+        CLEAN + "Total,6,9,23\n",
+        ",ACTB,GAPDH,NA,LYZ,kind\ncell_1,1,0,5,0,T\ncell_2,0,3,6,0,B\ncell_3,12,4,0,7,T\n",
+        "of,ACTB,GAPDH,NA,LYZ,id\nT,1,0,5,0,cell_1\ndonor,0,3,6,0,cell_2\nT,12,4,0,7,cell_3\n",
+        "#1.2\n4,3\nName,Description,cell_1,cell_2,cell_3\n"
+        "ACTB,na,1,0,12\nGAPDH,na,0,3,4\nNA,na,5,6,0\nLYZ,na,0,0,7\n",
+        CLEAN + "__no_feature,900,800,700\nN_multimapping,5,5,5\n",
+        CLEAN.replace("ACTB", "kind,T,B,T\nACTB"),
+        "Geneid,Chr,Length,cell_1,cell_2,cell_3\n"
+        "ACTB,7,1812,1,0,12\nGAPDH,12,1285,0,3,4\nNA,X,90,5,6,0\nLYZ,12,1490,0,0,7\n",
+        '"","gene","cell_1","cell_2","cell_3"\n'
+        '"1","ACTB",1,0,12\n"2","GAPDH",0,3,4\n"3","NA",5,6,0\n"4","LYZ",0,0,7\n',
+    ],
+)
+def test_a_table_as_people_save_it(saved, values, text):
+    cells = open_cells(saved(text))
+    assert values(cells).tolist() == COUNTS
+    assert list(cells.obs.index) == ["cell_1", "cell_2", "cell_3"]
+    assert list(cells.modalities["rna"].features) == ["ACTB", "GAPDH", "NA", "LYZ"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        ",cluster,ACTB,GAPDH,NA,LYZ,nCount_RNA\n0,2,1,0,5,0,6\n1,NA,0,3,6,0,9\n2,2,12,4,0,7,23\n",
+        "cluster,ACTB,GAPDH,NA,LYZ\n2,1,0,5,0\n,0,3,6,0\n2,12,4,0,7\n",
+        CLEAN + "cluster,2,NA,2\n",
+    ],
+)
+def test_numbered_labels_in_a_table_are_not_a_gene(saved, values, text):
+    cells = open_cells(saved(text))
+    assert values(cells).tolist() == COUNTS and cells.obs.index.is_unique
+    np.testing.assert_array_equal(cells.obs["cluster"], [2, np.nan, 2])
+
+
+def test_a_model_chooses_between_ids_and_symbols(saved):
+    path = saved("gene_id,symbol,cell_1,cell_2\nENSG01,ACTB,1,2\nENSG02,LYZ,3,4\n")
+    for known in (["ACTB", "LYZ"], ["ENSG01", "ENSG02"]):
+        assert list(open_cells(path, known_genes=known).modalities["rna"].features) == known
+
+
+def test_what_a_spreadsheet_spoils_is_reported(saved, caplog):
+    header = "".join(f",cell_{i}" for i in range(2**14 - 1))
+    open_cells(saved(header + "".join(f"\n{g}{',1' * (2**14 - 1)}" for g in ("ACTB", "2-Sep"))))
+    assert "into dates: '2-Sep'" in caplog.text and "columns may be lost" in caplog.text
+
+
+def test_a_table_without_cell_names_keeps_its_first_gene(saved, values):
+    assert (
+        values(open_cells(saved("ACTB,GAPDH,NA,LYZ\n1,0,5,0\n0,3,6,0\n12,4,0,7"))).tolist()
+        == COUNTS
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLEAN.replace("12", '"1,200"'), "Line 2.*'1,200'.*thousand"),
+        (SEMICOLONS.replace("12", "1.200"), "1.200.*thousand"),
+        (CLEAN.replace("3,4", "NA,4"), "Line 3.*'NA' under 'cell_2'.*GAPDH"),
+        (CLEAN[:-3], "Line 5.*'' under 'cell_3'"),
+        (CLEAN + "VIM,1,2,3,4\n", "Line 6.*5 fields"),
+        (CLEAN.partition("\n")[2].replace("12", "1"), "no header"),
+        ("cell_1,cell_2\n1,2\n3,4\n", "does not name its genes"),
+        ("", "not a table"),
+        (CLEAN + '"VIM,1,2,3\nSST,1,2,3\n', "quote.*never closed.*VIM"),
+        pytest.param(CLEAN + '"VIM' + ",1" * 70_000, "Line 6.*quotes", id="an overlong field"),
+        ("gene,cell,n\nACTB,cell_1,3\nLYZ,cell_1,2\nACTB,cell_2,1\nLYZ,cell_2,5\n", "Pivot"),
+    ],
+)
+def test_a_doubtful_table_is_refused(saved, text, message):
+    with pytest.raises(InputError, match=message):
+        open_cells(saved(text))
+
+
+def test_orientation(saved, values):
+    path = saved(",p,q,r\nx,1,2,3\ny,4,5,6\n")
+    with pytest.raises(InputError, match="--orientation"):
+        open_cells(path)
+    assert values(open_cells(path, orientation="cells-by-genes")).shape == (2, 3)
+    assert values(open_cells(path, known_genes=["x", "y", "z"])).shape == (3, 2)
+
+
+@pytest.fixture
+def three():
+    return anndata.AnnData(np.ones((3, 2)), pd.DataFrame(index=["AA-1", "CC-1", "GG-1"]))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "barcode,donor,age\nGG-1,007,2.5\nAA-1,7,30\nTT-1,8,1\n",
+        '"donor","age"\n"GG.1","007",2.5\n"AA.1","7",30\n"TT.1","8",1\n',
+        "Study one\n\ndonor;id;age\n007;GG;2,5\n7;AA;30\n8;TT;\n",
+    ],
+)
+def test_metadata_joins_by_barcode(three, saved, caplog, text):
+    obs = open_cells(three, obs=saved(text)).obs
+    assert obs.dropna().to_dict("index") == {
+        "AA-1": {"donor": "7", "age": 30},
+        "GG-1": {"donor": "007", "age": 2.5},
+    }
+    assert "1 cell(s) have no metadata: 'CC-1'" in caplog.text
+    assert "1 row(s) of the metadata match no cell" in caplog.text
+    assert three.obs.columns.empty
+
+
+@pytest.mark.parametrize("header", ["kind", "barcode,kind", "Study\nbarcode,kind", "Study\nkind"])
+def test_metadata_of_one_column(three, saved, header):
+    obs = open_cells(three, obs=saved(f"{header}\nCC-1,B\nAA-1,T\nGG-1,T\n")).obs
+    assert obs.to_dict("list") == {"kind": ["T", "B", "T"]}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("id,kind\nx,T\ny,B\n", "No barcode.*AA-1.*'x'"),
+        ("id,kind\nAA-1,T\nAA-1,B\n", "repeated: 'AA-1'"),
+        ("AA-1,T\nCC-1,B\n", "needs a header"),
+    ],
+)
+def test_metadata_that_cannot_be_joined(three, saved, text, message):
+    with pytest.raises(InputError, match=message):
+        open_cells(three, obs=saved(text))
+
+
+def test_metadata_that_matches_by_chance_is_refused(adata):
+    names = [*adata.obs_names[:2], *(f"other_{i}" for i in range(50))]
+    with pytest.raises(InputError, match="Only 2 barcode"):
+        open_cells(adata, obs=pd.DataFrame({"kind": "T"}, names))
+    assert open_cells(adata, obs=pd.DataFrame({"kind": "T"}, names[:2])).obs["kind"].count() == 2
+
+
+def test_rows_numbered_by_r_do_not_slip_by_one(saved):
+    with pytest.raises(InputError, match="from 0 and the other from 1"):
+        open_cells(anndata.AnnData(np.ones((3, 2))), obs=saved('"",kind\n1,T\n2,B\n3,T\n'))
+
+
+def test_metadata_joins_names_that_r_has_changed(three, saved):
+    three.obs_names = ["X10X.A.1", "X10X.B.1", "X2.C"]
+    obs = open_cells(three, obs=saved("id;umis\n2:C;980\n10X-B-1;1.200\n10X-A-1;15\n")).obs
+    assert obs["umis"].tolist() == ["15", "1.200", "980"]
+
+
+def test_metadata_with_two_kinds_of_decimal_mark_stays_text(three, saved, caplog):
+    obs = open_cells(three, obs=saved("id;age;none\nAA-1;31,5\nCC-1;1.200\nGG-1;50\n")).obs
+    assert obs["age"].tolist() == ["31,5", "1.200", "50"]
+    assert obs["none"].isna().all()
+    assert "'age' is read as text" in caplog.text
+
+
+def test_a_column_of_metadata_may_be_mostly_empty(tmp_path):
+    cells = [f"cell{i}" for i in range(40)]
+    labels = pd.DataFrame({"given label": [None] * 39 + ["T cell"]}, cells)
+    labels.to_csv(tmp_path / "labels.csv", index_label="cell")
+    joined = join_metadata(labels[[]], tmp_path / "labels.csv")
+    assert joined["given label"].dropna().to_dict() == {"cell39": "T cell"}
