@@ -1,0 +1,1 @@
+"""MMIDAS: coupled mixture autoencoders."""

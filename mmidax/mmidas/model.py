@@ -1,0 +1,239 @@
+"""A fitted MMIDAS model, for AnnData."""
+
+import copy
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+from scipy import sparse
+
+from mmidax.annotating import annotate
+from mmidax.data.cells import Cells, open_cells
+from mmidax.data.features import FeatureSpace
+from mmidax.data.given import kept_labels
+from mmidax.data.names import examples
+from mmidax.data.rows import Measured
+from mmidax.errors import InputError
+from mmidax.mmidas.adapting import with_new_batches
+from mmidax.mmidas.batches import Batches, read_batches
+from mmidax.mmidas.config import to_dict
+from mmidax.mmidas.network import Assignment, Network
+from mmidax.mmidas.recipe import places
+from mmidax.mmidas.settings import Settings
+from mmidax.mmidas.start.tree import cut
+from mmidax.nn.layers import Tree
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """What `mmidax.fit` and `mmidax.load` return."""
+
+    settings: Settings
+    network: Network
+    spaces: dict[str, FeatureSpace]
+    """By modality, the first being the one that types started from."""
+    categories: np.ndarray
+    """[types] the network's category for each type."""
+    findings: dict[str, Any]
+    spreads: dict[str, np.ndarray]
+    generators: dict[str, Tree]
+    """Each modality's GAN augmenter, if it had one."""
+    label_key: str | None
+    labelled_cells: np.ndarray
+    """`label_hashes` of the training cells that had a label."""
+    batches: Batches
+    type_means: dict[str, np.ndarray]
+    """By modality, what `adapt` compares a new batch with."""
+
+    def __repr__(self) -> str:
+        features = ", ".join(f"{len(s.names):,} {name} features" for name, s in self.spaces.items())
+        return f"<MMIDAS model: {len(self.categories)} types, {features}>"
+
+    @property
+    def types(self) -> pd.DataFrame:
+        """A row for each type, by falling size, with the evidence for it."""
+        return self.findings["types"].copy()
+
+    @property
+    def type_names(self) -> list[str]:
+        return list(self.findings["types"]["type"])
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        return dict(self.findings["summary"])
+
+    def features(self, modality: str | None = None) -> list[str]:
+        """The genes or other features that the model uses."""
+        return list(self.spaces[self._modality(modality)].names)
+
+    def feature_spread(self, modality: str | None = None) -> np.ndarray:
+        """[features] the standard deviation over the training cells, on the scale of `decode`."""
+        return self.spreads[self._modality(modality)]
+
+    def predict(
+        self,
+        data: Any,
+        *,
+        key_added: str = "mmidax",
+        n_types: int | None = None,
+        modality: str | None = None,
+        **reading: Any,
+    ) -> AnnData:
+        """Every cell's `obs` with its type, embedding and state, and no expression matrix.
+
+        Args:
+            data: An AnnData, a MuData, a path or a list of paths.
+            n_types: Give the coarser level of the tree that has this many types.
+            modality: Use this modality alone, or say which one a single matrix is.
+            reading: `layer`, `scale`, `obs`, `orientation` or `genome`, as for `fit`.
+        """
+        self.level(len(self.categories) if n_types is None else n_types)
+        cells = self._open(data, reading)
+        batches = self.batches.codes(cells.obs)
+        allowed = places(self.categories, len(self.network.variables.active))[:-1] >= 0
+        aligned = self._aligned(cells, modality)
+        kept = kept_labels(cells.obs, self.label_key, self.labelled_cells, self.type_names)
+        fixed = np.append(self.categories, -1)[kept].astype(np.int32)
+        assignment = self.network.assign(aligned, allowed, fixed, batches)
+        return self.describe(cells.obs, assignment, key_added, n_types)
+
+    def adapt(
+        self,
+        data: Any,
+        *,
+        batch_key: str | None = None,
+        modality: str | None = None,
+        **reading: Any,
+    ) -> "Model":
+        """A model that also takes out the batches of `data`. The types and weights stay the same.
+
+        Args:
+            batch_key: The column of batches, by default the model's own. In that column, a name
+                that the model knows is the same batch. With no column, `data` is one new batch.
+            modality, reading: As for `predict`.
+        """
+        cells = self._open(data, reading)
+        key = batch_key or (self.batches.key if self.batches.key in cells.obs else None)
+        codes, names = np.zeros(len(cells.obs), int), ["query"]
+        if key is not None:
+            codes, names = read_batches(cells.obs, key)
+        kept = self.batches.names if key is not None and key == self.batches.key else ()
+        new = [name for name in names if name not in kept]
+        codes, aligned = pd.Index(new).get_indexer(names)[codes], self._aligned(cells, modality)
+        network = with_new_batches(self.network, self.type_means, aligned, codes, len(kept))
+        return replace(self, network=network, batches=Batches(key, (*kept, *new)))
+
+    def annotate(self, adata: Any, *, key_added: str = "mmidax", **options: Any) -> None:
+        """Write the keys of `predict` into an AnnData or MuData, with the same options."""
+        annotate(adata, self.predict, ("type", "confidence", "agree"), key_added, **options)
+
+    def level(self, n_types: int) -> dict[str, str]:
+        """Each type's group, numbered by falling size, where the tree has `n_types` branches."""
+        types = self.findings["types"]
+        if not 1 <= n_types <= len(types):
+            raise InputError(
+                f"The model has {len(types)} types, so a level has 1 to {len(types)}. "
+                f"For exactly {n_types}, fit with --n-types."
+            )
+        if n_types == len(types):
+            return {name: name for name in self.type_names}
+        group = cut(self.findings["tree"], n_types)
+        rank = np.argsort(np.argsort(-np.bincount(group, types["n_cells"]), kind="stable"))
+        return dict(zip(self.type_names, map(str, rank[group]), strict=True))
+
+    def decode(self, types: Sequence[str], states: Any, modality: str | None = None) -> np.ndarray:
+        """[n, features] the expected log-normalised expression at n types and `states` [n, S]."""
+        name = self._modality(modality)
+        index = pd.Index(self.type_names).get_indexer([str(each) for each in types])
+        if (index < 0).any():
+            unknown = np.array(types)[index < 0]
+            raise InputError(f"No type {examples(unknown)}. There are {examples(self.type_names)}.")
+        states = np.asarray(states, np.float32)
+        shape = len(index), self.network.modalities[name].architecture.state
+        if states.shape != shape:
+            raise InputError(f"The states must have the shape {shape}, not {states.shape}.")
+        return self.network.decode(name, self.categories[index], states)
+
+    def save(self, folder: str | Path, *, overwrite: bool = False) -> None:
+        """Write the model as JSON and arrays, for `mmidax.load`."""
+        from mmidax.mmidas.storage import save  # Storage builds models, so it imports this file.
+
+        save(self, Path(folder).expanduser(), overwrite)
+
+    def describe(
+        self, obs: pd.DataFrame, found: Assignment, key: str = "mmidax", n_types: int | None = None
+    ) -> AnnData:
+        """Put the network's assignment of the cells `obs` into the terms of this model's types."""
+        level = self.level(n_types or len(self.categories))
+        coarse = len(set(level.values())) < len(level)
+        names = sorted(set(level.values()), key=int) if coarse else self.type_names
+        to_type = np.append(pd.Index(names).get_indexer(list(level.values())), -1)
+        to_type = to_type[places(self.categories, found.probabilities.shape[1])]
+        codes, choices = to_type[found.category], to_type[found.choices]
+        probabilities = _pooled(found.probabilities, to_type[:-1], len(names))
+        confidence = probabilities[np.arange(len(codes)), codes]
+        columns = {
+            f"{key}_type": pd.Categorical.from_codes(codes, pd.Index(names, dtype=object)),
+            f"{key}_confidence": np.where(codes >= 0, np.minimum(confidence, 1), np.nan),
+            f"{key}_agree": ((choices == codes[:, None]) | (found.choices < 0)).all(1)
+            & (codes >= 0),
+        }
+        obsm = {f"{key}_probabilities": sparse.csr_matrix(probabilities)}
+        obsm |= self._coordinates(found, key)
+        uns = {"settings": json.dumps(to_dict(self.settings)), **copy.deepcopy(self.findings)}
+        if self.batches.key is not None:
+            uns["batch_key"] = self.batches.key
+        if coarse:
+            uns["types"]["group"] = list(level.values())
+        return AnnData(obs=obs.assign(**columns), obsm=obsm, uns={key: uns})
+
+    def _open(self, data: Any, reading: dict[str, Any]) -> Cells:
+        first, *others = self.spaces.values()
+        return open_cells(
+            data,
+            known_genes=first.names,
+            known_others=[name for space in others for name in space.names],
+            default_layer=first.layer,
+            default_scale=first.given_scale,
+            **reading,
+        )
+
+    def _coordinates(self, found: Assignment, key: str) -> dict[str, np.ndarray]:
+        present = [name for name in self.spaces if name in found.states]
+        suffixes = {"": present[0]} | {f"_{name}": name for name in present if len(self.spaces) > 1}
+        coordinates = {}
+        for suffix, name in suffixes.items():
+            coordinates[f"X_{key}{suffix}"] = found.embeddings[name]
+            coordinates[f"X_{key}_state{suffix}"] = found.states[name]
+        return coordinates
+
+    def _modality(self, name: str | None) -> str:
+        if name is not None and name not in self.spaces:
+            raise InputError(f"The model has no modality {name!r}, only {examples(self.spaces)}.")
+        return name or next(iter(self.spaces))
+
+    def _aligned(self, cells: Cells, modality: str | None) -> dict[str, Measured]:
+        """A single matrix is taken for the modality whose features it has most of."""
+        wanted = list(self.spaces) if modality is None else [self._modality(modality)]
+        pairs = {name: cells.modalities[name] for name in wanted if name in cells.modalities}
+        if len(cells.modalities) == 1 or not pairs:
+            name, offered = max(
+                ((name, offered) for name in wanted for offered in cells.modalities.values()),
+                key=lambda pair: pd.Index(self.spaces[pair[0]].names).isin(pair[1].features).mean(),
+            )
+            pairs = {name: offered}
+        return {name: self.spaces[name].align(offered) for name, offered in pairs.items()}
+
+
+def _pooled(probabilities: sparse.csr_array, to_type: np.ndarray, n_types: int) -> sparse.csr_array:
+    """Sum categories into types, leaving out those that no cell was given."""
+    pooled = probabilities @ sparse.csr_array(to_type[:, None] == np.arange(n_types), dtype="f4")
+    return sparse.csr_array(pooled / np.maximum(pooled.sum(axis=1), 1e-30)[:, None])

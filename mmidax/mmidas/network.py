@@ -1,0 +1,172 @@
+"""Trained arms, applied to cells a block at a time."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import sparse
+
+from mmidax.data.rows import LOG_TOTAL, Measured, blocks
+from mmidax.mmidas.objective import Modality
+from mmidax.nn import arms
+from mmidax.nn.layers import Tree
+from mmidax.nn.likelihoods import Gaussian
+from mmidax.nn.normalise import Normaliser, fill_missing
+
+BLOCK = 512
+"""Blocks are padded to this size, so that one compiled program gives every cell's result."""
+_NEGLIGIBLE = 1e-3
+
+
+class Variables(NamedTuple):
+    """The arrays of a network. The mappings are by modality."""
+
+    params: Tree
+    statistics: Tree
+    normalisers: Mapping[str, Normaliser]
+    active: np.ndarray
+    """[K] false for a pruned category."""
+    shifts: Mapping[str, np.ndarray]
+    """[batches, features] taken off the normalised cells. Empty if there are no batches."""
+
+
+class Assignment(NamedTuple):
+    """What the arms say of cells. A cell with no data has category -1 and NaN coordinates."""
+
+    category: np.ndarray
+    probabilities: sparse.csr_array
+    """[cells, K] the mean over the arms."""
+    choices: np.ndarray
+    """[cells, arms of all modalities] each arm's likeliest category, or -1."""
+    embeddings: dict[str, np.ndarray]
+    """z of each modality's first arm."""
+    states: dict[str, np.ndarray]
+    """The same arm's mean state, within `category`."""
+
+
+@dataclass(frozen=True)
+class Network:
+    """The arms of every modality, with their weights."""
+
+    modalities: Mapping[str, Modality]
+    variables: Variables
+
+    def assign(
+        self,
+        data: Mapping[str, Measured],
+        allowed: np.ndarray | None = None,
+        fixed: np.ndarray | None = None,
+        batches: np.ndarray | None = None,
+    ) -> Assignment:
+        """Give each cell its `fixed` category [cells] if >= 0, or else the likeliest `allowed` [K].
+
+        `data` may hold any of the modalities, on the network's features.
+        """
+        variables = jax.device_put(self.variables)
+        allowed = self.variables.active if allowed is None else allowed
+        modalities = tuple((name, m) for name, m in self.modalities.items() if name in data)
+        parts = []
+        for here, values in _dense_blocks(data):
+            present = {name: measured.present[here] for name, measured in data.items()}
+            n = here.stop - here.start
+            given = np.full(n, -1, np.int32) if fixed is None else fixed[here]
+            theirs = None if batches is None else batches[here]
+            padded = jax.tree.map(_padded, (values, present, given, theirs))
+            part = jax.device_get(_assign(modalities, variables, allowed, *padded))
+            part = jax.tree.map(lambda x, n=n: x[:n], part)
+            parts.append(part._replace(probabilities=sparse.csr_array(part.probabilities)))
+        return jax.tree.map(_joined, *parts)
+
+    def log_posteriors(
+        self, values: Mapping[str, np.ndarray], batches: np.ndarray | None = None
+    ) -> np.ndarray:
+        """[modalities, arms, cells, K] from each modality's values [cells, features]."""
+        variables, parts = jax.device_put(self.variables), []
+        modalities = tuple(self.modalities.items())
+        n_cells = len(next(iter(values.values())))
+        for start in range(0, max(n_cells, 1), BLOCK):
+            here = slice(start, start + BLOCK)
+            block = jax.tree.map(lambda x, here=here: _padded(x[here]), (values, batches))
+            parts.append(np.asarray(_log_posteriors(modalities, variables, *block)))
+        return np.concatenate(parts, axis=2)[:, :, :n_cells]
+
+    def decode(self, name: str, category: np.ndarray, state: np.ndarray) -> np.ndarray:
+        """[cells, features] the first arm's expectation. Counts come back log-normalised."""
+        modality, normaliser = self.modalities[name], self.variables.normalisers[name]
+        expected = arms.decode(modality.arm, self.variables.params[name], category, state)[0]
+        if isinstance(modality.likelihood, Gaussian):
+            expected = normaliser.invert(expected, LOG_TOTAL)
+        if normaliser.total is not None:
+            expected = Normaliser(total=LOG_TOTAL)(expected)
+        return np.asarray(expected)
+
+
+_Modalities = tuple[tuple[str, Modality], ...]
+
+
+def _encode(
+    name: str,
+    modality: Modality,
+    v: Variables,
+    values: jax.Array,
+    batches: jax.Array | None,
+    category: jax.Array | None = None,
+) -> arms.Encoding:
+    x = v.normalisers[name].standardise(values)
+    x = fill_missing(x if batches is None else x - v.shifts[name][batches])
+    return arms.infer(modality.arm, v.params[name], v.statistics[name], x, v.active, category)
+
+
+@partial(jax.jit, static_argnums=0)
+def _log_posteriors(
+    modalities: _Modalities, variables: Variables, values: Tree, batches: jax.Array | None
+) -> jax.Array:
+    return jnp.stack(
+        [_encode(name, m, variables, values[name], batches).log_q for name, m in modalities]
+    )
+
+
+@partial(jax.jit, static_argnums=0)
+def _assign(
+    modalities: _Modalities,
+    variables: Variables,
+    allowed: jax.Array,
+    values: Tree,
+    present: Tree,
+    fixed: jax.Array,
+    batches: jax.Array | None,
+) -> Assignment:
+    log_q = _log_posteriors(modalities, variables, values, batches)
+    seen = jnp.stack([present[name] for name, _ in modalities])[:, None, :]
+    q = jnp.where(seen[..., None] & allowed, jnp.exp(log_q) + 1e-30, 0).sum((0, 1))
+    q = jnp.where(q > _NEGLIGIBLE * q.sum(-1, keepdims=True), q, 0)
+    q /= jnp.maximum(q.sum(-1, keepdims=True), 1e-30)
+    category = jnp.where(seen.any((0, 1)), jnp.where(fixed >= 0, fixed, q.argmax(-1)), -1)
+    choices = jnp.where(seen, log_q.argmax(-1), -1).reshape(-1, len(category)).T
+    embeddings, states = {}, {}
+    for name, modality in modalities:
+        encoding = _encode(name, modality, variables, values[name], batches, category)
+        embeddings[name] = jnp.where(present[name][:, None], encoding.z[0], jnp.nan)
+        states[name] = jnp.where(present[name][:, None], encoding.state_mean[0], jnp.nan)
+    return Assignment(category, q, choices, embeddings, states)  # type: ignore[arg-type]
+
+
+def _dense_blocks(data: Mapping[str, Measured]) -> Iterator[tuple[slice, dict[str, np.ndarray]]]:
+    for read in zip(*(blocks(measured.rows, BLOCK) for measured in data.values()), strict=True):
+        start, first = read[0]
+        values = {name: block.toarray() for name, (_, block) in zip(data, read, strict=True)}
+        yield slice(start, start + first.shape[0]), values
+
+
+def _padded(x: np.ndarray) -> np.ndarray:
+    return x if len(x) == BLOCK else np.pad(x, [(0, BLOCK - len(x))] + [(0, 0)] * (x.ndim - 1))
+
+
+def _joined(*parts: np.ndarray) -> np.ndarray:
+    return (
+        sparse.vstack(parts, format="csr") if sparse.issparse(parts[0]) else np.concatenate(parts)
+    )

@@ -1,0 +1,201 @@
+"""A whole fit on plain arrays. It needs neither AnnData nor pandas."""
+
+import hashlib
+from collections.abc import Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from mmidax.data.rows import Measured, measure, spaced_sample
+from mmidax.engine import Checkpoints, Devices, Progress
+from mmidax.errors import InputError
+from mmidax.mmidas.adapting import type_means
+from mmidax.mmidas.augmenters import choose_augmenters, train_generator
+from mmidax.mmidas.building import build_network, choose_likelihood, feature_spread
+from mmidax.mmidas.evidence import Layout, held_out_agreement, type_layout, view_agreement
+from mmidax.mmidas.network import Assignment, Network
+from mmidax.mmidas.objective import Augmenter
+from mmidax.mmidas.plan import Plan, make_plan
+from mmidax.mmidas.pruning import Agreement
+from mmidax.mmidas.settings import Settings
+from mmidax.mmidas.stages import Record, Stages
+from mmidax.mmidas.start.expression import one_thread
+from mmidax.mmidas.supply import Supply
+from mmidax.nn.layers import Tree
+
+MIN_CELLS = 20
+
+
+class Fit(NamedTuple):
+    """The result of `fit_arrays`."""
+
+    network: Network
+    categories: np.ndarray
+    """[types] the network's category for each type, by falling size."""
+    assignment: Assignment
+    """Of every cell, in the network's categories."""
+    plan: Plan
+    record: Record
+    held_out: Agreement
+    across_views: Agreement
+    layout: Layout
+    spreads: dict[str, np.ndarray]
+    """Each feature's standard deviation on the scale that the network decodes to."""
+    generators: dict[str, Tree]
+    """The GAN augmenters, if there are any."""
+    type_means: dict[str, np.ndarray]
+    """What a new batch is compared with."""
+
+
+def fit_arrays(
+    data: Any,
+    settings: Settings | None = None,
+    *,
+    labels: np.ndarray | None = None,
+    batches: np.ndarray | None = None,
+    augmenter: Augmenter | None = None,
+    plan: Plan | None = None,
+    devices: Devices | None = None,
+    checkpoint_folder: str | Path | None = None,
+) -> Fit:
+    """Fit MMIDAS, going on from the checkpoints in `checkpoint_folder` if there are any.
+
+    Args:
+        data: A dense or sparse matrix of cells by features, or a `Measured`, or a mapping from
+            modalities to those. Types start from the first modality.
+        labels: [cells] known categories from 0 up, with -1 for an unlabelled cell.
+        batches: [cells] each cell's batch from 0 up, if batches are to be taken out.
+        augmenter: `(key, cell, neighbour) -> copy`, in place of the settings' augmenter.
+        plan: The start of an earlier fit to the same data, to use in place of a new one.
+    """
+    settings, devices = settings or Settings(), devices or Devices.use()
+    data = data if isinstance(data, Mapping) else {"rna": data}
+    data = {name: x if isinstance(x, Measured) else measure(x) for name, x in data.items()}
+    first = next(iter(data.values()))
+    given = np.full(len(first.present), -1, np.int32) if labels is None else labels.astype(np.int32)
+    check_fit(data, given, settings)
+    if batches is not None:
+        batches = np.asarray(batches, np.int32)
+        if batches.shape != given.shape or batches.min() < 0:
+            raise InputError("The batches must be one number from 0 up for each cell.")
+    known = given if batches is None else np.append(given, batches)
+    fingerprint = _fingerprint(data, known, settings, augmenter) if checkpoint_folder else ""
+    checkpoints = Checkpoints(checkpoint_folder, fingerprint)
+    latest: tuple[dict[str, Any], dict[str, Any]] = checkpoints.latest() or ({}, {})
+    extras, saved = latest
+    with Progress() as progress:
+        if not extras:
+            progress.stage("Finding first types")
+            plan = plan or make_plan(data, given, settings, batches)
+            extras = {"plan": devices.broadcast(plan)._asdict()}
+            checkpoints.save(None, extras, {})
+        plan = Plan(**extras["plan"])
+        near = augmenter is not None or settings.augmenter == "neighbour"
+        with closing(Supply(data, given, plan, settings, devices, near, batches)) as supply:
+            network = devices.broadcast(build_network(supply, settings))
+            if augmenter is None and settings.augmenter == "gan" and "generators" not in extras:
+                extras["generators"] = {
+                    name: train_generator(name, network, supply, settings, progress)
+                    for name in data
+                }
+                checkpoints.save(None, extras, {})
+            generators = extras.get("generators", {})
+            augmenters = choose_augmenters(network, settings, generators, augmenter)
+            record = Record(**saved) if saved else Record(network.variables.active.tolist())
+            stages = Stages(
+                network, supply, augmenters, settings, record, progress, checkpoints, extras
+            )
+            with checkpoints:
+                network = stages.run(resuming=bool(saved))
+        progress.stage("Assigning cells")
+        return _finish(network, supply, augmenters, record, generators)
+
+
+def _finish(
+    network: Network,
+    supply: Supply,
+    augmenters: Mapping[str, Augmenter | None],
+    record: Record,
+    generators: dict[str, Tree],
+) -> Fit:
+    seed, n_categories = supply.settings.seed, len(network.variables.active)
+    held_out = held_out_agreement(network, supply)
+    across_views = view_agreement(network, supply, augmenters, jax.random.key(seed))
+    spreads = {name: feature_spread(supply, name) for name in supply.data}
+    del supply.sample  # Make room for the results of every cell.
+    assignment = network.assign(supply.data, fixed=supply.given, batches=supply.batches)
+    sizes = np.bincount(assignment.category + 1, minlength=n_categories + 1)[1:]
+    categories = np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes)]
+    types = places(categories, n_categories)[assignment.category]
+    with one_thread():
+        first = next(iter(supply.data.values()))
+        layout = type_layout(first, types, len(categories), seed, supply.batches)
+    return Fit(
+        network,
+        categories,
+        assignment,
+        supply.plan,
+        record,
+        held_out,
+        across_views,
+        layout,
+        spreads,
+        generators,
+        type_means(network, supply.data, types, supply.batches),
+    )
+
+
+def places(categories: np.ndarray, n_categories: int) -> np.ndarray:
+    """A table from category to type, which gives -1 for an unused category and for -1."""
+    table = np.full(n_categories + 1, -1)
+    table[categories] = np.arange(len(categories))
+    return table
+
+
+def check_fit(data: Mapping[str, Measured], given: np.ndarray, settings: Settings) -> None:
+    """Refuse data and settings that cannot be fitted together."""
+    first = next(iter(data.values()))
+    choose_likelihood(settings, first.scale)
+    if (n_cells := int(first.present.sum())) < (
+        needed := max(MIN_CELLS, 3 * (settings.n_types or 0))
+    ):
+        raise InputError(
+            f"Only {n_cells} cells have any data, and this fit needs at least {needed}. "
+            "Check that cells are in rows and that the right matrix was read."
+        )
+    if {len(m.present) for m in data.values()} != {len(given)}:
+        raise InputError("Every modality, and the labels, must have one row for each cell.")
+    leader = next(iter(data))
+    for name, other in data.items():
+        if (n_shared := int((other.present & first.present).sum())) < MIN_CELLS:
+            raise InputError(
+                f"Only {n_shared} cells have both {name!r} and {leader!r}, too few to couple "
+                "them. Name the cells alike in every modality, or fit one modality alone."
+            )
+    if given.max() >= 0 and given[first.present].max() < 0:
+        raise InputError(
+            f"No labelled cell has any {leader!r} data, which types start from. "
+            "Label some that do, or leave out --label-key."
+        )
+    if given.max() >= (capacity := settings.n_types or settings.max_types):
+        raise InputError(
+            f"There are {given.max() + 1} different labels, but room for only {capacity} types. "
+            "Raise --max-types, or check that the column holds cell types."
+        )
+
+
+def _fingerprint(
+    data: Mapping[str, Measured], given: np.ndarray, settings: Settings, augmenter: Augmenter | None
+) -> str:
+    digest = hashlib.sha256(repr((settings, getattr(augmenter, "__name__", None))).encode())
+    digest.update(given.tobytes())
+    for name, measured in data.items():
+        some = spaced_sample(measured.rows)
+        digest.update(
+            repr((name, measured.scale, measured.rows.shape, measured.n_nonzero)).encode()
+        )
+        digest.update(measured.present.tobytes() + some.data.tobytes() + some.indices.tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,104 @@
+"""Everything that decides a fit's result, apart from the data."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from mmidax.mmidas.start import Start
+from mmidax.nn.arm import Architecture
+from mmidax.nn.gan import GanSettings
+
+LikelihoodName = Literal["auto", "gaussian", "nb", "zinb"]
+
+DEFAULT_ARCHITECTURE = Architecture(
+    hidden=128,
+    encoder_layers=0,  # A linear encoder generalises best from the few cells of a rare type.
+    decoder_layers=1,
+    embedding=64,
+    state=2,
+    input_dropout=0.25,
+    state_dropout=0.0,
+    tau=None,
+    straight_through=True,
+    linear_embedding=True,
+    profiles=True,
+    norm_momentum=0.05,
+    norm_epsilon=1e-5,
+)
+
+
+@dataclass(frozen=True)
+class Loss:
+    """The weight of each term of the loss."""
+
+    reconstruction: float = 1.0
+    kl: float = 1.0
+    distance: float = 3e-3
+    entropy: float = 1.0
+    agreement: float = 50.0
+    labels: float = 100.0
+    """On the start's types, and on labels that the user gave."""
+    variance_floor: float = 1e-2
+    """Added to each category's variance in the perturbed distance."""
+
+
+@dataclass(frozen=True)
+class Training:
+    """The optimiser, and the length of each stage."""
+
+    batch_size: int = 128
+    learning_rate: float = 3e-3
+    augmenter_steps: int = 1000
+    """The GAN's training, if it is the augmenter."""
+    unit: Literal["steps", "epochs"] = "steps"
+    """What the lengths below count. Steps are for up to 30 first types, and grow beyond."""
+    coupling: int = 300
+    pruning_round: int = 100
+    refining: int = 400
+    balance: float = 0.5
+    """A type is drawn in proportion to its size to the power 1 - balance."""
+    anchored: float = 0.5
+    """The chance that a cell is held to its type from the start while refining."""
+    sample_size: int = 40_000
+    """The most cells that the start sees and the devices hold. The rest are streamed."""
+
+
+@dataclass(frozen=True)
+class Pruning:
+    """Which categories survive."""
+
+    min_consensus: float = 0.6
+    min_consensus_between_modalities: float = 0.45
+    """Takes its place with several modalities, which never see all that another does."""
+    per_round: int = 16
+    """The most categories dropped between two rounds of training."""
+    cross_fit: bool = True
+    """Hide other cells from each arm, rather than the same ones from all."""
+    hidden_share: float = 0.3
+    """The share of cells that an arm does not see until pruning is over."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The defaults need no tuning. `mmidax.mmidas.config` reads presets and files."""
+
+    seed: int = 0
+    max_types: int = 256
+    n_types: int | None = None
+    """Find exactly this many types, whatever the evidence."""
+    arms: int = 2
+    """For each modality."""
+    n_genes: int = 2000
+    """The most features of a modality that the arms see."""
+    likelihood: LikelihoodName = "auto"
+    """For the first modality. "auto" is "nb" for counts and "gaussian" for anything else."""
+    as_published: bool = False
+    """Use the paper's input, log(CPM + 1), and its forms of the likelihoods."""
+    augmenter: Literal["neighbour", "gan", "none"] = "neighbour"
+    start: Start = field(default_factory=Start)
+    architecture: Architecture = DEFAULT_ARCHITECTURE
+    other_architecture: Architecture = DEFAULT_ARCHITECTURE
+    """For every modality after the first."""
+    loss: Loss = field(default_factory=Loss)
+    training: Training = field(default_factory=Training)
+    pruning: Pruning = field(default_factory=Pruning)
+    gan: GanSettings = field(default_factory=GanSettings)

@@ -1,0 +1,136 @@
+"""Splitting cells from several batches, which need not hold the same types."""
+
+from dataclasses import replace
+
+import numpy as np
+from scipy.spatial.distance import cdist
+
+from mmidax.mmidas.start.expression import Expression
+from mmidax.mmidas.start.groups import Groups
+from mmidax.mmidas.start.splitting import split
+from mmidax.mmidas.start.valleys import Criterion
+
+Pair = tuple[np.ndarray, np.ndarray]
+"""Rows on either side of a divide between batches."""
+
+_SCARCE = 0.25
+"""A group is absent from batches where its share of the cells is under this much of its usual."""
+_CELLS_PER_SIDE = 10
+_UNLIKE, _UNLIKE_IF_UPRIGHT = 1.5, 3.0
+"""Two groups are two types if batches leave this many times more unexplained than in others."""
+_LEANING = 0.18
+"""A difference is upright if it leans less than this towards a typical other group."""
+_MOST_RELATED = 15
+
+
+def split_batches(cells: Expression, criterion: Criterion, rng: np.random.Generator) -> Groups:
+    """Split with each batch left in place, and then again with the batches of each part centred.
+
+    Centring shows finer types, but at the first level it would erase those of one batch alone.
+    """
+    parts = join_across_batches(cells, part_by_batch(cells, split(cells, criterion, rng)))
+    centred = replace(cells, kinds=np.zeros(len(cells), int))
+    return [rows[finer] for rows in parts for finer in split(centred[rows], criterion, rng)]
+
+
+def part_by_batch(cells: Expression, groups: Groups) -> Groups:
+    """Take out of each group a batch's cells that differ from the rest as no batch makes them."""
+    if cells.batches is None:
+        return groups
+    parts, related = [], _related(cells, groups)
+    for rows, counts, others in zip(groups, cells.batch_counts(groups), related, strict=True):
+        for batch in np.flatnonzero(counts >= max(2 * _CELLS_PER_SIDE, 0.1 * len(rows))):
+            own, rest = rows[cells.batches[rows] == batch], rows[cells.batches[rows] != batch]
+            if len(rest) >= 2 * _CELLS_PER_SIDE and not _differ_by_batch(cells, own, rest, others):
+                parts.append(own)
+                rows = rest
+        parts.append(rows)
+    return parts
+
+
+def join_across_batches(cells: Expression, groups: Groups) -> Groups:
+    """Join each group with its counterpart in the batches that lack it."""
+    if cells.batches is None:
+        return groups
+    while True:
+        pairs = _counterparts(cells, groups)
+        pairs = [
+            (a, b)
+            for (a, b), others in zip(pairs, _related(cells, _joined(groups, pairs)), strict=False)
+            if _differ_by_batch(cells, groups[a], groups[b], others)
+        ]
+        if not pairs:
+            return groups
+        groups = _joined(groups, pairs)
+
+
+def _joined(groups: Groups, pairs: list[tuple[int, int]]) -> Groups:
+    """The pairs in order, and then the groups in none."""
+    rest = [group for index, group in enumerate(groups) if index not in np.ravel(pairs)]
+    return [np.concatenate([groups[a], groups[b]]) for a, b in pairs] + rest
+
+
+def _related(cells: Expression, groups: Groups) -> list[Groups]:
+    """For each group, the nearest others."""
+    centres = cells.centroids(groups)
+    nearest = np.argsort(cdist(centres, centres), axis=1)[:, 1 : _MOST_RELATED + 1]
+    return [[groups[i] for i in others] for others in nearest]
+
+
+def _counterparts(cells: Expression, groups: Groups) -> list[tuple[int, int]]:
+    """Pairs that share no batch, each being the nearest such group to the other."""
+    counts = cells.batch_counts(groups)
+    homes, shares = counts / counts.sum(1, keepdims=True), counts / np.maximum(counts.sum(0), 1)
+    met = homes @ shares.T
+    beside = met >= _SCARCE * np.diag(met)  # [a, b] whether b is found where a is.
+    centres = cells.centroids(groups)
+    distances = np.where(beside | beside.T, np.inf, cdist(centres, centres))
+    nearest = distances.argmin(1)
+    mutual = [(a, b) for a, b in enumerate(nearest) if a < b and nearest[b] == a]
+    return [(a, b) for a, b in mutual if distances[a, b] < np.inf]
+
+
+def _differ_by_batch(
+    cells: Expression, first: np.ndarray, second: np.ndarray, others: Groups
+) -> bool:
+    """Whether two groups differ as `others` do between the same batches, or as no types would."""
+    counts = cells.batch_counts([first, second])
+    side = np.sign(counts[0] / len(first) - counts[1] / len(second))[cells.batches]
+    parted = [(rows[side[rows] > 0], rows[side[rows] < 0]) for rows in others]
+    shared = [pair for pair in parted if min(map(len, pair)) >= _CELLS_PER_SIDE]
+    leanings = _leanings(cells, (first, second), parted)
+    if max(leanings) > 0.5:  # One of the two is nearer to a third group.
+        return False
+    upright = bool(np.median(leanings) < _LEANING)
+    if not shared:
+        return upright
+    own, *theirs = _unexplained(cells, [(first, second), *shared])
+    slight = 0.1 * np.linalg.norm(np.subtract(*cells.centroids([first, second])))
+    return bool(own < (_UNLIKE_IF_UPRIGHT if upright else _UNLIKE) * max(slight, *theirs))
+
+
+def _unexplained(cells: Expression, pairs: list[Pair]) -> np.ndarray:
+    """[pairs] the length of each difference beyond those of the others, leaving out the first."""
+    # Two halves of the cells have unrelated noise, so it drops out of their products.
+    even, odd = (cells.centroids([rows[i::2] for pair in pairs for rows in pair]) for i in (0, 1))
+    even, odd = even[::2] - even[1::2], odd[::2] - odd[1::2]
+    products, weights = (even + odd) @ (even + odd).T, np.eye(len(pairs))
+    for i in range(len(pairs)):
+        rest = np.setdiff1d(np.arange(1, len(pairs)), i)
+        weights[i, rest] = -np.linalg.lstsq(products[np.ix_(rest, rest)], products[rest, i])[0]
+    return np.sqrt(np.abs(((weights @ even) * (weights @ odd)).sum(1)))
+
+
+def _leanings(cells: Expression, pair: Pair, parted: list[Pair]) -> np.ndarray:
+    """How far each of `pair` lies along the line from the other to each group beside that one.
+
+    A batch's effect is unrelated to those lines, which gives 0. A type of its own lies midway.
+    """
+    beside = [(i, rows) for sides in parted for i, rows in enumerate(sides)]
+    beside = [(i, rows) for i, rows in beside if len(rows) >= _CELLS_PER_SIDE]
+    if not beside:
+        return np.zeros(1)
+    own = np.array([i for i, _ in beside])
+    centres = cells.centroids([*pair, *(rows for _, rows in beside)])
+    lines, across = centres[2:] - centres[own], centres[1 - own] - centres[own]
+    return (lines * across).sum(1) / ((lines**2).sum(1) + 1e-12)

@@ -1,0 +1,41 @@
+"""A set number of types from the neighbour graph, for data whose types have no valleys."""
+
+import numpy as np
+from sklearn.metrics import adjusted_rand_score
+
+from mmidax.mmidas.start.expression import Expression
+from mmidax.mmidas.start.groups import Groups, k_means, to_groups, to_labels
+from mmidax.mmidas.start.neighbours import nearest_neighbours, type_space
+
+_PIECES = 400
+_CELLS_PER_PIECE = 5
+
+
+def graph_types(cells: Expression, n_types: int, repeats: int, rng: np.random.Generator) -> Groups:
+    """Join small pieces by their links, `repeats` times, and keep the most typical result."""
+    points = type_space(cells, [], rng)
+    points /= np.linalg.norm(points, axis=1, keepdims=True) + 1e-12
+    neighbours = nearest_neighbours(points, np.ones(len(points), bool))
+    n_pieces = max(n_types, min(_PIECES, len(points) // _CELLS_PER_PIECE))
+    partitions = []
+    for _ in range(repeats):
+        pieces = to_labels(k_means(points, n_pieces, rng), len(points))
+        links = np.zeros((pieces.max() + 1,) * 2)
+        np.add.at(links, (pieces[:, None], pieces[neighbours]), 1)
+        partitions.append(_join_by_links(links + links.T, n_types)[pieces])
+    likeness = [sum(adjusted_rand_score(a, b) for b in partitions) for a in partitions]
+    return to_groups(partitions[np.argmax(likeness)])
+
+
+def _join_by_links(links: np.ndarray, n_groups: int) -> np.ndarray:
+    """[pieces] Join the two groups with the most links beyond chance, until `n_groups` remain."""
+    group = np.arange(len(links))
+    while len(links) > n_groups:
+        excess = links / np.outer(links.sum(0), links.sum(0))
+        np.fill_diagonal(excess, -1)
+        a, b = sorted(np.unravel_index(excess.argmax(), excess.shape))
+        links[a] += links[b]
+        links[:, a] += links[:, b]
+        links = np.delete(np.delete(links, b, 0), b, 1)
+        group = np.where(group == b, a, group - (group > b))
+    return group

@@ -1,0 +1,120 @@
+"""Which cells each stage trains on, and for how long."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from mmidax.data.rows import Measured, select_columns, take
+from mmidax.data.stream import ShuffledRows
+from mmidax.engine import Devices, Source
+from mmidax.mmidas.plan import Plan
+from mmidax.mmidas.settings import Settings
+from mmidax.mmidas.sources import Draws, Resident, SampleSource, StreamSource
+
+_MOST_STREAMED_STEPS = 4000
+_TYPES_PER_SCHEDULE = 30
+"""Stages grow in proportion beyond this many types, so that each is still seen as often."""
+_GOLDEN_RATIO = (5**0.5 + 1) / 2
+"""Its multiples, modulo 1, are evenly spread however few are taken."""
+
+
+class Supply:
+    """Holds the sample on the devices, and streams the cells that it leaves out."""
+
+    def __init__(
+        self,
+        data: Mapping[str, Measured],
+        given: np.ndarray,
+        plan: Plan,
+        settings: Settings,
+        devices: Devices,
+        with_neighbours: bool,
+        batches: np.ndarray | None = None,
+    ) -> None:
+        self.given, self.plan, self.settings, self.devices = given, plan, settings, devices
+        self.batches, self.n_batches = batches, 0 if batches is None else int(batches.max()) + 1
+        self.data = {
+            name: replace(measured, rows=select_columns(measured.rows, plan.columns[name]))
+            for name, measured in data.items()
+        }
+        self.sample = Resident(
+            {name: take(m.rows, plan.rows).toarray() for name, m in self.data.items()},
+            {name: m.present[plan.rows] for name, m in self.data.items()},
+            plan.rows.astype(np.int32),
+            plan.neighbours.astype(np.int32),
+            None if batches is None else batches[plan.rows],
+        )
+        self.hidden = _hidden_cells(plan, settings)
+        self.resident: Resident = devices.replicate(self.sample)
+        usable = np.any([m.present for m in data.values()], axis=0)
+        self._streams = usable.sum() > len(plan.rows)
+        usable[plan.rows[plan.held_out | self.hidden.any(1)]] = False
+        self._streamed = usable
+        size = devices.round_batch(settings.training.batch_size)
+        if self._streams:  # Every device needs an even share.
+            size = 2 * devices.round_batch(-(-size // 2))
+        self.sample_source = SampleSource(size, with_neighbours, self.n_batches)
+        self._stream_source: StreamSource | None = None
+
+    def source(self, refining: bool) -> Source:
+        """With a start, types are settled on the sample and only refined on all cells."""
+        started = self.settings.start.enabled
+        if not self._streams or (started and not refining):
+            return self.sample_source
+        if self._stream_source is None:
+            share = self.devices.process_index, self.devices.process_count
+            rows = {name: m.rows for name, m in self.data.items()}
+            present = {name: m.present for name, m in self.data.items()}
+            stream = ShuffledRows(rows, self._streamed, self.settings.seed, share)
+            stride = 2 if started else 1
+            self._stream_source = StreamSource(
+                self.sample_source, stream, present, self.given, stride, self.batches
+            )
+        return self._stream_source
+
+    def draws(self, active: np.ndarray, refining: bool) -> Draws:
+        """The cells of a pruned category lose their label, and go where the arms agree."""
+        plan, training = self.plan, self.settings.training
+        labels = np.where((plan.labels >= 0) & active[plan.labels], plan.labels, -1)
+        chances = np.bincount(plan.labels + 1)[plan.labels + 1] ** -training.balance
+        chances[plan.labels < 0] = chances.min()
+        visible = np.ones_like(self.hidden) if refining else ~self.hidden
+        visible[plan.held_out] = False
+        anchored = np.where(refining & (self.given[plan.rows] < 0), training.anchored, 1)
+        cumulative = np.cumsum(chances * visible.any(1))
+        return Draws(cumulative.astype("f4"), visible, labels.astype("i4"), anchored.astype("f4"))
+
+    def steps(self, length: int) -> int:
+        """A stage's length in steps."""
+        if self.settings.training.unit == "steps":
+            return round(length * max(1, (int(self.plan.labels.max()) + 1) / _TYPES_PER_SCHEDULE))
+        return length * -(-int(self._streamed.sum()) // self.sample_source.batch_size)
+
+    def refining_steps(self) -> int:
+        """Streaming lengthens this stage to one pass over the cells, within a bound."""
+        planned = self.steps(self.settings.training.refining)
+        if not (planned and self._streams):
+            return planned
+        one_pass = 2 * int(self._streamed.sum()) // self.sample_source.batch_size
+        return max(planned, min(one_pass, _MOST_STREAMED_STEPS))
+
+    def close(self) -> None:
+        """Free the devices' copy of the sample and the stream's buffers."""
+        del self.resident
+        if self._stream_source is not None:
+            self._stream_source.stream.close()
+
+
+def _hidden_cells(plan: Plan, settings: Settings) -> np.ndarray:
+    """[cells, arms] true where an arm does not see a cell until pruning is over.
+
+    Cells are dealt out type by type, so that even a rare type has some in every fold.
+    """
+    pruning, arms = settings.pruning, np.arange(settings.arms)
+    shuffled = np.random.default_rng(settings.seed).random(len(plan.labels))
+    places = np.empty(len(plan.labels))
+    places[np.lexsort([shuffled, plan.labels])] = np.arange(len(places)) * _GOLDEN_RATIO % 1
+    share = min(pruning.hidden_share, 1 / len(arms)) if pruning.cross_fit else pruning.hidden_share
+    fold = arms if pruning.cross_fit else np.zeros_like(arms)
+    return (places[:, None] // share == fold) & ~plan.held_out[:, None]

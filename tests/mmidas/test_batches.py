@@ -1,0 +1,161 @@
+"""Batches are taken out, and the types that only some of them hold are not."""
+
+from dataclasses import replace
+
+import anndata
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import sparse
+from sklearn.metrics import adjusted_rand_score
+
+import mmidax as mx
+from mmidax.data.simulate import plan_simulation
+from mmidax.mmidas.shifts import batch_shifts, new_shift
+from mmidax.mmidas.start import Start, find_types
+from mmidax.mmidas.start.batches import join_across_batches
+from mmidax.mmidas.start.expression import Expression, one_thread
+from mmidax.mmidas.start.groups import to_groups, to_labels
+from mmidax.mmidas.start.neighbours import nearest_neighbours, within_batches
+
+
+def batched(sizes, seed=0):
+    """`sizes[batch][type]` cells, where a batch changes every gene by more than a type does."""
+    sizes = np.array(sizes)
+    pairs = np.repeat(np.arange(sizes.size), sizes.ravel())
+    plan = plan_simulation(len(pairs), 500, sizes.shape[1], seed=seed)
+    effects = np.random.default_rng(seed).normal(0, 0.4, (len(sizes), 1, 500))
+    log_means = (plan.log_means + effects).reshape(sizes.size, -1).astype("f4")
+    batches, types = np.divmod(pairs, sizes.shape[1])
+    obs = {"batch": np.array(["none", "b", "c", "d"])[batches], "truth": types, "code": batches}
+    obs = pd.DataFrame(obs | {"gradient": plan.gradient}, index=map(str, range(len(pairs))))
+    counts = replace(plan, log_means=log_means, types=pairs).counts()
+    return anndata.AnnData(sparse.csr_matrix(counts), obs=obs)
+
+
+def expression(adata):
+    return Expression.of(sparse.csr_array(adata.X), "counts", adata.obs["code"].to_numpy())
+
+
+def agreement(adata, cells):
+    return adjusted_rand_score(adata.obs["truth"], cells.obs["mmidax_type"])
+
+
+@pytest.fixture(scope="module")
+def everything():
+    return batched([[200, 200, 150, 0], [150, 250, 100, 150], [0, 1, 0, 0], [150, 10, 0, 40]])
+
+
+@pytest.fixture(scope="module")
+def reference(everything):
+    return everything[everything.obs["batch"] != "d"].copy()
+
+
+@pytest.fixture(scope="module")
+def model(reference):
+    streamed = {"start": {"repeats": 3}, "training": {"sample_size": 900, "batch_size": 64}}
+    blind = anndata.AnnData(reference.X, obs=reference.obs[["batch"]])
+    return mx.fit(blind, batch_key="batch", config=streamed, devices=1)
+
+
+def test_types_span_batches_and_one_batchs_own_type_survives(model, reference):
+    cells = model.predict(reference)
+    assert len(model.types) == 4 and agreement(reference, cells) > 0.95
+    assert cells.uns["mmidax"]["batch_key"] == "batch"
+
+
+def test_the_state_follows_the_gradient_and_not_the_batch(model, reference):
+    shared = reference[(reference.obs["truth"] == 0).to_numpy()]
+    states = np.c_[model.predict(shared).obsm["X_mmidax_state"], np.ones(len(shared))]
+
+    def explained(column):
+        target = shared.obs[column].to_numpy(float)
+        return 1 - np.linalg.lstsq(states, target)[1][0] / len(target) / target.var()
+
+    assert explained("gradient") > 0.7 and explained("code") < 0.1
+
+
+def test_batches_are_matched_by_name_whatever_cells_come_along(model, reference):
+    whole = model.predict(reference)
+    part = reference[::-40].copy()
+    part.obs["batch"] = pd.Categorical(part.obs["batch"], ["unused", "none", "c", "b"])
+    for cells in (part, part[:1]):
+        expected = whole[cells.obs_names].obsm["X_mmidax"]
+        np.testing.assert_allclose(model.predict(cells).obsm["X_mmidax"], expected, atol=1e-4)
+
+
+def test_a_new_batch_with_an_odd_mix_is_adapted_to(model, everything, reference, tmp_path):
+    with pytest.raises(mx.InputError, match=r"not seen the batch 'd'.*--adapt"):
+        model.predict(everything)
+    model.adapt(everything).save(tmp_path)
+    cells = mx.load(tmp_path).predict(everything)
+    assert agreement(everything, cells) > 0.95
+    before = model.predict(reference).obsm["X_mmidax"]
+    np.testing.assert_allclose(cells[reference.obs_names].obsm["X_mmidax"], before, atol=1e-4)
+
+    query = anndata.AnnData(everything[everything.obs["batch"] == "d"].X)
+    with pytest.raises(mx.InputError, match=r"column 'batch', which these cells lack.*--adapt"):
+        model.predict(query)
+    alone = model.adapt(query).predict(query).obsm["X_mmidax"]
+    np.testing.assert_allclose(alone, cells.obsm["X_mmidax"][-len(query) :], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("key", "message"), [("gradient", "too many for batches"), ("gap", "1 cell.* have no gap")]
+)
+def test_a_column_that_cannot_hold_batches_is_refused(reference, key, message):
+    adata = reference.copy()
+    adata.obs["gap"] = adata.obs["batch"].where(adata.obs_names != "5")
+    with pytest.raises(mx.InputError, match=message):
+        mx.fit(adata, batch_key=key)
+
+
+@pytest.mark.parametrize("seed", [1, 2, 4, 5])
+def test_two_similar_types_that_never_share_a_batch_stay_two(seed):
+    adata = batched([[200, 0, 150, 150, 150], [0, 200, 150, 150, 150]], seed)
+    with one_thread():
+        groups = find_types(expression(adata), Start(repeats=1), np.random.default_rng(0))
+    assert len(groups) == 5
+    assert adjusted_rand_score(adata.obs["truth"], to_labels(groups, len(adata))) > 0.9
+
+
+def test_only_a_types_own_parts_are_joined_across_batches():
+    adata = batched([[200, 0, 150, 150, 150], [0, 200, 150, 150, 150]], seed=2)
+    truth = adata.obs["truth"].to_numpy()
+    parts = to_groups(2 * truth + adata.obs["code"].to_numpy())
+    joined = join_across_batches(expression(adata), parts)
+    assert adjusted_rand_score(truth, to_labels(joined, len(adata))) == 1
+
+
+@pytest.mark.parametrize("lone", [[150, 0, 0, 0, 0], [0, 0, 0, 0, 150]])
+def test_a_batch_of_one_type_is_joined_only_to_that_type(lone):
+    adata = batched([[150, 150, 150, 150, 0], lone])
+    truth = adata.obs["truth"].to_numpy()
+    parts = to_groups(2 * truth + adata.obs["code"].to_numpy())
+    joined = join_across_batches(expression(adata), parts)
+    assert adjusted_rand_score(truth, to_labels(joined, len(adata))) == 1
+
+
+def test_shifts_are_the_ridge_regression_on_types_and_batches():
+    rng = np.random.default_rng(0)
+    x, types, batches = rng.normal(size=(60, 4)), rng.integers(-1, 3, 60), rng.integers(3, size=60)
+    design = np.c_[np.eye(4)[types], np.eye(3)[batches]]
+    weights = np.linalg.solve(design.T @ design + np.diag([0] * 4 + [2] * 3), design.T @ x)
+    np.testing.assert_allclose(batch_shifts(x, types, batches, 3), weights[4:], atol=1e-5)
+
+
+@pytest.mark.parametrize(("mix", "size"), [([0, 0, 1], 0.3), ([0.3, 0.3, 0.4], 30)])
+def test_a_new_shift_is_found_for_one_type_alone_and_when_it_is_large(mix, size):
+    rng = np.random.default_rng(0)
+    means, shift = rng.normal(size=(3, 50)), size * rng.normal(size=50)
+    x = means[rng.choice(3, 5000, p=mix)] + shift + rng.normal(size=(5000, 50))
+    np.testing.assert_allclose(new_shift(x, means), shift, atol=0.1)
+
+
+def test_neighbours_come_from_a_cells_own_batch_unless_its_type_is_scarce_there():
+    types, batches = np.repeat([0, 1], 60), np.r_[np.arange(60) % 2, 0, np.ones(59, int)]
+    points = np.random.default_rng(0).normal(size=(120, 2)) + 20 * types[:, None]
+    allowed = np.ones(120, bool)
+    found = within_batches(nearest_neighbours(points, allowed), points, allowed, batches, types)
+    assert (types[found] == types[:, None]).all()
+    assert np.flatnonzero((batches[found] != batches[:, None]).any(1)).tolist() == [60]

@@ -1,0 +1,40 @@
+"""What holds whatever the size of the data, and before there is any."""
+
+import os
+import subprocess
+import sys
+from contextlib import closing
+
+import numpy as np
+
+from mmidax.data.rows import Measured, as_rows
+from mmidax.engine import Devices
+from mmidax.mmidas.plan import Plan
+from mmidax.mmidas.settings import Settings
+from mmidax.mmidas.supply import Supply
+
+IMPORT_EVERYTHING = """
+import importlib, pkgutil, mmidax
+for module in pkgutil.walk_packages(mmidax.__path__, "mmidax."):
+    if module.name != "mmidax.__main__":
+        importlib.import_module(module.name)
+"""
+
+
+def test_importing_touches_no_device():
+    environment = os.environ | {"JAX_PLATFORMS": "absent"}  # Any computation would now fail.
+    subprocess.run([sys.executable, "-c", IMPORT_EVERYTHING], env=environment, check=True)
+
+
+def planned_steps(n_cells):
+    settings, sample = Settings(), np.arange(200)
+    rows = as_rows(np.broadcast_to(np.float32(1), (n_cells, 3)))
+    data = {"rna": Measured(rows, "counts", np.ones(n_cells, bool), 3 * n_cells)}
+    plan = Plan(sample, sample < 20, sample % 2, sample[:, None], {"rna": np.arange(3)})
+    given = np.full(n_cells, -1, np.int8)
+    with closing(Supply(data, given, plan, settings, Devices.use(1), True)) as supply:
+        return supply.steps(settings.training.coupling) + supply.refining_steps()
+
+
+def test_neither_200_cells_nor_20_million_train_for_no_time_or_for_ever():
+    assert 300 <= planned_steps(200) < planned_steps(20_000_000) <= 10_000
