@@ -1,0 +1,34 @@
+"""inClust: covariates are subtracted, and other information added, in a VAE's latent space."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mmidax.inclust.api import fit
+    from mmidax.inclust.histology import histology_colour
+    from mmidax.inclust.model import Model
+    from mmidax.inclust.settings import Settings
+    from mmidax.inclust.spatial import neighbour_mean
+    from mmidax.inclust.storage import load
+
+__all__ = ["Model", "Settings", "fit", "histology_colour", "load", "neighbour_mean"]
+
+# Imported on first use, so that the objective and `recipe` load without AnnData.
+_HOMES = {
+    "Model": "model",
+    "Settings": "settings",
+    "fit": "api",
+    "histology_colour": "histology",
+    "load": "storage",
+    "neighbour_mean": "spatial",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'mmidax.inclust' has no attribute {name!r}")
+    return getattr(import_module(f"mmidax.inclust.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,162 @@
+"""From columns of `obs` to the matrix of covariates, with categories matched by name."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from mmidax.data.labels import categories, read_column, spelling
+from mmidax.data.names import examples
+from mmidax.errors import InputError
+
+_UNNAMED = "(no column)"
+_MOST_CATEGORIES = 1000
+_MOST_NUMBERED_CATEGORIES = 30
+
+
+@dataclass(frozen=True)
+class Column:
+    """One column of the matrix: a category of a covariate, or a standardised number."""
+
+    key: str
+    category: str | None = None
+    centre: float = 0.0
+    spread: float = 1.0
+
+
+Design = tuple[Column, ...]
+
+
+def choose_design(
+    obs: pd.DataFrame, keys: Sequence[str], categorical: Iterable[Any] = ()
+) -> Design:
+    """Text, categories and a few different integers are categories; other numbers are numeric."""
+    columns: list[Column] = []
+    for key in keys:
+        values = _complete(obs, key)
+        if key in categorical or _is_categorical(values):
+            names = sorted(set(categories(values)[1]))
+            if len(names) > min(_MOST_CATEGORIES, max(len(obs) // 2, 2)):
+                raise InputError(
+                    f"The covariate {key!r} has {len(names):,} different values, such as "
+                    f"{examples(names)}. Choose a column of batches, or make this one numeric."
+                )
+            columns += [Column(key, name) for name in names]
+        else:
+            numbers = _numbers(values, key)
+            columns.append(Column(key, None, float(numbers.mean()), float(numbers.std()) or 1.0))
+    return tuple(columns)
+
+
+def keys_of(design: Design) -> list[str]:
+    return list(dict.fromkeys(column.key for column in design))
+
+
+def describe(design: Design) -> str:
+    counts = {key: len(_places(design, key)) for key in keys_of(design)}
+    return ", ".join(f"{k} ({f'{n} categories' if n else 'numeric'})" for k, n in counts.items())
+
+
+def unseen_columns(design: Design, obs: pd.DataFrame) -> Design:
+    """A column for each category of these cells that the design lacks."""
+    return tuple(
+        Column(key, name)
+        for key in keys_of(design)
+        if (places := _places(design, key))
+        for name in sorted(set(categories(_complete(obs, key))[1]) - set(places))
+    )
+
+
+def completed(design: Design, obs: pd.DataFrame) -> pd.DataFrame:
+    """`obs`, in which a categorical covariate that has no column is one unnamed category."""
+    return obs.assign(
+        **{k: _UNNAMED for k in keys_of(design) if k not in obs and _places(design, k)}
+    )
+
+
+def design_matrix(design: Design, obs: pd.DataFrame) -> sparse.csr_array:
+    """[cells, columns]"""
+    if unseen := unseen_columns(design, obs):
+        key, names = unseen[0].key, [str(c.category) for c in unseen if c.key == unseen[0].key]
+        cause = f"The model has not seen the {key} {examples(names)}. It knows"
+        if names == [_UNNAMED]:
+            cause = f"The cells have no column {key!r}, in which the model knows"
+        raise InputError(
+            f"{cause} {examples(_places(design, key), 8)}. Use --adapt (in Python, "
+            "model.adapt(data)) to learn a new one from these cells, or fit with them included."
+        )
+    matrix = sparse.csr_array((len(obs), len(design)), dtype=np.float32)
+    for key in keys_of(design):
+        if places := _places(design, key):
+            codes, names = categories(obs[key])
+            columns, values = np.array([places[name] for name in names])[codes], np.ones(len(obs))
+        else:
+            place, column = next((i, c) for i, c in enumerate(design) if c.key == key)
+            values = (_numbers(_complete(obs, key), key) - column.centre) / column.spread
+            columns = np.full(len(obs), place)
+        matrix += sparse.csr_array((values, (np.arange(len(obs)), columns)), matrix.shape, "f4")
+    return matrix
+
+
+def with_changes(design: Design, obs: pd.DataFrame, changes: Mapping[str, Any]) -> pd.DataFrame:
+    """`obs` with every cell's covariates set to these values."""
+    if not isinstance(changes, Mapping):
+        raise InputError('Give the new covariates as a dict, such as {"condition": "stimulated"}.')
+    obs = obs.copy()
+    for key, value in changes.items():
+        if key not in keys_of(design):
+            raise InputError(
+                f"{key!r} is not a covariate of the model, which has "
+                f"{examples(keys_of(design), 8) or 'none'}. Fit with --covariate {key}."
+            )
+        if not np.isscalar(value):
+            raise InputError(f"Give one value of {key!r} for all the cells, not {value!r}.")
+        if (places := _places(design, key)) and spelling(value) not in places:
+            raise InputError(
+                f"The model has not seen the {key} {spelling(value)!r}. "
+                f"Choose from {examples(places, 12)}."
+            )
+        obs[key] = value if places else _numbers(pd.Series([value]), key)[0]
+    return obs
+
+
+def batches(design: Design, obs: pd.DataFrame, *others: np.ndarray | None) -> np.ndarray:
+    """[cells] a code for each combination of the categorical covariates and `others` [cells]."""
+    groups = np.zeros(len(obs), int)
+    named = [categories(obs[key])[0] + 1 for key in keys_of(design) if _places(design, key)]
+    for codes in [*named, *(x.astype(int) for x in others if x is not None)]:
+        groups = np.unique(groups * (codes.max() + 1) + codes, return_inverse=True)[1]
+    return groups
+
+
+def _places(design: Design, key: str) -> dict[str, int]:
+    return {c.category: i for i, c in enumerate(design) if c.key == key and c.category is not None}
+
+
+def _is_categorical(values: pd.Series) -> bool:
+    if not pd.api.types.is_numeric_dtype(values) or pd.api.types.is_bool_dtype(values):
+        return True
+    return pd.api.types.is_integer_dtype(values) and values.nunique() <= _MOST_NUMBERED_CATEGORIES
+
+
+def _complete(obs: pd.DataFrame, key: str) -> pd.Series:
+    values = read_column(obs, key)
+    if (missing := values.isna().to_numpy()).any():
+        raise InputError(
+            f"{missing.sum():,} cell(s) have no value of {key!r}: {examples(obs.index[missing])}. "
+            "Fill them in, or leave those cells out."
+        )
+    return values
+
+
+def _numbers(values: pd.Series, key: str) -> np.ndarray:
+    numbers = pd.to_numeric(values.astype(object), errors="coerce").to_numpy(float)
+    if not (finite := np.isfinite(numbers)).all():
+        raise InputError(
+            f"The covariate {key!r} is numeric, so it cannot be {examples(values[~finite], 1)}. "
+            "Give finite numbers."
+        )
+    return numbers

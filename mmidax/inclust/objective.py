@@ -1,0 +1,130 @@
+"""inClust's loss, as a pure function that can be jitted and differentiated."""
+
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from mmidax.batch import Batch
+from mmidax.nn import noise
+from mmidax.nn.arithmetic import ArithmeticVae, Latent
+from mmidax.nn.layers import Tree
+from mmidax.nn.likelihoods import gaussian_log_prob
+from mmidax.nn.normalise import Normaliser
+from mmidax.nn.reduce import masked_mean, row_sum
+
+VIEW, AUXILIARY = "rna", "auxiliary"
+"""The names of a batch's views."""
+UNLABELLED = -1
+ANY_KNOWN = -2
+"""In place of a label: the cell is of one of the given types, but which is not known."""
+
+
+class Objective(NamedTuple):
+    """What is fixed when the loss is compiled."""
+
+    vae: ArithmeticVae
+    output: Literal["linear", "softplus", "relu", "tanh"] = "linear"
+    input_dropout: float = 0.0
+    n_known: int = 0
+    """The first clusters stand for this many given labels."""
+
+
+class Weights(NamedTuple):
+    """The weight of each term. These are the published ones, for a fit with labels."""
+
+    reconstruction: ArrayLike = 5.0
+    kl: ArrayLike = 1.0
+    entropy: ArrayLike = 0.0
+    labels: ArrayLike = 50.0
+
+
+class Context(NamedTuple):
+    """The loss's arrays besides the weights of the network."""
+
+    weights: Weights = Weights()
+    normaliser: Normaliser = Normaliser()
+    """For the decoder's target."""
+    encoder: Normaliser = Normaliser()
+    auxiliary: Normaliser = Normaliser()
+    depth: ArrayLike | None = None
+    """Logs are taken again for the encoder, of this multiple of the values before the log."""
+
+    def encoder_input(self, values: jax.Array) -> jax.Array:
+        if self.depth is not None:
+            values = jnp.log(1 + self.depth * (jnp.exp(values) - 1))
+        return self.encoder(values)
+
+
+def init(key: jax.Array, vae: ArithmeticVae) -> Tree:
+    """Untrained weights."""
+    cell = [jnp.zeros((1, n)) for n in (vae.n_features, vae.n_covariates, vae.n_auxiliary)]
+    return jax.jit(vae.init)(key, *cell)["params"]
+
+
+def call(vae: ArithmeticVae, params: Tree, method: str, *arguments: Any) -> Any:
+    """One method of the network, with these weights."""
+    return vae.apply({"params": params}, *arguments, method=method)
+
+
+def reconstruct(objective: Objective, params: Tree, scaler: Normaliser, z: jax.Array) -> jax.Array:
+    """[cells, features] the decoder's mean, on the scale of `scaler`'s result."""
+    output = call(objective.vae, params, "decode", z)
+    if objective.output != "softplus":
+        return output if objective.output == "linear" else getattr(jax.nn, objective.output)(output)
+    # An output of 0 gives the gene's mean, and a shift multiplies a gene that is rarely seen.
+    at_mean = jnp.log(jnp.expm1(jnp.asarray(scaler.centre) + 1e-3))
+    return (jax.nn.softplus(output * scaler.spread + at_mean) - scaler.centre) / scaler.spread
+
+
+def mixture_kl(latent: Latent, means: jax.Array) -> jax.Array:
+    """[cells] Σ_k y_k KL(N(u, σ²) ‖ N(m_k, I)), for cluster means m [clusters, latent]."""
+    y, u = jnp.exp(latent.log_y), latent.unified
+    distance = (u * (u - 2 * jnp.dot(y, means, precision="highest"))).sum(-1)
+    distance += (y * (means**2).sum(-1)).sum(-1)
+    spread = (jnp.exp(latent.log_variance) - latent.log_variance - 1).sum(-1)
+    return 0.5 * (distance + spread)
+
+
+def cross_entropy(log_y: jax.Array, labels: jax.Array, n_known: int) -> jax.Array:
+    """[cells] minus the log-probability of each label, and 0 for a cell without one."""
+    clusters, labels = jnp.arange(log_y.shape[-1]), labels[:, None]
+    allowed = (labels == clusters) | ((labels == ANY_KNOWN) & (clusters < n_known))
+    allowed |= labels == UNLABELLED
+    return -jax.nn.logsumexp(log_y, -1, where=allowed)
+
+
+def loss(
+    params: Tree,
+    batch: Batch,
+    context: Context,
+    key: jax.Array,
+    *,
+    objective: Objective,
+    axis_name: str | None = None,
+) -> tuple[jax.Array, dict[str, jax.Array]]:
+    """The weighted sum of the terms, and each term, as means over the cells of all devices.
+
+    The batch needs `labels`, `covariates`, and the views `VIEW` and `AUXILIARY`.
+    """
+    assert batch.labels is not None
+    vae, view, keys = objective.vae, batch.views[VIEW], noise.derive(key, batch.slots)
+    target = context.normaliser.standardise(view.values)
+    x = noise.dropout(
+        noise.derive(keys, 0), context.encoder_input(view.values), objective.input_dropout
+    )
+    auxiliary = context.auxiliary(batch.views[AUXILIARY].values)
+    latent = call(vae, params, "infer", x, batch.covariates, auxiliary)
+    jitter = jnp.exp(0.5 * latent.log_variance) * noise.normal(noise.derive(keys, 1), vae.latent)
+    mean = reconstruct(objective, params, context.normaliser, latent.mean + jitter)
+    by_cell = {
+        "reconstruction": -row_sum(gaussian_log_prob(target, mean)),
+        "kl": mixture_kl(latent, call(vae, params, "cluster_means")),
+        "entropy": -(jnp.exp(latent.log_y) * latent.log_y).sum(-1),
+        "labels": cross_entropy(latent.log_y, batch.labels, objective.n_known),
+    }
+    terms = {name: masked_mean(x, view.mask[:, 0], axis_name) for name, x in by_cell.items()}
+    w = context.weights
+    total = w.reconstruction * terms["reconstruction"] + w.kl * terms["kl"]
+    return total - w.entropy * terms["entropy"] + w.labels * terms["labels"], terms
