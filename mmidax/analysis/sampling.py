@@ -1,0 +1,33 @@
+"""Bounded samples and cross-validation folds that do not lose rare groups."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import pandas as pd
+
+
+def at_most(rows: np.ndarray, n: int, rng: np.random.Generator) -> np.ndarray:
+    return rows if len(rows) <= n else np.sort(rng.choice(rows, n, replace=False))
+
+
+def balanced_sample(groups: Iterable[np.ndarray], n: int, rng: np.random.Generator) -> np.ndarray:
+    """Up to `n` sorted rows, equally many from each group. Small groups pass on their share."""
+    waiting = sorted(groups, key=len)
+    chosen = [np.empty(0, dtype=np.int64)]
+    for done, rows in enumerate(waiting):
+        chosen.append(at_most(rows, max(n // (len(waiting) - done), 1), rng))
+        n -= len(chosen[-1])
+    return np.sort(np.concatenate(chosen))
+
+
+def deal_folds(
+    target: np.ndarray, units: np.ndarray, n_folds: int, rng: np.random.Generator
+) -> np.ndarray:
+    """Each cell's fold. A unit (a donor, or one cell) is never split between folds.
+
+    Units are dealt out in the order of their target, so every fold spans its range, whether it is
+    a number or a class code. scikit-learn's grouped splitters stratify only classes.
+    """
+    level = pd.Series(target).groupby(units).mean()
+    order = level.iloc[rng.permutation(len(level))].sort_values(kind="stable").index
+    return order.get_indexer(units) % n_folds

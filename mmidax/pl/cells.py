@@ -1,0 +1,139 @@
+"""Plots with a point for each cell."""
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.patches import Patch, Rectangle
+
+from mmidax.analysis.annotations import (
+    Annotated,
+    embedding_of,
+    states_by_type,
+    types_of,
+)
+from mmidax.analysis.layout import embedding_map
+from mmidax.analysis.sampling import at_most
+from mmidax.analysis.traversal import principal_axes
+from mmidax.pl.style import INK, legend, panel, plain, type_colours
+
+CELLS_PER_TILE = 500
+SPOTS_PER_MAP = 100_000
+
+
+def embedding(
+    adata: Annotated, *, key: str = "mmidax", seed: int = 0, ax: Axes | None = None
+) -> Axes:
+    """A map of z, coloured by type, with each type's name on its cells."""
+    cells = embedding_map(adata, key=key, seed=seed).sample(frac=1, random_state=seed)
+    n_types = len(cells["type"].cat.categories)
+    ax = panel(ax, *((8, 6) if n_types <= 30 else (12, 10)))
+    ax.scatter(
+        cells["x"],
+        cells["y"],
+        c=type_colours(n_types)[cells["type"].cat.codes],
+        s=np.clip(40_000 / len(cells), 4, 30),
+        linewidths=0,
+        alpha=0.75,
+        rasterized=True,
+    )
+    _name_types(ax, cells, size=10 if n_types <= 30 else 7.5)
+    ax.set_axis_off()
+    return ax
+
+
+def _name_types(ax: Axes, cells: pd.DataFrame, size: float) -> None:
+    """Write each name on its cells, or near them if it would hide them or another name."""
+    ax.autoscale_view()
+    names = cells["type"].cat.categories
+    colours = dict(zip(names, type_colours(len(names)), strict=True))
+    taken = np.empty((0, 3))
+    for name, points in cells.groupby("type", observed=True)[["x", "y"]]:
+        on_page = ax.transData.transform(points) * 72 / ax.figure.dpi
+        (x, y), label = np.median(on_page, axis=0), plain(name, 24)
+        half_width = 0.31 * size * len(label) + 2
+        in_column = taken[np.abs(taken[:, 0] - x) < taken[:, 2] + half_width, 1]
+        shifts = 0.7 * size * np.array([0, 1, -1, 2, -2, 3, -3, 4, -4, 5, -5, 6, -6])
+        if np.median(np.abs(on_page[:, 1] - y)) < size / 2:
+            shifts = shifts[3:]
+        shift = next((s for s in shifts if (np.abs(in_column - y - s) > 1.35 * size).all()), 0)
+        taken = np.vstack([taken, [x, y + shift, half_width]])
+        ax.annotate(
+            label,
+            tuple(points.median()),
+            xytext=(0, shift),
+            textcoords="offset points",
+            ha="center",
+            va="center",
+            fontsize=size,
+            color=INK,
+            bbox={"boxstyle": "round,pad=0.15", "fc": (1, 1, 1, 0.7), "ec": colours[name]},
+        )
+
+
+def spatial(
+    adata: Annotated,
+    *,
+    key: str = "inclust",
+    spatial_key: str = "spatial",
+    cells: np.ndarray | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Each cell in its place, coloured by type. `cells` is a mask, such as that of one section."""
+    types, places = types_of(adata, key), embedding_of(adata, spatial_key)
+    rows = np.flatnonzero((types.codes >= 0) & (True if cells is None else np.asarray(cells)))
+    rows = at_most(rows, SPOTS_PER_MAP, np.random.default_rng(0))
+    colours, ax = type_colours(len(types.categories)), panel(ax, 6, 6)
+    size = np.clip(110_000 / max(len(rows), 1), 1, 40)
+    x, y = places[rows, :2].T
+    ax.scatter(x, y, c=colours[types.codes[rows]], s=size, linewidths=0, rasterized=True)
+    legend(ax, [Patch(color=colour) for colour in colours[:30]], types.categories[:30])
+    ax.set_aspect("equal")
+    ax.yaxis.set_inverted(True)  # As in an image.
+    ax.set_axis_off()
+    return ax
+
+
+def states(
+    adata: Annotated,
+    *,
+    key: str = "mmidax",
+    modality: str | None = None,
+    seed: int = 0,
+    ax: Axes | None = None,
+) -> Axes:
+    """A tile for each type with its cells' states, main axis across, all on one scale."""
+    values, groups = states_by_type(adata, key, modality)
+    names = types_of(adata, key).categories
+    colours = dict(zip(names, type_colours(len(names)), strict=True))
+    rng = np.random.default_rng(seed)
+    clouds = {
+        name: _turned(values[rows], rng)[at_most(np.arange(len(rows)), CELLS_PER_TILE, rng)]
+        for name, rows in groups.items()
+    }
+    reach = np.quantile(np.abs(np.concatenate(list(clouds.values()))), 0.998) or 1.0
+    across = min(len(clouds), 5 if len(clouds) <= 20 else 10)
+    down = -(-len(clouds) // across)
+    side = min(12 / across, 2.0)
+    ax = panel(ax, side * across, 1.15 * side * down)
+    # One axes for all tiles: a hundred separate axes take seconds to lay out.
+    points = []
+    for index, (name, cloud) in enumerate(clouds.items()):
+        x, y = index % across, -1.15 * (index // across)
+        points.append((cloud / reach).clip(-1, 1) * 0.45 + [x, y])
+        ax.add_artist(Rectangle((x - 0.47, y - 0.47), 0.94, 0.94, fc="#f4f6f8", zorder=0))
+        ax.text(x - 0.47, y + 0.5, plain(name, int(side * 13)), fontsize=9 if side > 1.5 else 8)
+    point_colours = np.repeat([colours[name] for name in clouds], list(map(len, points)), axis=0)
+    xy = np.concatenate(points)
+    ax.scatter(xy[:, 0], xy[:, 1], c=point_colours, s=3 * side, lw=0, alpha=0.7, rasterized=True)
+    ax.set(xlim=(-0.5, across - 0.5), ylim=(0.65 - 1.15 * down, 0.65))
+    ax.set_axis_off()
+    return ax
+
+
+def _turned(values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """The states on their first two principal axes. A single axis is spread out to be seen."""
+    mean, axes, spread = principal_axes(values)
+    turned = (values - mean) @ axes[:2].T
+    if len(axes) == 1:
+        return np.column_stack([turned, spread[0] * rng.uniform(-0.3, 0.3, len(values))])
+    return turned

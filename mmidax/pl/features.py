@@ -1,0 +1,123 @@
+"""Plots of genes and other features: markers, and what the state does to them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+
+from mmidax.errors import InputError
+from mmidax.pl import style
+from mmidax.pl.style import BLUE, GREY, INK, RED
+
+
+def markers(
+    profiles: pd.DataFrame,
+    *,
+    order: Sequence[str] | None = None,
+    modality: str | None = None,
+    max_features: int = 120,
+    ax: Axes | None = None,
+) -> Axes:
+    """A dot plot of `analysis.marker_profiles`: colour is the mean, area the share expressing."""
+    if profiles.empty:
+        raise InputError("There are no markers to plot. Markers need two types or more.")
+    modality = modality or profiles["modality"].iloc[0]
+    table = profiles[profiles["modality"] == modality].astype(
+        dict.fromkeys(["type", "marks", "feature"], str)
+    )
+    types = pd.Index(
+        [name for name in order or table["type"].unique() if name in set(table["type"])]
+    )
+    best = table.drop_duplicates(["feature", "marks"]).sort_values("rank", kind="stable")
+    best = best[best["marks"].isin(types)].drop_duplicates("feature")
+    best = best.groupby("marks").head(int(np.clip(max_features // 2 // len(types), 1, 4)))
+    best = best.head(max_features).sort_values("marks", key=types.get_indexer, kind="stable")
+    features = pd.Index(best["feature"])
+    table = table[table["feature"].isin(features) & table["type"].isin(types)]
+    table = table.drop_duplicates(["type", "feature"])
+    means = table.groupby("feature")["mean"]
+    level = (table["mean"] - means.transform("min")) / means.transform(np.ptp).clip(lower=1e-9)
+    width, height = style.extent(len(features)), style.extent(len(types), least=2.4)
+    ax = style.panel(ax, width, height)
+    area = min(0.9 * 72 * min(width / len(features), height / len(types)), 15) ** 2
+    dots = ax.scatter(
+        features.get_indexer(table["feature"]),
+        types.get_indexer(table["type"]),
+        s=area * table["share"].fillna(1),
+        c=level,
+        cmap="Reds",
+        vmin=0,
+        vmax=1,
+        linewidths=0,
+        rasterized=len(table) > 1_000,
+    )
+    style.name_ticks(ax.xaxis, features)
+    style.name_ticks(ax.yaxis, types)
+    ax.set(xlim=(-0.7, len(features) - 0.3), ylim=(len(types) - 0.3, -0.7), ylabel="Type")
+    style.colour_bar(ax, dots, "Relative mean")
+    if table["share"].notna().any():
+        keys = [Line2D([], [], ls="", marker="o", ms=(area * s) ** 0.5, c=GREY) for s in (0.25, 1)]
+        style.legend(ax, keys, ["25%", "100%"], "Expressing")
+    return ax
+
+
+def traversal(
+    table: pd.DataFrame,
+    *,
+    type_name: str | None = None,
+    n_features: int = 30,
+    ax: Axes | None = None,
+) -> Axes:
+    """The features of `analysis.traversal` that vary most, in every type or in one."""
+    if type_name is not None:
+        top = table[table["type"] == type_name].nlargest(n_features, "variation")
+        if top.empty:
+            raise InputError(f"The table has no type {type_name!r}. Choose from its `type` column.")
+        ax = style.panel(ax, style.extent(len(top)), 2.8)
+        ax.bar(range(len(top)), top["change"], color=np.where(top["change"] > 0, RED, BLUE))
+        style.name_ticks(ax.xaxis, top["feature"])
+        ax.set(ylabel="Change along the state (sd)", title=style.plain(type_name))
+        return ax
+    # Every type's first feature comes before any type's second.
+    ranked = table.sort_values("variation", ascending=False)
+    rank = ranked.groupby("type", observed=True).cumcount()
+    features = ranked["feature"].iloc[np.argsort(rank, kind="stable")].unique()[:n_features]
+    matrix = table[table["feature"].isin(features)].pivot_table(
+        "variation", "feature", "type", aggfunc="max", observed=True
+    )
+    matrix = matrix.loc[features]
+    ax = style.panel(ax, style.extent(matrix.shape[1], least=2), max(0.18 * len(matrix), 1))
+    top_value = matrix.max(axis=None) or 1.0
+    style.heat_map(ax, matrix.to_numpy(), matrix.index, matrix.columns, "Variation (sd)", top_value)
+    ax.set_xlabel("Type")
+    return ax
+
+
+def gene_set_variation(table: pd.DataFrame, *, n_sets: int = 25, ax: Axes | None = None) -> Axes:
+    """The most variable sets of `analysis.gene_set_variation`, with a dot for each type."""
+    middle = table.groupby("gene_set")["median"].median().nlargest(n_sets)
+    shown = table[table["gene_set"].isin(middle.index)]
+    ax = style.panel(ax, 6, style.extent(len(middle), least=1.2))
+    rows = middle.index.get_indexer(shown["gene_set"])
+    keys = [
+        ax.scatter(shown["median"], rows, s=18, c=BLUE, alpha=0.45, lw=0),
+        ax.scatter(middle, range(len(middle)), marker="|", s=200, c=INK),
+        ax.axvline(table["background"].median(), c=GREY, ls="--"),
+    ]
+    style.name_ticks(ax.yaxis, middle.index)
+    style.legend(ax, keys, ["One type", "Median over types", "All genes"])
+    ax.set(ylim=(len(middle) - 0.4, -0.6), xlim=(0, None), xlabel="Median variation (sd)")
+    return ax
+
+
+def decode(table: pd.DataFrame, *, n_features: int = 8, ax: Axes | None = None) -> Axes:
+    """The features of `analysis.decode` that change most, against the position."""
+    curves = table.pivot_table("expression", "position", "feature")
+    features = (curves.max() - curves.min()).nlargest(n_features).index
+    ax = style.panel(ax, 5, 3.2)
+    lines = [ax.plot(curves.index, curves[name], ".-")[0] for name in features]
+    style.legend(ax, lines, features)
+    ax.set(xlabel="State", ylabel="Decoded expression", title=style.plain(table["type"].iloc[0]))
+    return ax

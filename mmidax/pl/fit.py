@@ -1,0 +1,121 @@
+"""Plots of the types and of the fit that found them."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib import pyplot as plt
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+from scipy.cluster import hierarchy
+
+from mmidax.analysis.annotations import Annotated, types_of
+from mmidax.errors import InputError
+from mmidax.pl import style
+from mmidax.pl.style import BLUE, GREY, INK, RED
+
+CURVES = {
+    "loss": "Total loss",
+    "reconstruction": "Reconstruction error",
+    "kl": "Divergence (KL)",
+    "distance": "Distance between arms",
+    "entropy": "Entropy of the type",
+    "agreement": "Agreement loss",
+    "labels": "Loss on labels",
+    "view_consensus": "Consensus between views",
+}
+
+
+def fit_record(adata: Annotated, key: str) -> dict[str, Any]:
+    if key not in adata.uns:
+        raise InputError(f"uns has no {key!r}. Call model.annotate(adata) first.")
+    return adata.uns[key]
+
+
+def type_names(adata: Annotated, key: str) -> list[str]:
+    return [str(name) for name in fit_record(adata, key)["types"]["type"]]
+
+
+def tree_order(adata: Annotated, key: str) -> list[str]:
+    """The type names with similar types side by side."""
+    names, linkage = (
+        type_names(adata, key),
+        np.asarray(fit_record(adata, key).get("tree", []), float),
+    )
+    return [names[leaf] for leaf in hierarchy.leaves_list(linkage)] if linkage.size else names
+
+
+def type_sizes(adata: Annotated, *, key: str = "mmidax", ax: Axes | None = None) -> Axes:
+    """The number of cells of each type, on a log scale if they differ over a hundredfold."""
+    sizes = types_of(adata, key).value_counts()
+    ax = style.panel(ax, style.extent(2 * len(sizes)), 2.4)
+    log = sizes.max() > 100 * sizes.min()
+    ax.bar(range(len(sizes)), sizes, color=style.type_colours(len(sizes)), log=log)
+    style.name_ticks(ax.xaxis, sizes.index)
+    ax.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+    ax.set(xlim=(-0.8, len(sizes) - 0.2), xlabel="Type", ylabel="Cells" + " (log scale)" * int(log))
+    return ax
+
+
+def tree(adata: Annotated, *, key: str = "mmidax", ax: Axes | None = None) -> Axes:
+    """The tree over the types."""
+    order, linkage = tree_order(adata, key), np.asarray(fit_record(adata, key)["tree"], float)
+    ax = style.panel(ax, style.extent(2 * len(order)), 2.8)
+    if linkage.size:
+        drawing = hierarchy.dendrogram(linkage, no_plot=True)
+        # SciPy puts the leaves at 5, 15, 25, ...
+        links = np.stack([(np.array(drawing["icoord"]) - 5) / 10, drawing["dcoord"]], axis=2)
+        ax.add_collection(LineCollection(list(links), colors=INK, linewidths=1))
+        ax.set_ylim(0, 1.05 * linkage[:, 2].max() or 1)
+    style.name_ticks(ax.xaxis, order)
+    ax.set(xlim=(-0.8, len(order) - 0.2), xlabel="Type", ylabel="Distance")
+    return ax
+
+
+def consensus_matrix(adata: Annotated, *, key: str = "mmidax", ax: Axes | None = None) -> Axes:
+    """Where the second arm puts the held-out cells of each of the first arm's types."""
+    order = tree_order(adata, key)
+    places = pd.Index(type_names(adata, key)).get_indexer(order)
+    counts = np.asarray(fit_record(adata, key)["consensus_matrix"])[np.ix_(places, places)]
+    side = style.extent(len(order))
+    ax = style.panel(ax, side, side)
+    shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
+    style.heat_map(ax, shares, order, order, "Share of the row")
+    ax.set(xlabel="Type chosen by the second arm", ylabel="Type chosen by the first arm")
+    return ax
+
+
+def pruning(adata: Annotated, *, key: str = "mmidax") -> Figure:
+    """The number of types and their consensus at each check."""
+    path = fit_record(adata, key)["pruning"]
+    figure, (left, right) = plt.subplots(1, 2, figsize=(10, 2.8), layout="constrained")
+    style.tidy(left).plot(path["step"], path["n_types"], ".-", c=INK, ds="steps-post")
+    left.set(xlabel="Training step", ylabel="Types", ylim=(0, 1.1 * max([1, *path["n_types"]])))
+    left.yaxis.set_major_locator(MaxNLocator(integer=True))
+    style.tidy(right).set(xlabel="Training step", ylabel="Consensus", ylim=(0, 1.03))
+    lines = [
+        right.plot(path["step"], path[column], ".-", c=colour)[0]
+        for column, colour in [("mean_consensus", BLUE), ("min_consensus", RED)]
+    ]
+    style.legend(right, lines, ["Mean over types", "Weakest type"])
+    return figure
+
+
+def training(adata: Annotated, *, key: str = "mmidax") -> Figure:
+    """Each term of the loss against the step. Dotted lines mark the start of a new stage."""
+    history = fit_record(adata, key)["history"]
+    drawn = [name for name in CURVES if name in history and history[name].notna().any()]
+    stages = np.asarray(history.get("stage", np.zeros(len(history))))
+    starts = history["step"].to_numpy()[1:][stages[1:] != stages[:-1]]
+    figure = plt.figure(figsize=(11, 4.4))
+    figure.subplots_adjust(left=0.06, right=0.98, top=0.93, hspace=0.6, wspace=0.32)
+    for index, name in enumerate(drawn, start=1):
+        ax = style.tidy(figure.add_subplot(2, 4, index))
+        ax.plot(history["step"], history[name], c=BLUE, lw=1.2, marker="." * (len(history) < 30))
+        ax.vlines(starts, 0, 1, transform=ax.get_xaxis_transform(), colors=GREY, linestyles=":")
+        ax.set_title(CURVES[name], fontsize=10)
+        ax.set_xlabel("Step", fontsize=9)
+        ax.locator_params(nbins=4)
+    return figure

@@ -1,0 +1,104 @@
+"""What every plot shares: safe labels, colours and sizes."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib import pyplot as plt
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import hsv_to_rgb
+
+BLUE, RED, GREY, INK = "#2f6aa3", "#c2412d", "#9aa3ad", "#1f2933"
+MAX_WIDTH = 13.0
+
+
+def plain(name: object, limit: int = 32) -> str:
+    """A user's name as a label that Matplotlib draws as it is, never as mathematics."""
+    text = "".join(letter if letter.isprintable() else " " for letter in str(name))
+    if len(text) > limit:
+        # Cut the middle: related names tend to differ at their ends.
+        text = f"{text[: limit // 2]}…{text[1 - limit // 2 :]}"
+    return text.replace("$", r"\$")
+
+
+def type_colours(n: int) -> np.ndarray:
+    """RGB rows [n, 3]. Beyond ten, hues step by the golden angle so that neighbours differ."""
+    if n <= 10:
+        return colormaps["tab10"](np.arange(n))[:, :3]
+    index = np.arange(n)
+    saturation = np.array([0.85, 0.55, 0.9])[index % 3]
+    value = np.array([0.82, 0.75, 0.58])[index % 3]
+    return hsv_to_rgb(np.stack([(0.58 + index * 0.381966) % 1, saturation, value], axis=1))
+
+
+def extent(n: int, least: float = 3.0) -> float:
+    """Inches for an axis with `n` named places."""
+    return float(np.clip(0.28 * n, least, MAX_WIDTH))
+
+
+def font_size(n: int) -> float:
+    return float(np.clip(0.8 * 72 * MAX_WIDTH / max(n, 1), 3, 9))
+
+
+def panel(ax: Axes | None, width: float, height: float) -> Axes:
+    """The caller's axes, or new ones whose drawing area has this size in inches."""
+    if ax is None:
+        figure, ax = plt.subplots(figsize=(width + 2.4, height + 1.8))
+        across, up = figure.get_size_inches()
+        ax.set_position((1.4 / across, 1.3 / up, width / across, height / up))
+    return tidy(ax)
+
+
+def tidy(ax: Axes) -> Axes:
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.tick_params(labelsize=9)
+    return ax
+
+
+def name_ticks(axis: Axis, names: Iterable[object]) -> None:
+    """Put one name at each of 0, 1, 2, ..."""
+    labels = [plain(name) for name in names]
+    crowded = sum(map(len, labels)) > 30 and max(map(len, labels)) > 2
+    upright = axis.axis_name == "x" and (crowded or len(labels) > 50)  # type: ignore[attr-defined]
+    axis.set_ticks(range(len(labels)), labels)
+    axis.set_tick_params(
+        labelsize=font_size(len(labels)), labelrotation=90 * upright, length=2, pad=2
+    )
+
+
+def legend(ax: Axes, handles: Sequence, names: Iterable[object], title: str | None = None) -> None:
+    """A legend beside the axes. Texts are set afterwards, as Matplotlib hides names with a "_"."""
+    box = ax.legend(
+        handles,
+        [" "] * len(handles),
+        title=title,
+        loc="upper left",
+        bbox_to_anchor=(1.01, 1),
+        frameon=False,
+        fontsize=9,
+        title_fontsize=9,
+    )
+    for text, name in zip(box.get_texts(), names, strict=True):
+        text.set_text(plain(name, 44))
+
+
+def colour_bar(ax: Axes, colours: ScalarMappable, label: str) -> None:
+    """A small bar of fixed size at the lower right, which takes no room from the axes."""
+    width, height = np.asarray(ax.bbox.size) / ax.figure.dpi
+    inset = ax.inset_axes((1 + 0.2 / width, 0, 0.12 / width, min(1.3 / height, 0.45)))
+    bar = ax.figure.colorbar(colours, cax=inset)
+    bar.set_label(label, fontsize=9)
+    inset.tick_params(labelsize=8)
+
+
+def heat_map(
+    ax: Axes, values: np.ndarray, rows: Sequence, columns: Sequence, label: str, top: float = 1
+) -> None:
+    """A matrix of values from 0 to `top`, with named rows and columns."""
+    image = ax.imshow(values, cmap="Blues", vmin=0, vmax=top, aspect="auto", interpolation="none")
+    name_ticks(ax.xaxis, columns)
+    name_ticks(ax.yaxis, rows)
+    ax.spines[:].set(visible=True, color=GREY)
+    colour_bar(ax, image, label)
