@@ -1,0 +1,5 @@
+import sys
+
+from mmidax.cli import main
+
+sys.exit(main())

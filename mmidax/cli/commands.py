@@ -1,0 +1,191 @@
+"""The commands, each a thin layer over the Python interface. Their docstrings are the help."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import Parameter
+
+import mmidax as mx
+from mmidax.cli.flags import Fitting, Hardware, Modelling, Reading, Sections
+from mmidax.cli.shared import (
+    FITTING,
+    HARDWARE,
+    READING,
+    Inputs,
+    counted_types,
+    new_h5ad,
+    show_run,
+    start_jax,
+)
+from mmidax.errors import InputError
+
+if TYPE_CHECKING:
+    from mmidax.mmidas.model import Model
+
+_MODELLING, _SECTIONS = Modelling(), Sections()
+
+
+def demo(*, out: Path = Path("mmidax-demo"), overwrite: bool = False) -> None:
+    """Fit the 700 blood cells that come with scanpy, and write a report.
+
+    Args:
+        out: The run folder. By default, mmidax-demo.
+        overwrite: Replace the run in the folder. Otherwise an earlier demo is only shown.
+    """
+    import scanpy
+
+    start_jax()
+    cells = scanpy.datasets.pbmc68k_reduced()
+    model = mx.fit(cells, layer="raw", out=out, resume=not overwrite, overwrite=overwrite)
+    _describe(model, out)
+
+
+def fit(
+    inputs: Inputs,
+    /,
+    *,
+    out: Path,
+    resume: bool = False,
+    overwrite: bool = False,
+    modelling: Modelling = _MODELLING,
+    fitting: Fitting = FITTING,
+    reading: Reading = READING,
+    hardware: Hardware = HARDWARE,
+) -> None:
+    """Find types and states, and write a model, tables and a report.
+
+    Args:
+        inputs: One or more of h5ad, zarr, h5mu, loom, CSV, TSV, a 10x h5 file or mtx folder.
+        out: The run folder.
+        resume: Go on with the run in the folder, if there is one.
+        overwrite: Replace the run in the folder.
+    """
+    leads = start_jax(hardware)
+    options = asdict(modelling) | asdict(fitting) | asdict(reading)
+    model = mx.fit(
+        inputs, out=out, resume=resume, overwrite=overwrite, devices=hardware.devices, **options
+    )
+    if leads:
+        _describe(model, out)
+
+
+def predict(
+    run: Path,
+    inputs: Inputs,
+    /,
+    *,
+    out: Path,
+    overwrite: bool = False,
+    n_types: int | None = None,
+    modality: str | None = None,
+    adapt: bool = False,
+    batch_key: str | None = None,
+    reading: Reading = READING,
+) -> None:
+    """Give cells the types and states of a fitted model.
+
+    Args:
+        run: A run folder or a saved model.
+        inputs: The cells, in any format that fit reads.
+        out: The h5ad file to write.
+        overwrite: Replace that file if it exists.
+        n_types: Give the coarser level of the tree that has this many types.
+        modality: Use this modality alone, or say which one a single matrix is.
+        adapt: First learn the batches that the model has not seen. The saved model is unchanged.
+        batch_key: The column of batches to adapt to, if it is not the model's own.
+    """
+    out = new_h5ad(out, overwrite, [*inputs, *filter(None, [reading.obs])])
+    from mmidax.data.write import write_h5ad
+    from mmidax.run.fitting import given
+    from mmidax.saved import model_kind
+
+    key = "inclust" if model_kind(run) == "inclust" else "mmidax"
+    if key == "inclust" and (
+        flags := given(n_types=n_types, modality=modality, batch_key=batch_key)
+    ):
+        flag = next(iter(flags)).replace("_", "-")
+        raise InputError(f"--{flag} is for a model from mmidax fit. Leave it out for inClust.")
+    start_jax()
+    model, options = mx.load(run), given(modality=modality) | asdict(reading)
+    if adapt or batch_key is not None:
+        model = model.adapt(inputs, **given(batch_key=batch_key), **options)
+    result = model.predict(inputs, **given(n_types=n_types), **options)
+    write_h5ad(result, out)
+    types = result.obs[f"{key}_type"]
+    print(f"Gave {types.count():,} cells {counted_types(types.nunique())}.\nResults: {out}")
+
+
+def report(
+    run: Path,
+    /,
+    *,
+    inputs: Annotated[tuple[Path, ...], Parameter(name="--input")] = (),
+    sections: Sections = _SECTIONS,
+    reading: Reading = READING,
+) -> None:
+    """Write a run's report again, with further analyses.
+
+    Args:
+        run: The run folder.
+        inputs: The fitted cells' expression, to compare with PCA. Repeat the flag for more files.
+    """
+    from mmidax.data.cells import open_cells
+    from mmidax.data.metadata import join_metadata
+    from mmidax.report import write_report
+    from mmidax.run.folder import REPORT
+    from mmidax.run.results import read_results
+
+    run, options, chosen = run.expanduser(), asdict(reading), asdict(sections)
+    del options["obs"]
+    if not inputs and any(options.values()):
+        raise InputError("--layer, --scale, --orientation and --genome need --input.")
+    start_jax()
+    model, (cells, markers, key), source = mx.load(run), read_results(run), None
+    if reading.obs is not None:
+        cells.obs = join_metadata(cells.obs, reading.obs)
+    if inputs:
+        space = model.space if key == "inclust" else next(iter(model.spaces.values()))
+        options |= {"default_layer": space.layer, "panels": key == "inclust"}
+        source = open_cells(inputs, known_genes=space.names, **options)
+    chosen["metadata_keys"] = chosen.pop("metadata_key")
+    write_report(run / REPORT, cells, markers, model=model, source=source, key=key, **chosen)
+    print(f"Report: {(run / REPORT).resolve()}")
+
+
+def simulate(
+    *,
+    out: Path,
+    cells: int = 5000,
+    genes: int = 2000,
+    types: int = 10,
+    seed: int = 0,
+    depth: float = 3000,
+    sort: bool = False,
+    overwrite: bool = False,
+) -> None:
+    """Write counts with planted types and a planted gradient.
+
+    Args:
+        out: The h5ad file to write.
+        cells: How many cells. By default, 5000.
+        genes: How many genes. By default, 2000.
+        types: How many types. By default, 10.
+        seed: Fixes every random choice.
+        depth: The median total count of a cell. By default, 3000.
+        sort: Order the cells by type.
+        overwrite: Replace the file if it exists.
+    """
+    out = new_h5ad(out, overwrite, [])
+    from mmidax.data.simulate import write_simulation
+
+    write_simulation(out, cells, genes, types, seed=seed, depth=depth, sort=sort)
+    print(f"Wrote {cells:,} cells and {genes:,} genes to {out}. obs holds their true cell_type.")
+
+
+def _describe(model: "Model", out: Path) -> None:
+    summary = model.summary
+    found = f"Found {counted_types(summary['n_types'])} in {summary['n_cells']:,} cells."
+    if summary["consensus"] >= 0:  # It is NaN when there is nothing to compare.
+        found += f" The arms agree on {summary['consensus']:.0%} of held-out cells."
+    show_run(found, out)

@@ -1,0 +1,45 @@
+"""Log lines on stderr, and the clock of the command. Quick to import."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+command_began: ContextVar[float] = ContextVar("command_began")
+"""`time.monotonic()` when the command began, which is before its slow imports."""
+
+logger = logging.getLogger("mmidax")
+
+
+class _Stderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        # The progress bar swaps sys.stderr to keep lines above itself, so look it up each time.
+        print(prefix + self.format(record), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def logging_to_stderr() -> Iterator[None]:
+    """Show this package's log and no library's."""
+    handler, level = _Stderr(), logger.level
+    handler.addFilter(logging.Filter(logger.name))
+    # On the root, because Orbax's logging gives a bare root a lasting handler of its own.
+    logging.root.addHandler(handler)
+    logger.setLevel(level or logging.INFO)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+        logging.root.removeHandler(handler)
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Leave the talking to another process."""
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

@@ -1,0 +1,144 @@
+"""A run folder that loses no finished work, wherever a fit is stopped.
+
+`summary.json` marks a finished run and `checkpoints/` an unfinished one. Each bears the fingerprint
+of its data and settings. A folder has both while a new run is replacing an old one.
+"""
+
+import json
+import os
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from mmidax.errors import InputError
+
+SUMMARY = "summary.json"
+REPORT = "report.html"
+CELLS = "cells.h5ad"
+RESULTS = ("model/arrays.npz", "model/model.json", CELLS, "cells.csv", "markers.csv", REPORT)
+
+_LOCK = ".mmidax.lock"
+_MARK = "mmidax-"
+
+
+class RunFolder:
+    """The folder as one fit sees it. Nothing is written before `begin`."""
+
+    def __init__(self, path: str | Path, *, resume: bool, overwrite: bool) -> None:
+        self.path = Path(path).expanduser()
+        self.resume, self.overwrite = resume, overwrite
+        self.checkpoints = self.path / "checkpoints"
+        self.staging = self.checkpoints / "results"
+        """Where results wait until all of them are written."""
+        self._lock = FileLock(self.path / _LOCK, blocking=False)
+
+    def check(self, inputs: Iterable[Path] = ()) -> None:
+        """Refuse whatever can be refused before the input is read."""
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"{self.path} is a file. Give --out a folder.")
+        names = [*RESULTS, SUMMARY, self.checkpoints.name]
+        refuse_to_replace(inputs, [self.path / name for name in names])
+        if (self.path / _LOCK).exists():
+            self._acquire()
+        if foreign := self._foreign():
+            raise InputError(
+                f"{foreign[0]} is not from a run of mmidax, and would be replaced. "
+                "Move it, or choose another --out."
+            )
+        if self.overwrite or (self.resume and (self._unfinished() or self._finished())):
+            return
+        if self._unfinished():
+            raise InputError(
+                f"{self.path} holds an unfinished run. Use --resume to go on with it, "
+                "--overwrite to start again, or another --out."
+            )
+        if self._results():
+            raise InputError(
+                f"{self.path} holds an earlier run. Use --overwrite to replace it, "
+                "or another --out."
+            )
+
+    def begin(self, fingerprint: str) -> bool:
+        """Take the folder for this fit. False if it holds this very fit, finished."""
+        self.check()
+        self.path.mkdir(parents=True, exist_ok=True)
+        self._acquire()
+        self.check()  # Another run may have come and gone before the lock was ours.
+        if self.resume and self._unfinished() == fingerprint:
+            return True
+        if self.resume and self._finished() == fingerprint:
+            return False
+        if self.resume and (self._unfinished() or self._finished()):
+            raise InputError(
+                f"The run in {self.path} was made with other data or settings. Resume with the "
+                "same input and settings, start again with --overwrite, or use another --out."
+            )
+        self._remove_checkpoints()
+        self.checkpoints.mkdir()
+        (self.checkpoints / f"{_MARK}{fingerprint}").touch()
+        return True
+
+    def publish(self) -> None:
+        """Move the staged results into place. A stop halfway leaves a run to be resumed."""
+        (self.path / SUMMARY).unlink(missing_ok=True)
+        (self.path / "model").mkdir(exist_ok=True)
+        for name in RESULTS:
+            (self.path / name).unlink(missing_ok=True)
+        for name in (*RESULTS, SUMMARY):
+            if (self.staging / name).exists():
+                shutil.move(self.staging / name, self.path / name)
+        self._remove_checkpoints()
+
+    def close(self) -> None:
+        self._lock.release(force=True)
+
+    def _acquire(self) -> None:
+        try:
+            self._lock.acquire()
+        except Timeout:
+            raise InputError(
+                f"Another run is writing in {self.path}. Wait for it to end, or use another --out."
+            ) from None
+
+    def _finished(self) -> str | None:
+        try:
+            summary = json.loads((self.path / SUMMARY).read_bytes())
+            return summary["fingerprint"] if "mmidax_version" in summary else None
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            return None
+
+    def _unfinished(self) -> str | None:
+        marks = self.checkpoints.glob(f"{_MARK}{'[0-9a-f]' * 64}")
+        return next((mark.name.removeprefix(_MARK) for mark in marks), None)
+
+    def _results(self) -> list[Path]:
+        return [self.path / name for name in (*RESULTS, SUMMARY) if (self.path / name).exists()]
+
+    def _foreign(self) -> list[Path]:
+        """What bears one of a run's names, with no sign that a run made it."""
+        if self._unfinished():
+            return []
+        if self.checkpoints.is_file() or any(self.checkpoints.glob("*")):
+            return [self.checkpoints]
+        if (self.path / "model").is_file():
+            return [self.path / "model"]
+        lost_summary = (self.path / _LOCK).exists() and (self.path / "model/model.json").exists()
+        return [] if self._finished() or lost_summary else self._results()
+
+    def _remove_checkpoints(self) -> None:
+        # Renamed first, so that half-deleted checkpoints are never taken for a run.
+        doomed = self.path / ".mmidax.removing"
+        shutil.rmtree(doomed, ignore_errors=True)
+        if self.checkpoints.exists():
+            self.checkpoints.rename(doomed)
+            shutil.rmtree(doomed, ignore_errors=True)
+
+
+def refuse_to_replace(inputs: Iterable[Path], outputs: list[Path]) -> None:
+    """Refuse an output that is an input, or a folder around one, under any name."""
+    for path in filter(os.path.exists, inputs):  # Unlike Path, it takes a long list of genes.
+        around = [path, *path.resolve().parents]
+        if any(out.samefile(place) for out in outputs if out.exists() for place in around):
+            raise InputError(f"This --out would replace the input {path}. Choose another.")

@@ -1,0 +1,97 @@
+"""Real fits, killed and resumed. Pairs of processes talk over 127.0.0.1 only."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import anndata
+import pytest
+from sklearn.metrics import adjusted_rand_score
+
+DIES_WHILE_REFINING = """
+import os, signal, sys
+from mmidax.cli import main
+from mmidax.engine import checkpoints
+
+save = checkpoints.Checkpoints.save
+
+def save_and_die(self, state, extras, record):
+    save(self, state, extras, record)
+    if record.get("stage") == "refining" and os.environ["DIES"] == "True":
+        os.kill(os.getpid(), signal.SIGKILL)
+
+checkpoints.SECONDS_BETWEEN_SAVES = 0
+checkpoints.Checkpoints.save = save_and_die
+sys.exit(main())
+"""
+
+
+@pytest.fixture
+def launch(tiny):
+    started = []
+
+    def launch(*arguments, dies=False):
+        command = [sys.executable, "-c", DIES_WHILE_REFINING, *tiny.fit, *map(str, arguments)]
+        environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
+        environment["DIES"] = str(dies)
+        started.append(
+            subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True)
+        )
+        return started[-1]
+
+    yield launch
+    for process in started:
+        process.kill()
+        process.wait()
+        process.stderr.close()
+
+
+def launch_pair(launch, *arguments, second_dies=False):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    common = [*arguments, "--distributed", "--coordinator", address, "--processes", 2]
+    common += ["--devices", 2, "--process-index"]
+    return launch(*common, 0), launch(*common, 1, dies=second_dies)
+
+
+def stderr_at_exit(process, status):
+    err = process.communicate(timeout=600)[1]
+    assert process.returncode == status, err
+    return err
+
+
+def test_a_killed_overwrite_keeps_the_old_run_and_resumes_exactly(
+    tiny, run, launch, mmidax, contents
+):
+    (run / "cells.csv").write_text("from the earlier run")
+    earlier = contents(run)
+    stderr_at_exit(launch("--out", run, "--overwrite", "--devices", 1, dies=True), -signal.SIGKILL)
+    assert contents(run).items() >= earlier.items()
+
+    resumed = mmidax(*tiny.fit, "--out", run, "--resume", "--devices", 1)
+    assert resumed.status == 0 and "Refining" in resumed.err and "Coupling" not in resumed.err
+    assert not (run / "checkpoints").exists()
+    for name in ("cells.csv", "markers.csv"):
+        assert (run / name).read_bytes() == (tiny.run / name).read_bytes()
+
+
+def test_two_processes_are_killed_and_resumed_as_one(tiny, launch, mmidax, tmp_path):
+    leader, other = launch_pair(launch, "--out", tmp_path, "--resume", second_dies=True)
+    assert "Read 450 cells" not in stderr_at_exit(other, -signal.SIGKILL)
+    leader.kill()  # As a scheduler would.
+    assert "Refining" in leader.communicate()[1]
+
+    resumed = mmidax(*tiny.fit, "--out", tmp_path, "--resume", "--devices", 1)
+    assert resumed.status == 0 and "Coupling" not in resumed.err
+    assert json.loads((tmp_path / "summary.json").read_text())["n_cells"] == 450
+    types = anndata.read_h5ad(tmp_path / "cells.h5ad").obs["mmidax_type"]
+    assert adjusted_rand_score(types, tiny.cells.obs["mmidax_type"]) >= 0.98
+
+
+def test_a_refusal_ends_every_process_with_one_message(run, launch):
+    leader, other = (stderr_at_exit(process, 1) for process in launch_pair(launch, "--out", run))
+    assert "--overwrite" in leader and "Traceback" not in leader
+    assert "Error" not in other
