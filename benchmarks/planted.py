@@ -1,0 +1,76 @@
+"""Simulated counts, where the types, the gradient and a donor's score are known."""
+
+from typing import Any
+
+import numpy as np
+from harness import Results, arguments, linear_r2, scores, unlabelled
+from sklearn.metrics import roc_auc_score
+
+import mmidax as mx
+
+
+def hundred_types(seed: int) -> dict[str, Any]:
+    counts, obs = unlabelled(mx.simulate(20_000, 1000, 100, seed=seed))
+    model = mx.fit(counts, seed=seed)
+    cells = model.predict(counts)
+    return scores(obs["cell_type"], cells.obs["mmidax_type"]) | {
+        "state R2": linear_r2(cells.obsm["X_mmidax_state"], obs["gradient"]),
+        "consensus": model.summary["consensus"],
+        "seconds": model.summary["seconds"],
+    }
+
+
+def gradient(seed: int) -> dict[str, Any]:
+    counts, obs = unlabelled(mx.simulate(3000, 1000, 1, seed=seed))
+    model = mx.fit(counts, seed=seed)
+    states = model.predict(counts).obsm["X_mmidax_state"]
+    return {"types": len(model.type_names), "state R2": linear_r2(states, obs["gradient"])}
+
+
+def capacity(seed: int) -> dict[str, Any]:
+    """20 types, with room for twice and four times as many."""
+    counts, _ = unlabelled(mx.simulate(4000, 1000, 20, seed=seed))
+    fits = {room: mx.fit(counts, seed=seed, max_types=room) for room in (40, 80)}
+    return {f"types of {room}": len(model.type_names) for room, model in fits.items()}
+
+
+def analyses(seed: int) -> dict[str, Any]:
+    """Each of 20 donors has a score, and its cells lie around that point of the gradient."""
+    simulated, rng = mx.simulate(3000, 1000, 5, seed=seed), np.random.default_rng(seed)
+    counts, obs = unlabelled(simulated)
+    model = mx.fit(counts, seed=seed)
+    cells = model.predict(counts)
+
+    table = mx.analysis.traversal(cells, model)
+    planted = (simulated.var["gradient_effect"] != 0)[table["feature"]].to_numpy()
+    by_type = table.assign(planted=planted).groupby("type", observed=True)
+    aurocs = {name: roc_auc_score(rows["planted"], rows["variation"]) for name, rows in by_type}
+    by_cell = cells.obs["mmidax_type"].astype(str).map(aurocs)
+
+    position = obs["gradient"].to_numpy() + rng.normal(0, 0.5, len(obs))
+    donor = position.argsort().argsort() * 20 // len(obs)
+    cells.obs["donor"], cells.obs["score"] = donor.astype(str), donor / 19
+    cells.obs["shuffled"] = rng.permutation(20)[donor] / 19
+    r2 = {
+        f"{key} R2": mx.analysis.state_against_metadata(cells, key)["score"].mean()
+        for key in ("score", "shuffled")
+    }
+    return {"AUROC by type": np.mean([*aurocs.values()]), "AUROC by cell": by_cell.mean(), **r2}
+
+
+CASES = {case.__name__: case for case in (hundred_types, gradient, capacity, analyses)}
+
+
+def main() -> None:
+    parser = arguments(__doc__, data=False)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    options = parser.parse_args()
+    for name in options.cases:
+        results = Results()
+        for seed in range(options.seeds):
+            results.add(case=name, seed=seed, **CASES[name](seed))
+        results.show("case")
+
+
+if __name__ == "__main__":
+    main()
