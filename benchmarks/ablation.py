@@ -10,7 +10,7 @@ import pandas as pd
 from harness import scores
 from sklearn.linear_model import LogisticRegression
 
-from mmidax.data.rows import Measured, measure
+from mmidax.data.measured import Measured, measure
 from mmidax.mmidas.augmenters import swap_with_neighbour
 from mmidax.mmidas.config import load_settings
 from mmidax.mmidas.gan import gan_augmenter

@@ -122,5 +122,6 @@ def _inputs(workload: Workload, cells: np.ndarray) -> Inputs:
         visible=np.ones((n, workload.modality.n_arms), bool),
         labels=rng.integers(workload.modality.architecture.categories, size=n),
         anchored=np.full(n, 0.0 if workload.is_paper else 0.5),
+        importance=np.ones(n),
     )
     return Inputs(resident, draws, loss_context(workload))

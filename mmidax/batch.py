@@ -31,3 +31,5 @@ class Batch(NamedTuple):
     """[cells] a known category, or -1."""
     covariates: jax.Array | None = None
     """[cells, covariates]"""
+    importance: jax.Array | None = None
+    """[cells] a cell's share of the data over its chance to be drawn, if the two differ."""

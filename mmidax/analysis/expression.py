@@ -9,8 +9,9 @@ from scipy import sparse
 from sklearn.decomposition import PCA
 
 from mmidax.data.cells import Cells, open_cells
+from mmidax.data.measured import Measured
 from mmidax.data.names import examples, positions
-from mmidax.data.rows import Measured, block_size, log_normalised, take
+from mmidax.data.rows import block_size, log_normalised, take
 from mmidax.errors import InputError
 
 N_VARIABLE = 2_000

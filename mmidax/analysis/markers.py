@@ -11,7 +11,8 @@ from mmidax.analysis.annotations import as_labels, members
 from mmidax.analysis.expression import Moments, locate, read_features
 from mmidax.analysis.sampling import at_most
 from mmidax.data.cells import Modality
-from mmidax.data.rows import Measured, blocks, log_normalised
+from mmidax.data.measured import Measured
+from mmidax.data.rows import blocks, log_normalised
 
 N_CANDIDATES = 500
 # Ranking ignores this much of a difference in log expression. Otherwise genes that are high

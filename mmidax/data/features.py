@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from mmidax.data.measured import Measured
 from mmidax.data.modality import Modality
 from mmidax.data.names import examples
 from mmidax.data.rows import (
     LOG_TOTAL,
-    Measured,
     Rows,
     log_normalised,
     select_columns,

@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from mmidax.data import rows as matrices
 from mmidax.data.gene_lists import GeneList, kept_genes
 from mmidax.data.joining import joined, merge_repeats
-from mmidax.data.rows import LOG_TOTAL, Measured, Rows
+from mmidax.data.measured import Measured, Survey, on_scale, present_cells, read_scale, survey
+from mmidax.data.rows import LOG_TOTAL, Rows, select_columns, transformed, with_values
 from mmidax.data.scale import Reading, Scale, recognise
 from mmidax.data.stored import MAIN, RAW, Stored
 from mmidax.data.vocabulary import DNA_BARCODE
@@ -65,17 +65,17 @@ def read_modality(parts: Sequence[Stored], choices: Choices, *, is_rna: bool = T
     rows, features = joined(parts, keys, choices.genome)
     cells = parts[0].obs.index.append([part.obs.index for part in parts[1:]])
     kept = kept_genes(features, choices.genes, choices.exclude_genes)
-    survey = partial(
-        matrices.survey,
+    check = partial(
+        survey,
         kept=kept,
         locate=lambda row, column: f"cell {cells[row]!r}, gene {features[column]!r}",
     )
     allow_nan = (choices.scale or choices.default_scale) == "units" or not is_rna
-    found, n_unmeasured = survey(rows, allow_nan=allow_nan or choices.panels), None
+    found, n_unmeasured = check(rows, allow_nan=allow_nan or choices.panels), None
     if not allow_nan and np.isnan(found.totals).any():
         if _are_panels(found):
-            rows, n_unmeasured = matrices.transformed(rows, _without_nan), found.n_missing
-        found = survey(rows)
+            rows, n_unmeasured = transformed(rows, _without_nan), found.n_missing
+        found = check(rows)
     reading = _reading(rows, found, choices.scale, is_rna)
     if choices.scale is None and _yields_to(reading, choices.default_scale):
         choices = replace(choices, scale=choices.default_scale)
@@ -83,8 +83,8 @@ def read_modality(parts: Sequence[Stored], choices: Choices, *, is_rna: bool = T
     if is_rna and reading.scale == "counts" and choices.scale is None:
         _refuse_empty_droplets(found.totals, cells)
     _log_reading(parts, keys[0], rows, reading, given=choices.scale is not None)
-    present = matrices.present_cells(found, reading.scale, int(kept.sum()))
-    rows = matrices.select_columns(matrices.on_scale(rows, reading), np.flatnonzero(kept))
+    present = present_cells(found, reading.scale, int(kept.sum()))
+    rows = select_columns(on_scale(rows, reading), np.flatnonzero(kept))
     rows, unique = merge_repeats(rows, features[kept], reading.scale)
     return Modality(
         Measured(rows, reading.scale, present, int(found.n_stored.sum())),
@@ -99,7 +99,7 @@ def read_modality(parts: Sequence[Stored], choices: Choices, *, is_rna: bool = T
     )
 
 
-def _are_panels(found: matrices.Survey) -> bool:
+def _are_panels(found: Survey) -> bool:
     """Whether whole groups of cells lack the same number of genes, as stray NaN would not give."""
     counts, sizes = np.unique(found.n_missing, return_counts=True)
     in_groups = sizes[counts > 0] >= min(20, sizes.sum())
@@ -107,7 +107,7 @@ def _are_panels(found: matrices.Survey) -> bool:
 
 
 def _without_nan(block: sparse.csr_array) -> sparse.csr_array:
-    return matrices.with_values(block, np.nan_to_num(block.data))
+    return with_values(block, np.nan_to_num(block.data))
 
 
 def _yields_to(reading: Reading, default: Scale | None) -> bool:
@@ -170,12 +170,12 @@ def _require_one_scale(parts: Sequence[Stored], keys: list[str]) -> None:
         raise InputError(f"The files are on different scales: {held}. Give counts for all of them.")
 
 
-def _reading(rows: Rows, found: matrices.Survey, scale: Scale | None, is_rna: bool) -> Reading:
+def _reading(rows: Rows, found: Survey, scale: Scale | None, is_rna: bool) -> Reading:
     if is_rna or scale:
-        return matrices.read_scale(rows, found.extent, scale)
+        return read_scale(rows, found.extent, scale)
     if found.n_missing.any():
         return Reading("units")
-    reading = matrices.read_scale(rows, found.extent, None)
+    reading = read_scale(rows, found.extent, None)
     return reading if reading.certain and reading.scale != "real" else Reading("units")
 
 

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, Protocol, get_args, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from scipy import sparse
 
-from mmidax.data.scale import LARGEST_LOG, Extent, Reading, Scale, recognise
+from mmidax.data.scale import Scale
 from mmidax.errors import InputError
 
 LOG_TOTAL = 10_000.0
@@ -182,113 +182,12 @@ def log_normalised(
     return with_values(block, np.log1p(block.data * total / np.where(totals > 0, totals, 1)))
 
 
-@dataclass(frozen=True)
-class Measured:
-    """A checked matrix and what its values mean."""
-
-    rows: Rows
-    scale: Scale
-    present: np.ndarray
-    """[cells] false for a cell with no counts, or one that lacks the modality."""
-    n_nonzero: int
-    """How many values are stored, at most."""
+def dense_blocks(rows: Rows, size: int) -> Iterator[tuple[slice, np.ndarray]]:
+    """Every block in order, with the rows that it holds."""
+    for start, block in blocks(rows, size):
+        yield slice(start, start + block.shape[0]), block.toarray()
 
 
-@dataclass(frozen=True)
-class Survey:
-    """What one pass over a matrix finds."""
-
-    extent: Extent
-    totals: np.ndarray
-    """[cells] the sum of all features."""
-    n_stored: np.ndarray
-    """[cells] the number of kept features that are not zero."""
-    n_missing: np.ndarray
-    """[cells] the number of kept features that are NaN."""
-
-
-def survey(
-    rows: Rows,
-    *,
-    allow_nan: bool = False,
-    kept: np.ndarray | None = None,
-    locate: Callable[[int, int], str] = "row {}, column {}".format,
-) -> Survey:
-    """Check every value. `kept` marks the features in use; `locate` names a place in errors."""
-    extent, totals = Extent(), np.zeros(rows.shape[0], np.float32)
-    n_stored, n_missing = np.zeros((2, rows.shape[0]), np.int32)
-    for start, block in blocks(rows):
-        block.check_format()
-        cells = slice(start, start + block.shape[0])
-        extent = extent.including(block.data)
-        totals[cells] = block.sum(axis=1)
-        finite = np.isfinite(block.data).all()
-        if not finite:
-            _refuse_non_finite(block, allow_nan, lambda r, c, s=start: locate(s + r, c))  # type: ignore[misc]
-        if kept is not None and not kept.all():
-            block = block[:, np.flatnonzero(kept)]
-        n_stored[cells] = np.diff(block.indptr)
-        if not finite:
-            n_missing[cells] = with_values(block, np.isnan(block.data)).sum(axis=1)
-    return Survey(extent, totals, n_stored, n_missing)
-
-
-def _refuse_non_finite(
-    block: sparse.csr_array, allow_nan: bool, locate: Callable[[int, int], str]
-) -> None:
-    bad = np.flatnonzero(np.isinf(block.data) if allow_nan else ~np.isfinite(block.data))
-    if len(bad):
-        row = int(np.searchsorted(block.indptr, bad[0], side="right")) - 1
-        value = "NaN" if np.isnan(block.data[bad[0]]) else "an infinite value"
-        raise InputError(
-            f"The matrix holds {value} at {locate(row, int(block.indices[bad[0]]))}. "
-            "Remove such cells or genes, or use the counts from before the step that made it."
-        )
-
-
-def read_scale(rows: Rows, extent: Extent, scale: Scale | None) -> Reading:
-    """The scale of the values, or a check that they can be on the `scale` that is given."""
-    if scale not in (None, *get_args(Scale)):
-        raise InputError(f"Unknown scale {scale!r}. Choose from {', '.join(get_args(Scale))}.")
-    if scale in ("counts", "log") and extent.lowest < 0:
-        raise InputError(
-            f"The scale is given as {scale}, but values go down to {extent.lowest:.3g}. "
-            "Use --scale real, or choose unscaled values with --layer."
-        )
-    if scale == "log" and extent.highest > LARGEST_LOG:
-        raise InputError(
-            f"The scale is given as log, but values reach {extent.highest:,.0f}, which no logged "
-            "expression does. Leave out --scale, or use --scale counts."
-        )
-    if scale not in (None, "log"):
-        return Reading(scale)
-    reading = recognise(spaced_sample(rows), extent)
-    if scale is None:
-        return reading
-    return reading if reading.base else Reading("log", np.e, certain=False)
-
-
-def on_scale(rows: Rows, reading: Reading) -> Rows:
-    """The rows with any kind of normalised value turned into a natural log."""
-    if reading.scale != "log" or reading.base == np.e:
-        return rows
-    if reading.base is None:
-        return transformed(rows, lambda block: log_normalised(block, "counts"))
-    factor = float(np.log(reading.base))
-    return transformed(rows, lambda block: with_values(block, block.data * factor))
-
-
-def present_cells(found: Survey, scale: Scale, n_features: int) -> np.ndarray:
-    """[cells] true where anything was measured."""
-    if scale in ("counts", "log"):
-        return found.n_stored > found.n_missing
-    return found.n_missing < n_features
-
-
-def measure(matrix: Any, scale: Scale | None = None) -> Measured:
-    """Check a plain matrix of cells by features and find its scale. `units` may hold NaN."""
-    rows = as_rows(matrix)
-    found = survey(rows, allow_nan=scale == "units")
-    reading = read_scale(rows, found.extent, scale)
-    present = present_cells(found, reading.scale, rows.shape[1])
-    return Measured(on_scale(rows, reading), reading.scale, present, int(found.n_stored.sum()))
+def padded(x: np.ndarray, size: int) -> np.ndarray:
+    """With rows of zeros up to `size`, so that a short block needs no new compiled program."""
+    return x if len(x) == size else np.pad(x, [(0, size - len(x))] + [(0, 0)] * (x.ndim - 1))

@@ -7,14 +7,15 @@ from functools import partial
 import numpy as np
 from scipy import sparse
 
-from mmidax.data.rows import Measured, Rows, blocks, select_columns, select_rows
+from mmidax.data.groups import to_groups
+from mmidax.data.measured import Measured
+from mmidax.data.rows import Rows, blocks, dense_blocks, select_columns, select_rows
 from mmidax.inclust.clusters import Assignment, Clusters, assign
 from mmidax.inclust.generation import Generator, carried_over, decode_all, moved
 from mmidax.inclust.genes import Genes, count_detections, is_expression, measured_genes, normalised
-from mmidax.inclust.network import Encoded, Network, dense_blocks
+from mmidax.inclust.network import BLOCK, Encoded, Network
 from mmidax.inclust.prototypes import Panel, Prototypes, efficiencies, match_prototypes
 from mmidax.inclust.side import Projection, Side, added_matrices, joined
-from mmidax.inclust.start.points import by_code
 
 LEAST_FOR_NETWORK = 0.8
 """Cells with a smaller share of the network's genes are read by the prototypes."""
@@ -44,7 +45,7 @@ class Fitted:
         """The rows and genes of each set of cells that measured the same genes, zeros aside."""
         if not is_expression(data.scale):
             return [(np.arange(len(groups)), found)]
-        members = by_code(groups)
+        members = to_groups(groups)
         some = [_some(rows[data.present[rows]]) for rows in members]
         rows = np.sort(np.concatenate(some))
         codes = np.unique(groups, return_inverse=True)[1][rows]
@@ -90,7 +91,7 @@ class Fitted:
         mean, unified = self.encode(data, side, found)
         change, measured = covariates - side.covariates, self.genes.shared & found
         decode = partial(decode_all, self.network, self.generator, self.genes.columns)
-        for here, values in dense_blocks(normalised(data, self.genes, found)):
+        for here, values in dense_blocks(normalised(data, self.genes, found), BLOCK):
             y = self.network.classify(unified[here])
             after = decode(
                 mean[here] + moved(self.network, self.generator, y, change[here].toarray())

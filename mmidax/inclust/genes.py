@@ -5,7 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from mmidax.data.rows import LOG_TOTAL, Measured, Rows, blocks, transformed, with_values
+from mmidax.data.groups import streamed_sums
+from mmidax.data.measured import Measured
+from mmidax.data.rows import LOG_TOTAL, Rows, transformed, with_values
 from mmidax.errors import InputError
 
 FEWEST_GENES = 10
@@ -31,21 +33,10 @@ def is_expression(scale: str) -> bool:
     return scale in ("counts", "log")
 
 
-def group_sums(rows: Rows, groups: np.ndarray, n_groups: int) -> np.ndarray:
-    """[groups, features] the sum over each group's cells. NaN counts as 0."""
-    sums = np.zeros((n_groups, rows.shape[1]))
-    for start, block in blocks(rows):
-        cells = np.arange(block.shape[0])
-        members = (np.ones(len(cells), np.float32), (groups[start + cells], cells))
-        chosen = sparse.csr_array(members, shape=(n_groups, len(cells)))
-        sums += (chosen @ with_values(block, np.nan_to_num(block.data))).toarray()
-    return sums
-
-
 def count_detections(rows: Rows, groups: np.ndarray, n_groups: int) -> np.ndarray:
     """[groups, features] the number of cells in which each is not zero."""
     ones = transformed(rows, lambda block: with_values(block, np.ones(block.nnz)))
-    return group_sums(ones, groups, n_groups)
+    return streamed_sums(ones, groups, n_groups)
 
 
 def measured_genes(detections: np.ndarray, n_cells: int, rates: np.ndarray) -> np.ndarray:
@@ -78,7 +69,7 @@ def survey_genes(sample: Measured, groups: np.ndarray) -> tuple[Genes, np.ndarra
         )
     n_measured = np.maximum(sizes @ measured, 1)
     linear = transformed(sample.rows, lambda block: _linear(block, sample.scale, shared))
-    means = group_sums(linear, groups, len(sizes)).sum(0) / n_measured
+    means = streamed_sums(linear, groups, len(sizes)).sum(0) / n_measured
     if sample.scale == "counts":
         means *= LOG_TOTAL / means.sum()
     detection = detections.sum(0) / n_measured

@@ -1,6 +1,5 @@
 """The trained network, applied to cells a block at a time."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ import jax
 import numpy as np
 from scipy import sparse, special
 
-from mmidax.data.rows import Rows, blocks
+from mmidax.data.rows import Rows, dense_blocks, padded
 from mmidax.inclust.genes import is_expression
 from mmidax.inclust.objective import Context, Objective, call, reconstruct
 from mmidax.inclust.settings import Settings
@@ -95,9 +94,9 @@ class Network:
         weights = np.ones(rows.shape[1], "f4") if found is None else found / found.mean(dtype="f4")
         fixed = jax.device_put((self.params, self.context, weights))
         parts = []
-        for here, values in dense_blocks(rows):
+        for here, values in dense_blocks(rows, BLOCK):
             cells = values, covariates[here].toarray(), auxiliary[here]
-            part = _encode(self.objective, *fixed, *map(padded, cells))
+            part = _encode(self.objective, *fixed, *(padded(x, BLOCK) for x in cells))
             parts.append([np.asarray(x)[: len(values)] for x in part])
         return Encoded(*map(np.concatenate, zip(*parts, strict=True)))
 
@@ -108,7 +107,8 @@ class Network:
 
     def decode(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For at most `BLOCK` cells: the decoder's hidden layer, and its log-normalised mean."""
-        hidden, mean = _decode(self.objective, self.params, self.context, padded(z.astype("f4")))
+        block = padded(z.astype("f4"), BLOCK)
+        hidden, mean = _decode(self.objective, self.params, self.context, block)
         return np.asarray(hidden)[: len(z)], np.asarray(mean)[: len(z)]
 
 
@@ -133,12 +133,3 @@ def _decode(
 ) -> tuple[jax.Array, jax.Array]:
     mean = reconstruct(objective, params, context.normaliser, z)
     return call(objective.vae, params, "features", z), context.normaliser.invert(mean, 1.0)
-
-
-def dense_blocks(rows: Rows) -> Iterator[tuple[slice, np.ndarray]]:
-    for start, block in blocks(rows, BLOCK):
-        yield slice(start, start + block.shape[0]), block.toarray()
-
-
-def padded(x: np.ndarray) -> np.ndarray:
-    return x if len(x) == BLOCK else np.pad(x, [(0, BLOCK - len(x)), (0, 0)])

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from mmidax.data.rows import Measured, Rows, select_columns, select_rows, take, transformed
-from mmidax.inclust.genes import Genes, group_sums, is_expression, normalised, survey_genes
+from mmidax.data.groups import streamed_sums, to_groups
+from mmidax.data.measured import Measured
+from mmidax.data.rows import Rows, select_columns, select_rows, take, transformed
+from mmidax.inclust.genes import Genes, is_expression, normalised, survey_genes
 from mmidax.inclust.settings import Settings
 from mmidax.inclust.side import N_COMPONENTS, Projection, Side, standardiser
-from mmidax.inclust.start.points import by_code, principal_axes
+from mmidax.inclust.start.points import principal_axes
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +62,7 @@ def _choose_cells(present: np.ndarray, partitions: list[np.ndarray], size: int) 
     usable = np.random.default_rng(0).permutation(np.flatnonzero(present))
     chosen = [usable[:size]]
     for codes in partitions:
-        members = by_code(codes[usable])
+        members = to_groups(codes[usable])
         each = max(1, min(_CELLS_PER_GROUP, size // max(len(members), 1)))
         chosen += [usable[rows[:each]] for rows in members]
     return np.unique(np.concatenate(chosen))
@@ -71,8 +73,8 @@ def _choose_genes(logs: Rows, labels: np.ndarray, genes: Genes, n_genes: int) ->
     if genes.shared.sum() <= n_genes:
         return np.flatnonzero(genes.shared)
     sizes = np.bincount(labels + 1)
-    sums = group_sums(logs, labels + 1, len(sizes))
-    squares = group_sums(transformed(logs, lambda block: block.power(2)), 0 * labels, 1)[0]
+    sums = streamed_sums(logs, labels + 1, len(sizes))
+    squares = streamed_sums(transformed(logs, lambda block: block.power(2)), 0 * labels, 1)[0]
     variance = squares / len(labels) - (sums.sum(0) / len(labels)) ** 2
     score = variance + (sums[sizes > 0] / (sizes[sizes > 0, None] + 3)).var(0)
     return np.sort(np.argsort(np.where(genes.shared, -score, np.inf), kind="stable")[:n_genes])

@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
-from mmidax.data.rows import Measured, Rows, select_columns, transformed, with_values
-from mmidax.inclust.genes import group_sums
-from mmidax.inclust.network import dense_blocks, padded
+from mmidax.data.groups import streamed_sums, to_groups
+from mmidax.data.measured import Measured
+from mmidax.data.rows import Rows, dense_blocks, padded, select_columns, transformed, with_values
+from mmidax.inclust.network import BLOCK
 from mmidax.inclust.plan import Plan
-from mmidax.inclust.start.points import by_code, split
+from mmidax.inclust.start.points import split
 
 _MOST_PROTOTYPES = 200
 _CELLS_PER_PROTOTYPE = 30
@@ -37,7 +38,7 @@ def find_prototypes(
     logs: Rows, mean: np.ndarray, unified: np.ndarray, y: np.ndarray, plan: Plan, seed: int
 ) -> Prototypes:
     """Cut each cluster into pieces by μ, which keeps batches and conditions apart."""
-    clusters = by_code(y.argmax(1))
+    clusters = to_groups(y.argmax(1))
     shares = np.sqrt([len(rows) for rows in clusters])
     counts = np.minimum(_MOST_PROTOTYPES * shares / shares.sum(), shares**2 / _CELLS_PER_PROTOTYPE)
     pieces = [split(mean, rows, int(n), seed) for rows, n in zip(clusters, counts, strict=True)]
@@ -45,7 +46,7 @@ def find_prototypes(
     flat, codes = [rows for each in pieces for rows in each], np.zeros(len(mean), int)
     for code, rows in enumerate(flat):
         codes[rows] = code
-    sums = group_sums(transformed(logs, lambda block: block.expm1()), codes, len(flat))
+    sums = streamed_sums(transformed(logs, lambda block: block.expm1()), codes, len(flat))
     sums /= np.maximum(plan.genes.means, 1e-30)
     n = sparse.csr_array((np.ones(len(codes)), (codes, plan.groups))) @ plan.measured.astype(float)
     family = (parents == np.arange(len(pieces))[:, None]).astype(float)
@@ -80,7 +81,7 @@ def match_prototypes(
 ) -> tuple[np.ndarray, np.ndarray]:
     """u [cells, latent] and y [cells, clusters], averaged over the prototypes that fit a cell."""
     unified, y = [], []
-    for _, counts in dense_blocks(_counts(query, panel)):
+    for _, counts in dense_blocks(_counts(query, panel), BLOCK):
         weights = _weights(counts, panel, prototypes)
         unified.append(weights @ prototypes.unified)
         y.append(weights @ prototypes.y)
@@ -89,7 +90,7 @@ def match_prototypes(
 
 def efficiencies(query: Measured, panel: Panel, prototypes: Prototypes) -> np.ndarray:
     """[panel genes] how much more of each gene the query's technology detects than expected."""
-    cells = [counts for _, counts in dense_blocks(_counts(query, panel))]
+    cells = [counts for _, counts in dense_blocks(_counts(query, panel), BLOCK)]
     factors, seen = np.ones(len(panel.columns)), sum(counts.sum(0) for counts in cells)
     for _ in range(_ADAPTING_ROUNDS):
         scaled = panel._replace(expected=(panel.expected * factors).astype(np.float32))
@@ -112,7 +113,7 @@ def _counts(query: Measured, panel: Panel) -> Rows:
 
 
 def _weights(counts: np.ndarray, panel: Panel, prototypes: Prototypes) -> np.ndarray:
-    weights = _posterior(padded(counts), panel.expected, np.log(prototypes.sizes))
+    weights = _posterior(padded(counts, BLOCK), panel.expected, np.log(prototypes.sizes))
     return np.asarray(weights)[: len(counts)]
 
 

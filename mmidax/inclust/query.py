@@ -8,7 +8,8 @@ import numpy as np
 from mmidax.data.cells import Cells, Modality, open_cells
 from mmidax.data.features import FeatureSpace
 from mmidax.data.labels import read_labels
-from mmidax.data.rows import LOG_TOTAL, Measured, select_rows
+from mmidax.data.measured import Measured
+from mmidax.data.rows import LOG_TOTAL, select_rows
 from mmidax.inclust.covariates import Design, batches, completed
 from mmidax.inclust.fitted import Fitted
 from mmidax.inclust.genes import is_expression

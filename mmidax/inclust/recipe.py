@@ -8,13 +8,8 @@ import numpy as np
 from scipy import sparse
 from threadpoolctl import threadpool_limits
 
-from mmidax.data.rows import (
-    Measured,
-    as_rows,
-    measure,
-    select_rows,
-    spaced_sample,
-)
+from mmidax.data.measured import Measured, measure
+from mmidax.data.rows import as_rows, select_rows, spaced_sample
 from mmidax.engine import Checkpoints, Devices, Progress
 from mmidax.errors import InputError
 from mmidax.inclust.clusters import Assignment, measure_clusters

@@ -7,7 +7,8 @@ from dataclasses import asdict
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from mmidax.data.rows import Measured, select_columns, take
+from mmidax.data.measured import Measured
+from mmidax.data.rows import select_columns, take
 from mmidax.data.stream import ShuffledRows
 from mmidax.engine import Devices
 from mmidax.inclust.genes import at_depth, is_expression, normalised, usual_depth

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from mmidax.data.rows import Measured, take
+from mmidax.data.measured import Measured
+from mmidax.data.rows import take
 from mmidax.mmidas.building import normalised
 from mmidax.mmidas.network import Network
 from mmidax.mmidas.shifts import new_shift

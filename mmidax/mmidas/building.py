@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from mmidax.data.groups import group_sums
 from mmidax.data.rows import LOG_TOTAL
 from mmidax.data.scale import Scale
 from mmidax.errors import InputError
@@ -14,7 +15,7 @@ from mmidax.mmidas import objective
 from mmidax.mmidas.network import Network, Variables
 from mmidax.mmidas.objective import Modality
 from mmidax.mmidas.settings import Settings
-from mmidax.mmidas.shifts import batch_shifts, group_sums
+from mmidax.mmidas.shifts import batch_shifts
 from mmidax.mmidas.supply import Supply
 from mmidax.nn.arms import with_start
 from mmidax.nn.layers import Tree

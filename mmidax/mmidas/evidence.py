@@ -8,7 +8,8 @@ import numpy as np
 from scipy.spatial.distance import cdist
 
 from mmidax.batch import View
-from mmidax.data.rows import Measured, take
+from mmidax.data.measured import Measured
+from mmidax.data.rows import take
 from mmidax.mmidas import objective
 from mmidax.mmidas.network import Network
 from mmidax.mmidas.objective import Augmenter

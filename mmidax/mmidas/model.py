@@ -17,8 +17,8 @@ from mmidax.annotating import annotate
 from mmidax.data.cells import Cells, open_cells
 from mmidax.data.features import FeatureSpace
 from mmidax.data.given import kept_labels
+from mmidax.data.measured import Measured
 from mmidax.data.names import examples
-from mmidax.data.rows import Measured
 from mmidax.errors import InputError
 from mmidax.mmidas.adapting import with_new_batches
 from mmidax.mmidas.batches import Batches, read_batches

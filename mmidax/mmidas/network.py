@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
-from mmidax.data.rows import LOG_TOTAL, Measured, blocks
+from mmidax.data.measured import Measured
+from mmidax.data.rows import LOG_TOTAL, dense_blocks, padded
 from mmidax.mmidas.objective import Modality
 from mmidax.nn import arms
 from mmidax.nn.layers import Tree
@@ -75,8 +76,8 @@ class Network:
             n = here.stop - here.start
             given = np.full(n, -1, np.int32) if fixed is None else fixed[here]
             theirs = None if batches is None else batches[here]
-            padded = jax.tree.map(_padded, (values, present, given, theirs))
-            part = jax.device_get(_assign(modalities, variables, allowed, *padded))
+            block = jax.tree.map(partial(padded, size=BLOCK), (values, present, given, theirs))
+            part = jax.device_get(_assign(modalities, variables, allowed, *block))
             part = jax.tree.map(lambda x, n=n: x[:n], part)
             parts.append(part._replace(probabilities=sparse.csr_array(part.probabilities)))
         return jax.tree.map(_joined, *parts)
@@ -90,7 +91,7 @@ class Network:
         n_cells = len(next(iter(values.values())))
         for start in range(0, max(n_cells, 1), BLOCK):
             here = slice(start, start + BLOCK)
-            block = jax.tree.map(lambda x, here=here: _padded(x[here]), (values, batches))
+            block = jax.tree.map(lambda x, here=here: padded(x[here], BLOCK), (values, batches))
             parts.append(np.asarray(_log_posteriors(modalities, variables, *block)))
         return np.concatenate(parts, axis=2)[:, :, :n_cells]
 
@@ -156,14 +157,9 @@ def _assign(
 
 
 def _dense_blocks(data: Mapping[str, Measured]) -> Iterator[tuple[slice, dict[str, np.ndarray]]]:
-    for read in zip(*(blocks(measured.rows, BLOCK) for measured in data.values()), strict=True):
-        start, first = read[0]
-        values = {name: block.toarray() for name, (_, block) in zip(data, read, strict=True)}
-        yield slice(start, start + first.shape[0]), values
-
-
-def _padded(x: np.ndarray) -> np.ndarray:
-    return x if len(x) == BLOCK else np.pad(x, [(0, BLOCK - len(x))] + [(0, 0)] * (x.ndim - 1))
+    for read in zip(*(dense_blocks(m.rows, BLOCK) for m in data.values()), strict=True):
+        places, values = zip(*read, strict=True)
+        yield places[0], dict(zip(data, values, strict=True))
 
 
 def _joined(*parts: np.ndarray) -> np.ndarray:

@@ -4,6 +4,8 @@ With A arms in all, and each term a mean over the cells of the global batch that
 
     max(A - 1, 1) Σ_arms (reconstruction + kl) + Σ_arms labels
         + Σ_pairs (distance + agreement - entropy of both arms)
+
+The batch's `importance`, if it has any, weighs each cell's reconstruction and kl.
 """
 
 from collections.abc import Callable, Mapping
@@ -178,7 +180,9 @@ def loss(
         scales.append(jnp.full(len(arms), (context.scales or {}).get(name, 1.0)))
     log_q, error, kl = (jnp.concatenate(parts) for parts in zip(*passes, strict=True))
     mask = jnp.concatenate(masks)
-    error, kl = masked_mean(jnp.stack([error, kl]), mask, axis_name)
+    # Drawing a rare type often teaches its borders, but would let its state memorise its cells.
+    importance = 1.0 if batch.importance is None else batch.importance
+    error, kl = masked_mean(importance * jnp.stack([error, kl]), mask, axis_name)
     labels = jnp.zeros(len(mask))
     if batch.labels is not None:
         labels = label_loss(log_q, batch.labels, mask, context.active, axis_name)

@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmidax.data.rows import Measured, select_columns
+from mmidax.data.groups import Groups, to_groups, to_labels
+from mmidax.data.measured import Measured
+from mmidax.data.rows import select_columns
 from mmidax.mmidas.sample import candidate_features, choose_cells, model_features, read_expression
 from mmidax.mmidas.settings import Settings
 from mmidax.mmidas.start import find_types
 from mmidax.mmidas.start.expression import Expression, one_thread
 from mmidax.mmidas.start.graph import graph_types
-from mmidax.mmidas.start.groups import Groups, to_groups, to_labels
 from mmidax.mmidas.start.labelled import spread_labels
 from mmidax.mmidas.start.neighbours import nearest_neighbours, type_space, within_batches
 from mmidax.mmidas.start.rare import rare_types

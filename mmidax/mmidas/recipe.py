@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from mmidax.data.rows import Measured, measure, spaced_sample
+from mmidax.data.measured import Measured, measure
+from mmidax.data.rows import spaced_sample
 from mmidax.engine import Checkpoints, Devices, Progress
 from mmidax.errors import InputError
 from mmidax.mmidas.adapting import type_means

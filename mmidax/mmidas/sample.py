@@ -4,9 +4,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from mmidax.data.rows import Measured, select_columns, take
+from mmidax.data.groups import Groups, to_groups
+from mmidax.data.measured import Measured
+from mmidax.data.rows import select_columns, take
 from mmidax.mmidas.start.expression import Expression, moments
-from mmidax.mmidas.start.groups import Groups, to_groups
 
 _CELLS_FOR_GENES = 10_000
 _CELLS_PER_LABEL = 200

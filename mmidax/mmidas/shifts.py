@@ -1,17 +1,12 @@
 """What each batch adds to normalised expression, which is taken out before the encoder."""
 
 import numpy as np
-from scipy import sparse
+
+from mmidax.data.groups import group_sums
 
 _PRIOR_CELLS = 2.0
 """A shift is shrunk as if this many more cells showed none, so a lone cell keeps its type."""
 _ROUNDS = 10
-
-
-def group_sums(x: np.ndarray, groups: np.ndarray, n_groups: int) -> np.ndarray:
-    """[groups, features] of `x` [cells, features], by `groups` [cells]."""
-    members = np.ones(len(x), np.float32), (groups, np.arange(len(x)))
-    return sparse.csr_array(members, shape=(n_groups, len(x))) @ x
 
 
 def batch_shifts(

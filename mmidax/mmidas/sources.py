@@ -37,6 +37,8 @@ class Draws(NamedTuple):
     labels: Any
     anchored: Any
     """[cells] the chance that a cell comes with its label."""
+    importance: Any
+    """[cells] as in a `Batch`."""
 
 
 class Inputs(NamedTuple):
@@ -87,7 +89,8 @@ class SampleSource:
         covariates = None
         if self.n_batches:
             covariates = jax.nn.one_hot(resident.batches[cells], self.n_batches)
-        return Batch(views, resident.rows[cells], slots, labels, covariates)
+        rows, importance = resident.rows[cells], draws.importance[cells]
+        return Batch(views, rows, slots, labels, covariates, importance)
 
 
 class Streamed(NamedTuple):
@@ -134,7 +137,7 @@ class StreamSource:
     def draw(self, inputs: Inputs, fed: Any, slots: jax.Array, key: jax.Array) -> Batch:
         batch = self.sample.draw(inputs, None, slots, key)
 
-        def fill(drawn: Any, streamed: jax.Array) -> jax.Array:
+        def fill(drawn: Any, streamed: ArrayLike) -> jax.Array:
             return drawn.at[:: self.stride].set(streamed)
 
         views = {}
@@ -148,4 +151,4 @@ class StreamSource:
         if covariates is not None:
             covariates = fill(covariates, jax.nn.one_hot(fed.batches, self.sample.n_batches))
         rows, labels = fill(batch.rows, fed.rows), fill(batch.labels, fed.labels)
-        return Batch(views, rows, slots, labels, covariates)
+        return Batch(views, rows, slots, labels, covariates, fill(batch.importance, 1.0))

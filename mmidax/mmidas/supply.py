@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from mmidax.data.rows import Measured, select_columns, take
+from mmidax.data.measured import Measured
+from mmidax.data.rows import select_columns, take
 from mmidax.data.stream import ShuffledRows
 from mmidax.engine import Devices, Source
 from mmidax.mmidas.plan import Plan
@@ -82,8 +83,9 @@ class Supply:
         visible = np.ones_like(self.hidden) if refining else ~self.hidden
         visible[plan.held_out] = False
         anchored = np.where(refining & (self.given[plan.rows] < 0), training.anchored, 1)
-        cumulative = np.cumsum(chances * visible.any(1))
-        return Draws(cumulative.astype("f4"), visible, labels.astype("i4"), anchored.astype("f4"))
+        cumulative = np.cumsum(chances * visible.any(1)).astype("f4")
+        importance = (chances[visible.any(1)].mean() / chances).astype("f4")
+        return Draws(cumulative, visible, labels.astype("i4"), anchored.astype("f4"), importance)
 
     def steps(self, length: int) -> int:
         """A stage's length in steps."""

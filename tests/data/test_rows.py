@@ -3,6 +3,7 @@ import pytest
 from scipy import sparse
 
 from mmidax.data import rows
+from mmidax.data.measured import measure
 from mmidax.data.stream import ShuffledRows
 from mmidax.errors import InputError
 
@@ -68,14 +69,14 @@ def test_log_normalised():
 
 def test_measure_marks_empty_cells_and_places_bad_values():
     matrix = np.array([[1, 2], [0, 0], [0, 5.0]])
-    measured = rows.measure(matrix)
+    measured = measure(matrix)
     assert (measured.scale, measured.n_nonzero) == ("counts", 3)
     assert measured.present.tolist() == [True, False, True]
     matrix[2] = 0, np.nan
     matrix[0] = np.nan
-    assert rows.measure(matrix, "units").present.tolist() == [False, True, True]
+    assert measure(matrix, "units").present.tolist() == [False, True, True]
     with pytest.raises(InputError, match="NaN at row 1, column 1"):
-        rows.measure(matrix[1:])
+        measure(matrix[1:])
 
 
 ELIGIBLE = np.arange(len(DENSE)) % 7 > 0

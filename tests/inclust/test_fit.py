@@ -10,7 +10,7 @@ from scipy import sparse
 
 import mmidax as mx
 from mmidax.data.cells import open_cells
-from mmidax.data.rows import measure
+from mmidax.data.measured import measure
 from mmidax.engine import Checkpoints, Devices, Trainer
 from mmidax.errors import InputError
 from mmidax.inclust.config import load_settings

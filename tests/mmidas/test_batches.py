@@ -10,12 +10,12 @@ from scipy import sparse
 from sklearn.metrics import adjusted_rand_score
 
 import mmidax as mx
+from mmidax.data.groups import to_groups, to_labels
 from mmidax.data.simulate import plan_simulation
 from mmidax.mmidas.shifts import batch_shifts, new_shift
 from mmidax.mmidas.start import Start, find_types
 from mmidax.mmidas.start.batches import join_across_batches
 from mmidax.mmidas.start.expression import Expression, one_thread
-from mmidax.mmidas.start.groups import to_groups, to_labels
 from mmidax.mmidas.start.neighbours import nearest_neighbours, within_batches
 
 

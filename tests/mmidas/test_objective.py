@@ -93,6 +93,20 @@ def test_a_scale_weighs_one_modalitys_reconstruction(model, batch):
         np.testing.assert_allclose(scaled[name]["decoder"]["bias0"], expected, rtol=1e-4)
 
 
+def test_importance_weighs_a_cells_likelihood_and_state_but_not_its_category(model, batch):
+    def terms(importance):
+        weighed = batch._replace(importance=np.float32(importance))
+        return evaluate(*model, weighed, CONTEXT, KEY)[0][1][1]
+
+    odd = np.arange(N) % 2
+    whole, first, second = terms(np.ones(N)), terms(3 * odd), terms(1 - odd)
+    for name in ("reconstruction", "kl"):
+        assert 0 < second[name] < whole[name]
+        assert first[name] / 3 + second[name] == pytest.approx(float(whole[name]), rel=1e-5)
+    for name in ("labels", "distance", "agreement"):
+        assert first[name] == whole[name]
+
+
 def test_coupling_and_labels_match_loops_over_the_allowed_cells():
     rng = np.random.default_rng(1)
     log_q = special.log_softmax(np.where(ACTIVE, rng.normal(size=(3, N, K)), -1e30), axis=-1)

@@ -12,7 +12,7 @@ from sklearn.metrics import adjusted_rand_score
 
 import mmidax as mx
 from mmidax.batch import AXIS
-from mmidax.data.rows import measure
+from mmidax.data.measured import measure
 from mmidax.engine import Devices, Trainer, init_state, make_step
 from mmidax.mmidas import objective
 from mmidax.mmidas.augmenters import choose_augmenters
@@ -82,6 +82,16 @@ def test_a_sorted_file_larger_than_the_sample_is_streamed(counts, planted, quick
     model = mx.fit(tmp_path / "sorted.h5ad", config=config, devices=2, likelihood="zinb")
     found = model.predict(counts).obs["mmidax_type"]
     assert adjusted_rand_score(planted.obs["cell_type"], found) > 0.95
+
+
+def test_a_rare_type_is_drawn_often_but_its_state_does_not_memorise_it():
+    simulated = mx.simulate(1500, 600, 2, seed=1)
+    fit = fit_arrays(simulated.X, devices=Devices.use(1))
+    assert adjusted_rand_score(simulated.obs["cell_type"], fit.assignment.category) > 0.98
+    rare = fit.assignment.category == fit.categories[-1]
+    states, gradient = fit.assignment.states["rna"][rare], simulated.obs["gradient"][rare]
+    unexplained = states - np.outer(gradient, np.polyfit(gradient, states, 1)[0])
+    assert unexplained.var(0).sum() < 0.2 * states.var(0).sum()
 
 
 def test_arbitrary_categories_are_pruned_even_though_they_can_be_learned_by_heart(quick):

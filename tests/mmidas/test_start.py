@@ -5,12 +5,12 @@ from scipy.cluster import hierarchy
 from sklearn.datasets import make_moons
 from sklearn.metrics import adjusted_rand_score
 
+from mmidax.data.groups import to_groups, to_labels
 from mmidax.data.rows import as_rows, log_normalised
 from mmidax.data.simulate import plan_simulation
 from mmidax.mmidas.start import Start, find_types
 from mmidax.mmidas.start.expression import Expression, _expected_logs, _noise_edge
 from mmidax.mmidas.start.graph import graph_types
-from mmidax.mmidas.start.groups import to_groups, to_labels
 from mmidax.mmidas.start.labelled import spread_labels
 from mmidax.mmidas.start.neighbours import nearest_neighbours
 from mmidax.mmidas.start.rare import rare_types

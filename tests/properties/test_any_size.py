@@ -7,7 +7,8 @@ from contextlib import closing
 
 import numpy as np
 
-from mmidax.data.rows import Measured, as_rows
+from mmidax.data.measured import Measured
+from mmidax.data.rows import as_rows
 from mmidax.engine import Devices
 from mmidax.mmidas.plan import Plan
 from mmidax.mmidas.settings import Settings

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy.spatial.distance import cdist
 
+from mmidax.data.groups import Groups, to_groups
 from mmidax.inclust.objective import ANY_KNOWN, UNLABELLED
-from mmidax.inclust.start.points import Groups, by_code, covariate_effects, separation, split
+from mmidax.inclust.start.points import covariate_effects, separation, split
 
 _ROUNDS = 4
 _CELLS_PER_PIECE, _MOST_PIECES = 20, 150
@@ -50,7 +51,7 @@ def seed_new_types(
         return labels
     anchors = [
         anchor
-        for rows in by_code(labels)
+        for rows in to_groups(labels)
         for anchor in split(points, rows, min(_MOST_ANCHORS, len(rows) // _CELLS_PER_ANCHOR), seed)
     ]
     types = labels
@@ -80,7 +81,7 @@ def _match(points: np.ndarray, labels: np.ndarray, anchors: Groups, pieces: Grou
     label, chosen = anchor_labels[distances.argmin(1)], distances.argmin(0)
     mutual = np.isin(np.arange(len(pieces)), chosen[label[chosen] == anchor_labels])
 
-    types = by_code(labels)
+    types = to_groups(labels)
     within = np.sqrt(
         np.average([points[r].var(0).sum() for r in types], weights=[*map(len, types)])
     )
@@ -102,7 +103,7 @@ def _novelty(distance: np.ndarray, angle: np.ndarray, apart: np.ndarray) -> np.n
 
 def _middle(points: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Where angles are taken from: amid the labelled types, or amid all cells if there is one."""
-    types = by_code(labels)
+    types = to_groups(labels)
     return (_means(points, types)[0] if len(types) > 1 else points).mean(0)
 
 

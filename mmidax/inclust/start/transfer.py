@@ -8,8 +8,9 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import normalize
 
+from mmidax.data.groups import to_groups
 from mmidax.inclust.objective import ANY_KNOWN
-from mmidax.inclust.start.points import by_code, covariate_effects
+from mmidax.inclust.start.points import covariate_effects
 
 _TEACHING_CELLS = 6000
 _INVERSE_PENALTY = 100.0
@@ -52,7 +53,7 @@ def transfer_labels(
 
 def _teachers(given: np.ndarray) -> np.ndarray:
     """The labelled cells, with the largest types thinned if there are too many."""
-    types = by_code(given)
+    types = to_groups(given)
     most = max(map(len, types))
     while sum(min(len(rows), most) for rows in types) > _TEACHING_CELLS:
         most = int(0.9 * most)

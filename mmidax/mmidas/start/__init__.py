@@ -5,9 +5,9 @@ from typing import Literal
 
 import numpy as np
 
+from mmidax.data.groups import Groups, to_labels
 from mmidax.mmidas.start.batches import join_across_batches, split_batches
 from mmidax.mmidas.start.expression import Expression
-from mmidax.mmidas.start.groups import Groups, to_labels
 from mmidax.mmidas.start.joining import join_fragments, join_shared_states
 from mmidax.mmidas.start.splitting import split, vote
 from mmidax.mmidas.start.valleys import Criterion

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 from scipy.spatial.distance import cdist
 
+from mmidax.data.groups import Groups
 from mmidax.mmidas.start.expression import Expression
-from mmidax.mmidas.start.groups import Groups
 from mmidax.mmidas.start.splitting import split
 from mmidax.mmidas.start.valleys import Criterion
 
@@ -35,12 +35,10 @@ def split_batches(cells: Expression, criterion: Criterion, rng: np.random.Genera
 
 def part_by_batch(cells: Expression, groups: Groups) -> Groups:
     """Take out of each group a batch's cells that differ from the rest as no batch makes them."""
-    if cells.batches is None:
-        return groups
-    parts, related = [], _related(cells, groups)
+    parts, related, batches = [], _related(cells, groups), np.asarray(cells.batches)
     for rows, counts, others in zip(groups, cells.batch_counts(groups), related, strict=True):
         for batch in np.flatnonzero(counts >= max(2 * _CELLS_PER_SIDE, 0.1 * len(rows))):
-            own, rest = rows[cells.batches[rows] == batch], rows[cells.batches[rows] != batch]
+            own, rest = rows[batches[rows] == batch], rows[batches[rows] != batch]
             if len(rest) >= 2 * _CELLS_PER_SIDE and not _differ_by_batch(cells, own, rest, others):
                 parts.append(own)
                 rows = rest

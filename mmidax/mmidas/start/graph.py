@@ -3,9 +3,10 @@
 import numpy as np
 from sklearn.metrics import adjusted_rand_score
 
+from mmidax.data.groups import Groups, to_groups, to_labels
 from mmidax.mmidas.start.expression import Expression
-from mmidax.mmidas.start.groups import Groups, k_means, to_groups, to_labels
 from mmidax.mmidas.start.neighbours import nearest_neighbours, type_space
+from mmidax.mmidas.start.pieces import k_means
 
 _PIECES = 400
 _CELLS_PER_PIECE = 5

@@ -5,8 +5,9 @@ from dataclasses import replace
 import numpy as np
 from scipy.spatial.distance import cdist
 
+from mmidax.data.groups import Groups
 from mmidax.mmidas.start.expression import Expression
-from mmidax.mmidas.start.groups import Groups, join_until_apart, near_pairs, side_by_side
+from mmidax.mmidas.start.pieces import join_until_apart, near_pairs, side_by_side
 from mmidax.mmidas.start.valleys import Criterion, Gap, measure_gap, settle_border
 
 _SAME_MIX = 0.75

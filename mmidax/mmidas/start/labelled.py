@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import special
 
-from mmidax.mmidas.start.groups import Groups, to_groups
+from mmidax.data.groups import Groups, to_groups
 
 
 def spread_labels(

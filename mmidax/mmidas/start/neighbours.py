@@ -3,9 +3,9 @@
 import numpy as np
 from sklearn.neighbors import NearestNeighbors
 
+from mmidax.data.groups import Groups, to_groups, to_labels
 from mmidax.mmidas.shifts import batch_shifts
 from mmidax.mmidas.start.expression import Expression, leading_components
-from mmidax.mmidas.start.groups import Groups, to_groups, to_labels
 
 N_NEIGHBOURS = 10
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 from scipy import sparse
 
+from mmidax.data.groups import Groups
 from mmidax.data.rows import Rows, blocks, take
 from mmidax.data.scale import Scale
 from mmidax.mmidas.start.batches import join_across_batches
 from mmidax.mmidas.start.expression import Expression
-from mmidax.mmidas.start.groups import Groups
 from mmidax.mmidas.start.joining import gap_between
 from mmidax.mmidas.start.splitting import split
 from mmidax.mmidas.start.valleys import Criterion

@@ -3,8 +3,9 @@
 import numpy as np
 from scipy.cluster import hierarchy
 
+from mmidax.data.groups import Groups, to_groups
 from mmidax.mmidas.start.expression import Expression
-from mmidax.mmidas.start.groups import Groups, join_until_apart, k_means, side_by_side, to_groups
+from mmidax.mmidas.start.pieces import join_until_apart, k_means, side_by_side
 from mmidax.mmidas.start.valleys import Criterion, Gap, measure_gap, settle_border
 
 _MAX_VOTERS = 4000

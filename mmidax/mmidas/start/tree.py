@@ -3,8 +3,9 @@
 import numpy as np
 from scipy.cluster import hierarchy
 
+from mmidax.data.groups import Groups, to_groups
 from mmidax.mmidas.start.expression import Expression
-from mmidax.mmidas.start.groups import Groups, k_means, to_groups
+from mmidax.mmidas.start.pieces import k_means
 
 
 def type_tree(centres: np.ndarray) -> np.ndarray:

@@ -1,26 +1,13 @@
-"""Partitions of cells, as labels or as lists of rows, and joining their groups."""
+"""Cutting cells into pieces, and joining neighbouring pieces."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 from scipy.cluster.vq import vq
 from scipy.spatial.distance import cdist
 
+from mmidax.data.groups import Groups, to_groups
 from mmidax.mmidas.start.valleys import Criterion, Gap
-
-Groups = list[np.ndarray]
-
-
-def to_groups(labels: np.ndarray) -> Groups:
-    """The rows of each label that occurs, in its order. Negative labels are left out."""
-    return [np.flatnonzero(labels == label) for label in np.unique(labels[labels >= 0])]
-
-
-def to_labels(groups: Sequence[np.ndarray], n_cells: int) -> np.ndarray:
-    labels = np.full(n_cells, -1, np.int32)
-    for label, group in enumerate(groups):
-        labels[group] = label
-    return labels
 
 
 def side_by_side(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

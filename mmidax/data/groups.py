@@ -1,0 +1,39 @@
+"""Partitions of cells, as labels or as lists of rows, and sums over their groups."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from mmidax.data.rows import Rows, blocks, with_values
+
+Groups = list[np.ndarray]
+"""The rows of each group."""
+
+
+def to_groups(labels: np.ndarray) -> Groups:
+    """The rows of each label that occurs, in its order. Negative labels are left out."""
+    return [np.flatnonzero(labels == label) for label in np.unique(labels[labels >= 0])]
+
+
+def to_labels(groups: Sequence[np.ndarray], n_cells: int) -> np.ndarray:
+    labels = np.full(n_cells, -1, np.int32)
+    for label, group in enumerate(groups):
+        labels[group] = label
+    return labels
+
+
+def group_sums(x: Any, labels: np.ndarray, n_groups: int) -> Any:
+    """[groups, features] of `x` [cells, features] by `labels` [cells], sparse if `x` is."""
+    members = np.ones(len(labels), np.float32), (labels, np.arange(len(labels)))
+    return sparse.csr_array(members, shape=(n_groups, len(labels))) @ x
+
+
+def streamed_sums(rows: Rows, labels: np.ndarray, n_groups: int) -> np.ndarray:
+    """`group_sums` a block at a time. NaN counts as 0."""
+    sums = np.zeros((n_groups, rows.shape[1]))
+    for start, block in blocks(rows):
+        finite = with_values(block, np.nan_to_num(block.data))
+        sums += group_sums(finite, labels[start : start + block.shape[0]], n_groups).toarray()
+    return sums
