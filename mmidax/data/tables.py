@@ -15,6 +15,7 @@ from scipy import sparse
 from mmidax.data.delimited import Delimited, open_delimited
 from mmidax.data.metadata import typed
 from mmidax.data.names import examples
+from mmidax.data.strays import stray_columns
 from mmidax.data.vocabulary import CELL, GENE, NOTE, are_cells, are_genes, are_numbers
 from mmidax.errors import InputError
 
@@ -55,10 +56,23 @@ def read_table(
     if notes := [*about_rows, *about_columns]:
         logger.info("Not expression values: %s", examples(notes, 12))
     if orientation == "cells-by-genes":
-        return anndata.AnnData(matrix, typed(about_rows, table.delimiter), about_columns[[]])
+        return _without_strays(matrix, typed(about_rows, table.delimiter), about_columns[[]])
     if named is None:
         raise InputError(f"{path} does not name its genes. Add a first column of gene names.")
-    return anndata.AnnData(matrix.T.tocsr(), typed(about_columns, table.delimiter), about_rows[[]])
+    return _without_strays(matrix.T.tocsr(), typed(about_columns, table.delimiter), about_rows[[]])
+
+
+def _without_strays(
+    matrix: sparse.csr_matrix, obs: pd.DataFrame, var: pd.DataFrame
+) -> anndata.AnnData:
+    strays = stray_columns(matrix)
+    strays[strays] = [not GENE.fullmatch(name) for name in var.index[strays]]
+    if strays.any():
+        names = var.index[strays]
+        logger.warning("Not counts of a gene, so kept as metadata: %s", examples(names, 12))
+        obs = obs.assign(**dict(zip(names, matrix[:, strays].toarray().T, strict=True)))
+        matrix, var = matrix[:, ~strays], var[~strays]
+    return anndata.AnnData(matrix, obs, var)
 
 
 def _split_columns(table: Delimited) -> tuple[list[int], list[int]]:

@@ -71,6 +71,38 @@ def test_numbered_labels_in_a_table_are_not_a_gene(saved, values, text):
     np.testing.assert_array_equal(cells.obs["cluster"], [2, np.nan, 2])
 
 
+@pytest.fixture
+def counts():
+    drawn = np.random.default_rng(0).poisson(np.geomspace(0.1, 50, 60), (40, 60))
+    return pd.DataFrame(drawn, [f"cell_{i}" for i in range(40)], [f"g{i}" for i in range(60)])
+
+
+@pytest.mark.parametrize("genes_in_rows", [False, True])
+def test_scores_and_totals_under_any_heading_are_not_genes(saved, values, counts, genes_in_rows):
+    depth, rng = counts.sum(axis=1), np.random.default_rng(1)
+    notes = {"PC_1": rng.normal(size=40), "mito": rng.random(40), "lib": depth, "reads": 7 * depth}
+    table = counts.assign(**notes)
+    cells = open_cells(saved((table.T if genes_in_rows else table).to_csv()))
+    assert cells.modalities["rna"].measured.scale == "counts"
+    np.testing.assert_array_equal(values(cells), counts)
+    np.testing.assert_allclose(cells.obs[list(notes)], table[list(notes)], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: x.assign(g1=x["g1"] + 0.5, g2=x["g2"] + 0.5 * (x["g30"] > 3)),
+        lambda x: x.assign(g1=2000 * (np.arange(40) > 0)),
+        lambda x: x.assign(Ins2=2000),
+        np.log1p,
+    ],
+    ids=["estimated counts", "dominant in nearly all cells", "a known gene", "logged"],
+)
+def test_unusual_genes_stay_genes(saved, counts, change):
+    table = change(counts)
+    assert list(open_cells(saved(table.to_csv())).modalities["rna"].features) == list(table)
+
+
 def test_a_model_chooses_between_ids_and_symbols(saved):
     path = saved("gene_id,symbol,cell_1,cell_2\nENSG01,ACTB,1,2\nENSG02,LYZ,3,4\n")
     for known in (["ACTB", "LYZ"], ["ENSG01", "ENSG02"]):
