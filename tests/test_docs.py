@@ -3,10 +3,15 @@
 import re
 from pathlib import Path
 
+import anndata
 import jax
+import mudata
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import ndimage
+from sklearn.datasets import load_digits
+from sklearn.metrics import adjusted_rand_score
 
 import mmidax as mx
 from mmidax.mmidas.config import to_dict
@@ -28,9 +33,16 @@ def adata():
     return cells[cells.obs.groupby("cell_type", observed=True).cumcount() < 100].copy()
 
 
-def test_the_tutorial_finds_the_planted_gradients_genes(tmp_path, monkeypatch):
+def test_the_guide_finds_the_planted_gradients_genes_and_digits(adata, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = run("guide.md")
+    rng, kinds = np.random.default_rng(0), adata.obs["cell_type"].cat.codes
+    ephys = anndata.AnnData(8 * np.eye(3, 6)[kinds] + rng.normal(size=(300, 6)), adata.obs[[]])
+    mudata.MuData({"rna": adata, "ephys": ephys}).write("patchseq.h5mu")
+    small = load_digits()
+    images = ndimage.zoom(small.images[:300], (1, 3.5, 3.5), order=1).reshape(300, -1)
+    names = run("guide.md", digits=anndata.AnnData(images / 16))
+    digits = names["model"].predict(names["digits"]).obs["mmidax_type"]
+    assert adjusted_rand_score(small.target[:300], digits) > 0.5
     effects = names["adata"].var["gradient_effect"]
     assert (effects[names["varying"]["feature"]] != 0).all()
     assert names["cells"].obs["mmidax_type"].equals(names["adata"].obs["mmidax_type"])
@@ -63,8 +75,10 @@ def test_inclusts_examples_end_with_seven_domains(adata):
     assert list(adata.obs["inclust_type"]) == list(adata.obs["cell_type"])
 
 
-def test_the_cores_example_gives_every_arm_a_gradient():
-    kernel = run("architecture.md")["gradient"]["rna"]["encoder"]["dense0"]["kernel"]
+def test_the_cores_examples_fit_and_give_every_arm_a_gradient(adata):
+    names = run("architecture.md", counts=adata.X)
+    assert adjusted_rand_score(adata.obs["cell_type"], names["fit"].assignment.category) > 0.95
+    kernel = names["gradient"]["rna"]["encoder"]["dense0"]["kernel"]
     assert np.abs(kernel).max(axis=(1, 2)).min() > 0
 
 
