@@ -84,14 +84,16 @@ def test_a_sorted_file_larger_than_the_sample_is_streamed(counts, planted, quick
     assert adjusted_rand_score(planted.obs["cell_type"], found) > 0.95
 
 
-def test_a_rare_type_is_drawn_often_but_its_state_does_not_memorise_it():
-    simulated = mx.simulate(1500, 600, 2, seed=1)
-    fit = fit_arrays(simulated.X, devices=Devices.use(1))
-    assert adjusted_rand_score(simulated.obs["cell_type"], fit.assignment.category) > 0.98
-    rare = fit.assignment.category == fit.categories[-1]
-    states, gradient = fit.assignment.states["rna"][rare], simulated.obs["gradient"][rare]
+def test_a_type_thirty_times_rarer_than_its_neighbour_is_not_learned_by_heart():
+    simulated = mx.simulate(7500, 600, 2, seed=0)
+    types, gradient = simulated.obs["cell_type"], simulated.obs["gradient"].to_numpy()
+    rare = (types != types.mode()[0]).to_numpy()
+    fit = fit_arrays(simulated.X[:1500], devices=Devices.use(1))
+    unseen = fit.network.assign({"rna": measure(simulated.X[1500:])})
+    assert adjusted_rand_score(rare[1500:], unseen.category) > 0.97
+    states, gradient = fit.assignment.states["rna"][rare[:1500]], gradient[:1500][rare[:1500]]
     unexplained = states - np.outer(gradient, np.polyfit(gradient, states, 1)[0])
-    assert unexplained.var(0).sum() < 0.2 * states.var(0).sum()
+    assert unexplained.var(0).sum() < 0.15 * states.var(0).sum()
 
 
 def test_arbitrary_categories_are_pruned_even_though_they_can_be_learned_by_heart(quick):
