@@ -55,7 +55,7 @@ class Training:
     coupling: int = 300
     pruning_round: int = 100
     refining: int = 400
-    balance: float = 0.5
+    balance: float = 0.75
     """A type is drawn in proportion to its size to the power 1 - balance."""
     anchored: float = 0.5
     """The chance that a cell is held to its type from the start while refining."""
