@@ -19,6 +19,7 @@ _SHARES = [
     "min_consensus",
     "min_consensus_between_modalities",
     "balance",
+    "balance_of_labels",
     "anchored",
     "norm_momentum",
 ]

@@ -57,6 +57,8 @@ class Training:
     refining: int = 400
     balance: float = 0.75
     """A type is drawn in proportion to its size to the power 1 - balance."""
+    balance_of_labels: float = 0.25
+    """Takes its place for given labels. They may overlap, and then abundance is evidence."""
     anchored: float = 0.5
     """The chance that a cell is held to its type from the start while refining."""
     sample_size: int = 40_000

@@ -78,8 +78,11 @@ class Supply:
         """The cells of a pruned category lose their label, and go where the arms agree."""
         plan, training = self.plan, self.settings.training
         labels = np.where((plan.labels >= 0) & active[plan.labels], plan.labels, -1)
-        chances = np.bincount(plan.labels + 1)[plan.labels + 1] ** -training.balance
-        chances[plan.labels < 0] = chances.min()
+        sizes = np.bincount(plan.labels + 1)[plan.labels + 1]
+        was_given = plan.labels <= self.given.max()
+        balance = np.where(was_given, training.balance_of_labels, training.balance)
+        chances = (sizes.max() / sizes) ** balance
+        chances[plan.labels < 0] = 1
         visible = np.ones_like(self.hidden) if refining else ~self.hidden
         visible[plan.held_out] = False
         anchored = np.where(refining & (self.given[plan.rows] < 0), training.anchored, 1)
