@@ -160,8 +160,9 @@ def simulate(
     genes: int = 2000,
     types: int = 10,
     seed: int = 0,
-    depth: float = 3000,
+    depth: float | None = None,
     sort: bool = False,
+    atlas: bool = False,
     overwrite: bool = False,
 ) -> None:
     """Write counts with planted types and a planted gradient.
@@ -172,14 +173,15 @@ def simulate(
         genes: How many genes. By default, 2000.
         types: How many types. By default, 10.
         seed: Fixes every random choice.
-        depth: The median total count of a cell. By default, 3000.
+        depth: The median total count of a cell. By default, 3000, and 2000 in an atlas.
         sort: Order the cells by type.
+        atlas: Nest the types 5 x 5 x 5 in classes, with a gradient for each 25 types.
         overwrite: Replace the file if it exists.
     """
     out = new_h5ad(out, overwrite, [])
     from mmidax.data.simulate import write_simulation
 
-    write_simulation(out, cells, genes, types, seed=seed, depth=depth, sort=sort)
+    write_simulation(out, cells, genes, types, seed=seed, depth=depth, sort=sort, atlas=atlas)
     print(f"Wrote {cells:,} cells and {genes:,} genes to {out}. obs holds their true cell_type.")
 
 

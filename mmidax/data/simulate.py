@@ -1,9 +1,10 @@
-"""Simulated counts with planted types, families of similar types and a shared gradient."""
+"""Simulated counts with planted types, nested in families, and planted gradients."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,6 +20,13 @@ FAMILY_SIZE = 5
 ABUNDANCE_RANGE = 30.0
 """The most common type over the rarest."""
 NB_SHAPE = 5.0
+ATLAS_LEVELS = {
+    "class": (125, 0.15),
+    "subclass": (25, 0.08),
+    "family": (FAMILY_SIZE, 0.04),
+    "type": (1, 0.025),
+}
+"""For each level of the atlas: how many types a group holds, and the share of genes it shifts."""
 _BLOCK_VALUES = 4_000_000
 
 
@@ -29,7 +37,7 @@ class Simulation:
     log_means: np.ndarray
     """[types, genes]"""
     gradient_effect: np.ndarray
-    """[genes] change in log mean for one standard deviation of the gradient."""
+    """[genes], or in an atlas [types, genes]: the change in log mean for one sd of the gradient."""
     types: np.ndarray
     """[cells]"""
     gradient: np.ndarray
@@ -41,10 +49,11 @@ class Simulation:
     def blocks(self) -> Iterator[sparse.csr_array]:
         """The counts of consecutive cells, a bounded number at a time."""
         rng = np.random.default_rng([self.seed, 1])
-        size = max(1, _BLOCK_VALUES // len(self.gradient_effect))
+        size = max(1, _BLOCK_VALUES // self.log_means.shape[1])
+        effects = np.broadcast_to(self.gradient_effect, self.log_means.shape)
         for start in range(0, len(self.types), size):
             cells = slice(start, start + size)
-            shift = np.outer(self.gradient[cells], self.gradient_effect)
+            shift = self.gradient[cells, None] * effects[self.types[cells]]
             rates = np.exp(self.log_means[self.types[cells]] + shift)
             rates *= (self.depths[cells] / rates.sum(axis=1) / NB_SHAPE)[:, None]
             rates *= rng.standard_gamma(NB_SHAPE, rates.shape, dtype=np.float32)
@@ -61,27 +70,22 @@ def plan_simulation(
     n_types: int,
     *,
     seed: int = 0,
-    depth: float = 3000,
+    depth: float | None = None,
     sort: bool = False,
+    atlas: bool = False,
 ) -> Simulation:
     """Draw the types' profiles and each cell's type, gradient and depth. Needs only NumPy."""
+    depth = (2000 if atlas else 3000) if depth is None else depth
     if min(n_cells, n_genes, n_types) < 1 or depth <= 0 or seed < 0:
         raise InputError(
             "A simulation needs at least one cell, gene and type, a positive depth and a seed "
             "of 0 or more."
         )
     rng = np.random.default_rng([seed, 0])
-
-    def shifts(n: int, share: float, sd: float) -> np.ndarray:
-        shifted = rng.permuted(np.tile(np.arange(n_genes), (n, 1)), axis=1) < share * n_genes
-        return shifted * rng.normal(0, sd, (n, n_genes))
-
-    families = np.arange(n_types) // FAMILY_SIZE
-    log_means = rng.normal(0, 1.2, n_genes) + shifts(families[-1] + 1, 0.10, 1.2)[families]
-    log_means += shifts(n_types, 0.04, 1.2)
-    gradient_effect = shifts(1, 0.10, 0.5)[0]
-    abundance = rng.permutation(np.geomspace(1, ABUNDANCE_RANGE, n_types))
+    log_means, gradient_effect, abundance = (_atlas if atlas else _families)(rng, n_types, n_genes)
     types = rng.choice(n_types, n_cells, p=abundance / abundance.sum()).astype(np.int32)
+    if atlas:
+        types = types[np.argsort(types // ATLAS_LEVELS["class"][0], kind="stable")]
     return Simulation(
         log_means=log_means.astype(np.float32),
         gradient_effect=gradient_effect.astype(np.float32),
@@ -92,23 +96,60 @@ def plan_simulation(
     )
 
 
+def _families(rng: np.random.Generator, n_types: int, n_genes: int) -> tuple[np.ndarray, ...]:
+    """The types' log means, the effect of their one gradient, and their abundances."""
+    shifts = partial(_shifts, rng, n_types, n_genes)
+    log_means = rng.normal(0, 1.2, n_genes) + shifts(FAMILY_SIZE, 0.10, 1.2)
+    log_means += shifts(1, 0.04, 1.2)
+    gradient_effect = shifts(n_types, 0.10, 0.5)[0]
+    return log_means, gradient_effect, rng.permutation(np.geomspace(1, ABUNDANCE_RANGE, n_types))
+
+
+def _atlas(rng: np.random.Generator, n_types: int, n_genes: int) -> tuple[np.ndarray, ...]:
+    """The types' log means, the effects of their subclasses' gradients, and their abundances."""
+    shifts = partial(_shifts, rng, n_types, n_genes)
+    log_means = rng.normal(0, 1.2, (1, n_genes))
+    for size, share in ATLAS_LEVELS.values():
+        log_means = log_means + shifts(size, share, 1.2)
+    gradient_effect = shifts(ATLAS_LEVELS["subclass"][0], 0.08, 0.4)
+    return log_means, gradient_effect, np.exp(rng.normal(0, 1.2, n_types).clip(-2, 4))
+
+
+def _shifts(
+    rng: np.random.Generator, n_types: int, n_genes: int, size: int, share: float, sd: float
+) -> np.ndarray:
+    """[types, genes] normal shifts of a share of the genes, alike in each run of `size` types."""
+    groups = np.arange(n_types) // size
+    order = rng.permuted(np.tile(np.arange(n_genes), (groups[-1] + 1, 1)), axis=1)
+    return ((order < share * n_genes) * rng.normal(0, sd, order.shape))[groups]
+
+
 def simulate(
     n_cells: int,
     n_genes: int,
     n_types: int,
     *,
     seed: int = 0,
-    depth: float = 3000,
+    depth: float | None = None,
     sort: bool = False,
+    atlas: bool = False,
 ) -> AnnData:
     """Negative binomial counts of cell types that come in families of five.
 
     A family shifts 10% of the genes' log means and a type 4%, each by sd 1.2, and one standard
     normal gradient shifts 10% by sd 0.5. Abundances span 30-fold. `depth` is the median total
-    count and `sort` orders the cells by type. The truth is in `obs["cell_type"]`,
-    `obs["family"]`, `obs["gradient"]` and `var["gradient_effect"]`.
+    count, 3,000 by default, and `sort` orders the cells by type. The truth is in
+    `obs["cell_type"]`, `obs["family"]`, `obs["gradient"]` and `var["gradient_effect"]`.
+
+    An `atlas` nests its types as `ATLAS_LEVELS` says, so that 1,000 types are 8 classes divided
+    5 x 5 x 5. Each subclass has its own gradient, on 8% of the genes by sd 0.4. Abundances are
+    log-normal, the default depth is 2,000, and the cells are in order of class. It adds
+    `obs["class"]` and `obs["subclass"]`, and the effects are in `varm["gradient_effect"]`, with
+    a column for each subclass.
     """
-    simulation = plan_simulation(n_cells, n_genes, n_types, seed=seed, depth=depth, sort=sort)
+    simulation = plan_simulation(
+        n_cells, n_genes, n_types, seed=seed, depth=depth, sort=sort, atlas=atlas
+    )
     adata = _annotations(simulation)
     adata.X = sparse.csr_matrix(simulation.counts())
     return adata
@@ -121,13 +162,16 @@ def write_simulation(
     n_types: int,
     *,
     seed: int = 0,
-    depth: float = 3000,
+    depth: float | None = None,
     sort: bool = False,
+    atlas: bool = False,
 ) -> None:
     """Write what `simulate` returns to an h5ad file, holding few cells in memory at a time."""
     from mmidax.data.write import write_h5ad
 
-    simulation = plan_simulation(n_cells, n_genes, n_types, seed=seed, depth=depth, sort=sort)
+    simulation = plan_simulation(
+        n_cells, n_genes, n_types, seed=seed, depth=depth, sort=sort, atlas=atlas
+    )
     write_h5ad(_annotations(simulation), path, blocks=simulation.blocks())
 
 
@@ -146,8 +190,11 @@ def _annotations(simulation: Simulation) -> AnnData:
         },
         index=[f"cell_{i}" for i in range(len(simulation.types))],
     )
-    var = pd.DataFrame(
-        {"gradient_effect": simulation.gradient_effect},
-        index=[f"gene_{i}" for i in range(len(simulation.gradient_effect))],
-    )
-    return AnnData(obs=obs, var=var)
+    effects = simulation.gradient_effect
+    var = pd.DataFrame(index=[f"gene_{i}" for i in range(effects.shape[-1])])
+    if effects.ndim == 1:
+        return AnnData(obs=obs, var=var.assign(gradient_effect=effects))
+    for level in ("subclass", "class"):
+        obs[level] = named(level, simulation.types // ATLAS_LEVELS[level][0])
+    of_subclasses = effects[:: ATLAS_LEVELS["subclass"][0]]
+    return AnnData(obs=obs, var=var, varm={"gradient_effect": of_subclasses.T})

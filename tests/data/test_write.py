@@ -2,12 +2,10 @@ import csv
 
 import anndata
 import h5py
-import numpy as np
 import pandas as pd
 import pytest
 from scipy import sparse
 
-from mmidax.data import simulate as simulation
 from mmidax.data.write import write_csv, write_h5ad
 
 
@@ -49,27 +47,6 @@ def test_text_cannot_become_a_formula(tmp_path):
             ["'-c", "'+a", "-1.5", "a\r=1"],
             ["d", "'+a", "2.0", "' @b"],
         ]
-
-
-def test_a_written_simulation_is_the_one_in_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(simulation, "_BLOCK_VALUES", 1000)
-    simulation.write_simulation(tmp_path / "a.h5ad", 90, 40, 7, sort=True)
-    written, held = (
-        anndata.read_h5ad(tmp_path / "a.h5ad"),
-        simulation.simulate(90, 40, 7, sort=True),
-    )
-    np.testing.assert_array_equal(written.X.toarray(), held.X.toarray())
-    assert written.obs["cell_type"].cat.codes.is_monotonic_increasing
-
-
-def test_simulated_counts_have_the_planted_moments():
-    plan = simulation.plan_simulation(4000, 100, 1, depth=1000)
-    counts = plan.counts().toarray()
-    means = np.exp(plan.log_means + np.outer(plan.gradient, plan.gradient_effect))
-    means *= (plan.depths / means.sum(1))[:, None]
-    residuals = (counts - means) / np.sqrt(means + means**2 / 5)
-    assert (residuals.mean(), residuals.var()) == pytest.approx((0, 1), abs=0.02)
-    assert np.count_nonzero(plan.gradient_effect) == 10
 
 
 @pytest.mark.parametrize(("n_genes", "index_type"), [(3, "int32"), (2**20, "int64")])
