@@ -12,10 +12,10 @@ from sklearn.linear_model import LogisticRegression
 
 from mmidax.data.measured import Measured, measure
 from mmidax.mmidas.augmenters import swap_with_neighbour
-from mmidax.mmidas.config import load_settings
 from mmidax.mmidas.gan import gan_augmenter
-from mmidax.mmidas.plan import make_plan
 from mmidax.mmidas.recipe import Fit, fit_arrays
+from mmidax.mmidas.settings import load_settings
+from mmidax.mmidas.start import find_start
 from mmidax.nn.gan import GanSettings
 
 VARIANTS: dict[str, dict[str, Any]] = {
@@ -36,10 +36,10 @@ PAPER = "paper recipe, equal time"
 def ablate(counts: Any, truth: Any, seed: int, chosen: Sequence[str]) -> Iterator[dict[str, Any]]:
     """A row for the start alone and for each chosen variant. Times include the start's."""
     data, began = {"rna": measure(counts)}, time.monotonic()
-    plan = make_plan(data, np.full(counts.shape[0], -1), load_settings(None, {"seed": seed}))
+    start = find_start(data, np.full(counts.shape[0], -1), load_settings(None, {"seed": seed}))
     start_seconds = time.monotonic() - began
-    started = plan.rows[~plan.held_out]
-    row = scores(truth[started], plan.labels[~plan.held_out])
+    started = start.rows[~start.held_out]
+    row = scores(truth[started], start.labels[~start.held_out])
     yield {"variant": "start alone", **row, "seconds": start_seconds}
 
     def describe(name: str, fit: Fit, seconds: float) -> dict[str, Any]:
@@ -52,7 +52,7 @@ def ablate(counts: Any, truth: Any, seed: int, chosen: Sequence[str]) -> Iterato
     for name, changes in VARIANTS.items():
         if name == "default" or name in chosen:
             began = time.monotonic()
-            fit = fit_arrays(data, load_settings(None, {"seed": seed}, changes), plan=plan)
+            fit = fit_arrays(data, load_settings(None, {"seed": seed}, changes), start=start)
             seconds = start_seconds + time.monotonic() - began
             budget = budget or seconds
             row = describe(name, fit, seconds)
@@ -65,18 +65,18 @@ def ablate(counts: Any, truth: Any, seed: int, chosen: Sequence[str]) -> Iterato
 
 def _copies_keep_type(fit: Fit, counts: Any, truth: Any) -> float:
     """How often a logistic regression on the authors' labels says the same of a cell's copy."""
-    plan, normaliser = fit.plan, fit.network.variables.normalisers["rna"]
-    cells = counts[plan.rows][:, plan.columns["rna"]].toarray().astype(np.float32)
-    labels = pd.Categorical(truth[plan.rows]).codes
-    trained = ~plan.held_out & (labels >= 0)
+    start, normaliser = fit.start, fit.network.variables.normalisers["rna"]
+    cells = counts[start.rows][:, start.columns["rna"]].toarray().astype(np.float32)
+    labels = pd.Categorical(truth[start.rows]).codes
+    trained = ~start.held_out & (labels >= 0)
     judge = LogisticRegression(C=0.01, max_iter=300).fit(
         normaliser(cells[trained]), labels[trained]
     )
     augmenter: Any = swap_with_neighbour
     if fit.generators:
         augmenter = gan_augmenter(fit.generators["rna"], normaliser, GanSettings(), real_share=0)
-    tested, rng = np.flatnonzero(plan.held_out), np.random.default_rng(0)
-    neighbours = cells[rng.permuted(plan.neighbours[tested], axis=1)[:, 0]]
+    tested, rng = np.flatnonzero(start.held_out), np.random.default_rng(0)
+    neighbours = cells[rng.permuted(start.neighbours[tested], axis=1)[:, 0]]
     keys = jax.random.split(jax.random.key(0), len(tested))
     copies = jax.jit(jax.vmap(augmenter))(keys, cells[tested], neighbours)
     return float(

@@ -146,8 +146,10 @@ def generation(folder: Path, fit: Fit | None, seed: int) -> Rows:
 
 
 def without_responses(model: mx.inclust.Model) -> mx.inclust.Model:
-    generator = model.fitted.generator._replace(responses=0 * model.fitted.generator.responses)
-    return replace(model, fitted=replace(model.fitted, generator=generator))
+    generator = model.predictor.generator._replace(
+        responses=0 * model.predictor.generator.responses
+    )
+    return replace(model, predictor=replace(model.predictor, generator=generator))
 
 
 def domains(folder: Path, fit: Fit | None, seed: int) -> Rows:

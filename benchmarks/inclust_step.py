@@ -24,12 +24,13 @@ from matmul_floor import Product, Run, fastest_of
 from throughput import seconds_of, take_turns, turn_length
 
 from mmidax.engine import Devices, Trainer, init_state
+from mmidax.engine.batches import SampleSource
 from mmidax.inclust import objective, training
-from mmidax.inclust.config import load_settings
+from mmidax.inclust.metadata import Table
 from mmidax.inclust.network import Sizes, build_objective
 from mmidax.inclust.objective import Context, Objective, Weights
-from mmidax.inclust.settings import Settings
-from mmidax.inclust.sources import CellSource, Inputs, Table
+from mmidax.inclust.settings import Settings, load_settings
+from mmidax.inclust.training_set import engine_inputs
 from mmidax.nn.normalise import Normaliser
 
 N_CELLS, N_CLUSTERS, N_BATCHES = 4096, 15, 3
@@ -64,8 +65,12 @@ class EngineStep:
         tasks = [training.task(model, optax.adam(settings.training.learning_rate))]
         params = {training.GROUP: objective.init(jax.random.key(0), model.vae)}
         self.state = init_state(params, {}, tasks, jax.random.key(1))
-        self.inputs = devices.replicate(Inputs(sample, training.chances(sample.labels, 0), context))
-        self.trainer = Trainer(tasks, CellSource(settings.training.batch_size), devices)
+        self.inputs = devices.replicate(
+            engine_inputs(sample, training.chances(sample.labels, 0), context)
+        )
+        self.trainer = Trainer(
+            tasks, SampleSource(settings.training.batch_size, with_neighbours=False), devices
+        )
 
     def __call__(self, n_steps: int) -> None:
         self.state, _ = self.trainer.run(self.state, self.inputs, n_steps)

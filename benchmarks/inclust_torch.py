@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch_baseline import DEVICE
 
+from mmidax.inclust.metadata import Table
 from mmidax.inclust.objective import Context, Objective
 from mmidax.inclust.settings import Settings
-from mmidax.inclust.sources import Table
 
 
 class InClust(nn.Module):

@@ -10,11 +10,11 @@ import optax
 from jax.tree_util import Partial
 
 from mmidax.engine import Devices, Trainer, init_state
+from mmidax.engine.batches import CellArrays, Draws, Inputs, SampleSource, on_inputs
 from mmidax.mmidas import objective
 from mmidax.mmidas.augmenters import swap_with_neighbour
 from mmidax.mmidas.objective import GROUP, Context, Modality, Weights
 from mmidax.mmidas.settings import Loss, Settings
-from mmidax.mmidas.sources import Draws, Inputs, Resident, SampleSource, on_inputs
 from mmidax.nn.arm import Architecture
 from mmidax.nn.likelihoods import LIKELIHOODS, Gaussian
 from mmidax.nn.normalise import Normaliser
@@ -116,7 +116,7 @@ class EngineStep:
 def _inputs(workload: Workload, cells: np.ndarray) -> Inputs:
     rng, n = np.random.default_rng(1), len(cells)
     neighbours = rng.integers(n, size=(n, _N_NEIGHBOURS))
-    resident = Resident({"rna": cells}, {"rna": np.ones(n, bool)}, np.arange(n), neighbours)
+    resident = CellArrays({"rna": cells}, {"rna": np.ones(n, bool)}, np.arange(n), neighbours)
     draws = Draws(
         cumulative=np.arange(1.0, n + 1),
         visible=np.ones((n, workload.modality.n_arms), bool),

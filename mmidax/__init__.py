@@ -5,10 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mmidax import analysis, inclust, pl
-    from mmidax.api import fit
+    from mmidax.api import fit, load
     from mmidax.data.simulate import simulate
     from mmidax.errors import InputError
-    from mmidax.loading import load
     from mmidax.mmidas.model import Model
     from mmidax.mmidas.settings import Settings
 
@@ -30,7 +29,7 @@ _HOMES = {
     "Model": "mmidas.model",
     "Settings": "mmidas.settings",
     "fit": "api",
-    "load": "loading",
+    "load": "api",
     "simulate": "data.simulate",
 }
 

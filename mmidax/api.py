@@ -1,21 +1,20 @@
-"""`mmidax.fit` and `mmidax.load`: from cells or a folder to a model."""
+"""`mmidax.fit`, `mmidax.inclust.fit` and `mmidax.load`: from cells or a folder to a model."""
 
-import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
-from mmidax.data.cells import Cells, Orientation
-from mmidax.data.gene_lists import GeneList
-from mmidax.data.labels import read_labels
-from mmidax.data.scale import Scale
 from mmidax.engine import Devices
-from mmidax.mmidas import fitting, storage
-from mmidax.mmidas.batches import read_batches
-from mmidax.mmidas.config import Config, load_settings, to_dict
-from mmidax.mmidas.model import Model
-from mmidax.run.fitting import given, run_fit
-from mmidax.run.method import Method
+from mmidax.inclust import model as inclust_model
+from mmidax.inclust import settings as inclust_settings
+from mmidax.inclust.covariates import Keys
+from mmidax.inclust.method import inclust_method
+from mmidax.mmidas import model as mmidas_model
+from mmidax.mmidas import settings as mmidas_settings
+from mmidax.mmidas.method import mmidas_method
+from mmidax.run.fit import Reading, run_fit
+from mmidax.run.saved import model_kind
+from mmidax.run.settings import Config, without_none
 
 
 def fit(
@@ -25,7 +24,7 @@ def fit(
     resume: bool = False,
     overwrite: bool = False,
     preset: str | None = None,
-    config: Config | None = None,
+    config: Config | mmidas_settings.Settings | None = None,
     seed: int | None = None,
     max_types: int | None = None,
     n_types: int | None = None,
@@ -37,15 +36,9 @@ def fit(
     learning_rate: float | None = None,
     label_key: str | None = None,
     batch_key: str | None = None,
-    layer: str | None = None,
-    scale: Scale | None = None,
-    genes: GeneList | None = None,
-    exclude_genes: GeneList | None = None,
-    obs: Any = None,
-    orientation: Orientation | None = None,
-    genome: str | None = None,
     devices: int | None = None,
-) -> Model:
+    **reading: Unpack[Reading],
+) -> mmidas_model.Model:
     """Find the types of the cells in `data`, and the state within each. `data` is not changed.
 
     A keyword overrides `config`, which overrides `preset`, which overrides the defaults of
@@ -87,47 +80,96 @@ def fit(
         InputError: The data, the settings or `out` cannot be used. Nothing has been lost.
     """
     custom = augmenter if callable(augmenter) else None
-    chosen = given(seed=seed, max_types=max_types, n_types=n_types, likelihood=likelihood)
-    chosen |= given(arms=arms, n_genes=n_genes, augmenter=None if custom else augmenter)
-    chosen["training"] = given(batch_size=batch_size, learning_rate=learning_rate)
-    settings, hardware = load_settings(preset, config, chosen), Devices.use(devices)
-    keys = {"label_key": label_key, "batch_key": batch_key}
-    named = None if custom is None else getattr(custom, "__name__", "custom")
-    method = Method(
-        key="mmidax",
-        choices={"settings": to_dict(settings), "augmenter": named, **keys},
-        side_information=lambda cells: _columns(cells, label_key, batch_key),
-        check=lambda cells: fitting.check_cells(cells, settings, label_key, batch_key),
-        fit=lambda cells, folder: fitting.fit_cells(
-            cells, settings, hardware, **keys, augmenter=custom, checkpoint_folder=folder
-        ),
-        load=storage.load,
-    )
+    chosen = without_none(seed=seed, max_types=max_types, n_types=n_types, likelihood=likelihood)
+    chosen |= without_none(arms=arms, n_genes=n_genes, augmenter=None if custom else augmenter)
+    chosen["training"] = without_none(batch_size=batch_size, learning_rate=learning_rate)
+    settings, hardware = mmidas_settings.load_settings(preset, config, chosen), Devices.use(devices)
+    method = mmidas_method(settings, hardware, label_key, batch_key, custom)
     return run_fit(
         method,
         data,
         hardware,
+        _write_results,
         out=out,
         resume=resume,
         overwrite=overwrite,
         config=config,
-        layer=layer,
-        scale=scale,
-        genes=genes,
-        exclude_genes=exclude_genes,
-        obs=obs,
-        orientation=orientation,
-        genome=genome,
+        reading=reading,
     )
 
 
-def _columns(cells: Cells, label_key: str | None, batch_key: str | None) -> bytes:
-    """Each cell's label and batch."""
-    columns = []
-    if label_key is not None:
-        columns.append(read_labels(cells.obs, label_key))
-    if batch_key is not None:
-        columns.append(read_batches(cells.obs, batch_key))
-    return b"".join(
-        json.dumps(names).encode() + codes.astype("<i4").tobytes() for codes, names in columns
+def fit_inclust(
+    data: Any,
+    *,
+    covariates: Sequence[str] | str | None = None,
+    label_key: str | None = None,
+    n_new: int | None = None,
+    spatial_key: str | None = None,
+    section_key: str | None = None,
+    auxiliary_key: str | None = None,
+    histology: bool = False,
+    out: str | Path | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    preset: str | None = None,
+    config: Config | inclust_settings.Settings | None = None,
+    seed: int | None = None,
+    n_genes: int | None = None,
+    batch_size: int | None = None,
+    learning_rate: float | None = None,
+    devices: int | None = None,
+    **reading: Unpack[Reading],
+) -> inclust_model.Model:
+    """Cluster the cells of `data` with covariates removed and information added. It is unchanged.
+
+    The mode follows from the labels: every cell has one (supervised), some do (semi-supervised),
+    some do and there are clusters to spare (guided), or none does (unsupervised). The arguments
+    not listed here are those of `mmidax.fit`.
+
+    Args:
+        data: An AnnData, a path, or a list of paths whose cells are joined.
+        covariates: Columns of `obs`, categorical or numeric, whose effect is removed.
+        label_key: A column of `obs` with the known types of some or all cells.
+        n_new: With labels, the most clusters for types that they lack. Without, how many to find.
+        spatial_key: An entry of `obsm` with coordinates. Adds the mean of each cell's neighbours.
+        section_key: A column of sections. Neighbours stay within one, and its effect is removed.
+        auxiliary_key: Any other matrix of `obsm` to add.
+        histology: Add the colour of the Visium image in `uns["spatial"]` around each spot.
+        preset: "paper-inclust" for the published recipe.
+        config: A TOML file, a nested dict or an `inclust.Settings`.
+
+    Returns:
+        The model. `model.annotate(data)` writes each cell's type into `data`.
+
+    Raises:
+        InputError: The data, the settings or `out` cannot be used. Nothing has been lost.
+    """
+    chosen = without_none(seed=seed, n_new=n_new, n_genes=n_genes)
+    chosen["training"] = without_none(batch_size=batch_size, learning_rate=learning_rate)
+    settings = inclust_settings.load_settings(preset, config, chosen)
+    hardware = Devices.use(devices)
+    columns: Any = () if covariates is None else covariates
+    keys = Keys(columns, label_key, spatial_key, section_key, auxiliary_key, histology)
+    method = inclust_method(data, keys, settings, hardware)
+    return run_fit(
+        method,
+        data,
+        hardware,
+        _write_results,
+        out=out,
+        resume=resume,
+        overwrite=overwrite,
+        config=config,
+        reading=reading,
     )
+
+
+def load(folder: str | Path) -> Any:
+    """Open a saved model, or the model of a run folder: a `Model` or an `inclust.Model`."""
+    return (inclust_model if model_kind(folder) == "inclust" else mmidas_model).Model.load(folder)
+
+
+def _write_results(*results: Any) -> None:
+    from mmidax.report.results import write_results  # The report is slow to import.
+
+    write_results(*results)

@@ -14,8 +14,7 @@ from sklearn.datasets import load_digits
 from sklearn.metrics import adjusted_rand_score
 
 import mmidax as mx
-from mmidax.mmidas.config import to_dict
-from mmidax.mmidas.settings import Settings
+from mmidax.mmidas.settings import Settings, to_dict
 
 DOCS = Path(__file__).parents[1] / "docs"
 

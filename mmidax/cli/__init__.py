@@ -8,7 +8,7 @@ from importlib.metadata import version
 
 from cyclopts import App, CycloptsError, Parameter
 
-from mmidax.cli import commands, failures, inclust
+from mmidax.cli import commands, failures
 from mmidax.run import console
 
 app = App(
@@ -21,9 +21,9 @@ app = App(
 )
 app.command(commands.demo)
 app.command(commands.fit)
-app.command(inclust.inclust)
+app.command(commands.inclust)
 app.command(commands.predict)
-app.command(inclust.generate)
+app.command(commands.generate)
 app.command(commands.report)
 app.command(commands.simulate)
 

@@ -7,23 +7,15 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import Parameter
 
 import mmidax as mx
-from mmidax.cli.flags import Fitting, Hardware, Modelling, Reading, Sections
-from mmidax.cli.shared import (
-    FITTING,
-    HARDWARE,
-    READING,
-    Inputs,
-    counted_types,
-    new_h5ad,
-    show_run,
-    start_jax,
-)
+from mmidax.cli.flags import Fitting, Hardware, Information, Modelling, Reading, Sections
 from mmidax.errors import InputError
 
 if TYPE_CHECKING:
     from mmidax.mmidas.model import Model
-
 _MODELLING, _SECTIONS = Modelling(), Sections()
+_INFORMATION = Information()
+Inputs = Annotated[list[Path], Parameter(name="INPUT")]
+FITTING, READING, HARDWARE = Fitting(), Reading(), Hardware()
 
 
 def demo(*, out: Path = Path("mmidax-demo"), overwrite: bool = False) -> None:
@@ -97,20 +89,20 @@ def predict(
     """
     out = new_h5ad(out, overwrite, [*inputs, *filter(None, [reading.obs])])
     from mmidax.data.write import write_h5ad
-    from mmidax.run.fitting import given
-    from mmidax.saved import model_kind
+    from mmidax.run.saved import model_kind
+    from mmidax.run.settings import without_none
 
     key = "inclust" if model_kind(run) == "inclust" else "mmidax"
     if key == "inclust" and (
-        flags := given(n_types=n_types, modality=modality, batch_key=batch_key)
+        flags := without_none(n_types=n_types, modality=modality, batch_key=batch_key)
     ):
         flag = next(iter(flags)).replace("_", "-")
         raise InputError(f"--{flag} is for a model from mmidax fit. Leave it out for inClust.")
     start_jax()
-    model, options = mx.load(run), given(modality=modality) | asdict(reading)
+    model, options = mx.load(run), without_none(modality=modality) | asdict(reading)
     if adapt or batch_key is not None:
-        model = model.adapt(inputs, **given(batch_key=batch_key), **options)
-    result = model.predict(inputs, **given(n_types=n_types), **options)
+        model = model.adapt(inputs, **without_none(batch_key=batch_key), **options)
+    result = model.predict(inputs, **without_none(n_types=n_types), **options)
     write_h5ad(result, out)
     types = result.obs[f"{key}_type"]
     print(f"Gave {types.count():,} cells {counted_types(types.nunique())}.\nResults: {out}")
@@ -133,8 +125,8 @@ def report(
     from mmidax.data.cells import open_cells
     from mmidax.data.metadata import join_metadata
     from mmidax.report import write_report
+    from mmidax.report.results import read_results
     from mmidax.run.folder import REPORT
-    from mmidax.run.results import read_results
 
     run, options, chosen = run.expanduser(), asdict(reading), asdict(sections)
     del options["obs"]
@@ -191,3 +183,115 @@ def _describe(model: "Model", out: Path) -> None:
     if summary["consensus"] >= 0:  # It is NaN when there is nothing to compare.
         found += f" The arms agree on {summary['consensus']:.0%} of held-out cells."
     show_run(found, out)
+
+
+def inclust(
+    inputs: Inputs,
+    /,
+    *,
+    out: Path,
+    resume: bool = False,
+    overwrite: bool = False,
+    information: Information = _INFORMATION,
+    fitting: Fitting = FITTING,
+    reading: Reading = READING,
+    hardware: Hardware = HARDWARE,
+) -> None:
+    """Transfer labels, find new types or spatial domains, or learn a condition's effect.
+
+    Args:
+        inputs: The cells, in any format that fit reads. Several files get the column "file".
+        out: The run folder.
+        resume: Go on with the run in the folder, if there is one.
+        overwrite: Replace the run in the folder.
+    """
+    leads = start_jax(hardware)
+    options = asdict(information) | asdict(fitting) | asdict(reading)
+    summary = mx.inclust.fit(
+        inputs, out=out, resume=resume, overwrite=overwrite, devices=hardware.devices, **options
+    ).summary
+    found = f"Gave {summary['n_cells']:,} cells {counted_types(summary['n_types'])}"
+    if summary["mode"] == "guided":
+        found += f", {summary['n_new_types']} of them new"
+    if leads:
+        show_run(f"{found}.", out)
+
+
+def generate(
+    run: Path,
+    inputs: Inputs,
+    /,
+    *,
+    out: Path,
+    changes: Annotated[tuple[str, ...], Parameter(name="--set")],
+    overwrite: bool = False,
+    adapt: bool = False,
+    reading: Reading = READING,
+) -> None:
+    """Predict how cells would look under other covariates, with a model from inclust.
+
+    Args:
+        run: A run folder or a saved model.
+        inputs: The cells, in any format that fit reads.
+        out: The h5ad file to write, of log-normalised values.
+        changes: A covariate's new value, such as condition=stimulated. Repeat it for more.
+        overwrite: Replace that file if it exists.
+        adapt: First learn the batches that the model has not seen. The saved model is unchanged.
+    """
+    out = new_h5ad(out, overwrite, [*inputs, *filter(None, [reading.obs])])
+    pairs = [change.partition("=") for change in changes]
+    covariates = {key: value for key, equals, value in pairs if equals}
+    if len(covariates) < len(changes):
+        raise InputError("Give --set each covariate once, as in --set condition=stimulated.")
+    from scipy import sparse
+
+    from mmidax.data.write import write_h5ad
+    from mmidax.run.saved import model_kind
+
+    if model_kind(run) != "inclust":
+        raise InputError(f"The model in {run} cannot generate. Fit one with mmidax inclust.")
+    start_jax()
+    model, options = mx.load(run), asdict(reading)
+    if adapt:
+        model = model.adapt(inputs, **options)
+    frame, blocks = model.generate_in_blocks(inputs, covariates, **options)
+    write_h5ad(frame, out, blocks=map(sparse.csr_array, blocks))
+    print(f"Generated {frame.n_obs:,} cells and {frame.n_vars:,} features.\nResults: {out}")
+
+
+def start_jax(hardware: Hardware = HARDWARE) -> bool:
+    """Prepare this process, and say whether it is the one that speaks."""
+    place = hardware.coordinator, hardware.processes, hardware.process_index
+    if not hardware.distributed and place != (None, None, None):
+        raise InputError("--coordinator, --processes and --process-index need --distributed.")
+    from mmidax.engine import Devices, enable_compilation_cache, start_distributed
+
+    enable_compilation_cache()
+    if hardware.distributed:
+        start_distributed(*place)
+    return Devices.use().is_leader
+
+
+def new_h5ad(out: Path, overwrite: bool, inputs: list[Path]) -> Path:
+    from mmidax.run.folder import refuse_to_replace
+
+    out = out.expanduser()
+    if out.is_dir() or out.suffix.lower() != ".h5ad":
+        raise InputError(f"Give --out the name of a file that ends in .h5ad, not {out}.")
+    refuse_to_replace([path.expanduser() for path in inputs], [out])
+    if out.exists() and not overwrite:
+        raise InputError(f"{out} exists. Use --overwrite to replace it, or another --out.")
+    return out
+
+
+def show_run(found: str, out: Path) -> None:
+    from mmidax.run.folder import REPORT
+
+    out = out.expanduser().resolve()
+    print(f"{found}\nResults: {out}")
+    if (out / REPORT).exists():
+        print(f"Report:  {out / REPORT}")
+
+
+def counted_types(n: int) -> str:
+    return "1 type" if n == 1 else f"{n} types"

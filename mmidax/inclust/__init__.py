@@ -4,12 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mmidax.inclust.api import fit
+    from mmidax.api import fit_inclust as fit
     from mmidax.inclust.histology import histology_colour
-    from mmidax.inclust.model import Model
+    from mmidax.inclust.metadata import neighbour_mean
+    from mmidax.inclust.model import Model, load
     from mmidax.inclust.settings import Settings
-    from mmidax.inclust.spatial import neighbour_mean
-    from mmidax.inclust.storage import load
 
 __all__ = ["Model", "Settings", "fit", "histology_colour", "load", "neighbour_mean"]
 
@@ -17,14 +16,15 @@ __all__ = ["Model", "Settings", "fit", "histology_colour", "load", "neighbour_me
 _HOMES = {
     "Model": "model",
     "Settings": "settings",
-    "fit": "api",
     "histology_colour": "histology",
-    "load": "storage",
-    "neighbour_mean": "spatial",
+    "load": "model",
+    "neighbour_mean": "metadata",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "fit":  # It may write a report, so it lives above this package.
+        return import_module("mmidax.api").fit_inclust
     if name not in _HOMES:
         raise AttributeError(f"module 'mmidax.inclust' has no attribute {name!r}")
     return getattr(import_module(f"mmidax.inclust.{_HOMES[name]}"), name)

@@ -7,7 +7,7 @@ from scipy.spatial.distance import cdist
 
 from mmidax.data.rows import Rows, blocks
 from mmidax.inclust.network import BLOCK, Network
-from mmidax.inclust.plan import Plan
+from mmidax.inclust.training_set import Selection
 
 _READOUT_RIDGE = 10.0
 _BORROWED = 0.05
@@ -24,9 +24,9 @@ class Generator(NamedTuple):
     """[clusters, covariates, latent] how far each cluster's response departs from E."""
 
 
-def fit_readout(network: Network, mean: np.ndarray, logs: Rows, plan: Plan) -> np.ndarray:
+def fit_readout(network: Network, mean: np.ndarray, logs: Rows, selection: Selection) -> np.ndarray:
     """Ridge regression of each gene outside the network, on the sampled cells that measured it."""
-    others = np.setdiff1d(np.arange(logs.shape[1]), plan.genes.columns)
+    others = np.setdiff1d(np.arange(logs.shape[1]), selection.genes.columns)
     width = network.objective.vae.hidden + 1
     readout = np.zeros((width, len(others)))
     if not len(others):
@@ -36,10 +36,10 @@ def fit_readout(network: Network, mean: np.ndarray, logs: Rows, plan: Plan) -> n
         here = slice(start, start + BLOCK)
         hidden[here] = _with_ones(network.decode(mean[here])[0])
         readout += np.nan_to_num(block[:, others].T @ hidden[here]).T
-    patterns, pattern_of = np.unique(plan.measured[:, others], axis=1, return_inverse=True)
+    patterns, pattern_of = np.unique(selection.measured[:, others], axis=1, return_inverse=True)
     ridge = np.diag([_READOUT_RIDGE] * (width - 1) + [1e-6])
     for number, groups in enumerate(patterns.T):
-        cells, genes = hidden[groups[plan.groups]].astype(float), pattern_of.ravel() == number
+        cells, genes = hidden[groups[selection.groups]].astype(float), pattern_of.ravel() == number
         readout[:, genes] = np.linalg.solve(cells.T @ cells + ridge, readout[:, genes])
     return readout.astype(np.float32)
 

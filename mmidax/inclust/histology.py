@@ -12,7 +12,6 @@ from mmidax.data.formats import reading
 from mmidax.data.labels import read_column
 from mmidax.data.names import examples
 from mmidax.errors import InputError
-from mmidax.inclust.spatial import window_mean
 
 _SIZES = ("fullres", "hires", "lowres")
 
@@ -107,3 +106,21 @@ def _largest_image(library: Any, name: str) -> tuple[np.ndarray, float]:
         f'uns["spatial"][{name!r}] has no hires or lowres image with its scale factor. '
         "Use mx.inclust.histology_colour(adata, image) and --auxiliary-key instead."
     )
+
+
+def window_mean(image: np.ndarray, points: np.ndarray, window: float) -> np.ndarray:
+    """[spots, 3] the mean of a square of pixels around each (x, y), cut off at the image's edge."""
+    pixels = np.atleast_3d(image)[..., :3]
+    height, width = pixels.shape[:2]
+    outside = ((points < -0.5) | (points >= [width, height])).any(1)
+    if outside.any():
+        raise InputError(
+            f"{outside.sum():,} spots lie outside the image of {width} × {height} pixels. "
+            "Give the image that the coordinates refer to, with x first."
+        )
+    side = max(1, round(window))
+    corners = np.rint(points).clip(0, [width - 1, height - 1]).astype(int) - side // 2
+    squares = (pixels[max(y, 0) : y + side, max(x, 0) : x + side] for x, y in corners)
+    means = np.array([square.mean((0, 1), dtype=float) for square in squares])
+    full = np.iinfo(pixels.dtype).max if pixels.dtype.kind == "u" else 1
+    return np.broadcast_to(means / full, (len(points), 3)).astype(np.float32)

@@ -5,86 +5,85 @@ import json
 import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
-from mmidax.annotating import annotate
 from mmidax.data.features import FeatureSpace
-from mmidax.data.given import kept_labels
 from mmidax.errors import InputError
-from mmidax.inclust.clusters import Assignment
-from mmidax.inclust.covariates import Design, design_matrix, keys_of, unseen_columns, with_changes
-from mmidax.inclust.fitted import Fitted
-from mmidax.inclust.keys import Keys, expression
+from mmidax.inclust.covariates import (
+    Column,
+    Design,
+    Keys,
+    design_matrix,
+    expression,
+    keys_of,
+    unseen_columns,
+    with_changes,
+)
+from mmidax.inclust.generation import Generator
+from mmidax.inclust.metadata import Metadata
+from mmidax.inclust.network import Network, Sizes, build_objective
+from mmidax.inclust.objective import Context
+from mmidax.inclust.predictor import Assignment, Clusters, Predictor
+from mmidax.inclust.prototypes import Prototypes
 from mmidax.inclust.query import Part, Query, on_input_scale, open_query
-from mmidax.inclust.settings import Settings
-from mmidax.inclust.side import Side
+from mmidax.inclust.settings import Settings, load_settings
+from mmidax.nn.normalise import Normaliser
+from mmidax.preprocess.normalise import Genes
+from mmidax.preprocess.pca import Projection
+from mmidax.run.model import FittedModel, Saved
 
 logger = logging.getLogger(__name__)
 
-FIELDS = ("type", "confidence", "novelty")
+_PARTS: dict[str, Any] = {
+    "genes": Genes,
+    "projection": Projection,
+    "clusters": Clusters,
+    "generator": Generator,
+    "prototypes": Prototypes,
+}
+_NORMALISERS = ("normaliser", "encoder", "auxiliary")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Model:
+class Model(FittedModel):
     """What `mmidax.inclust.fit` and `mmidax.load` return.
 
     Its methods take an AnnData, a path or a list of paths as `data`, and as `reading` the options
     `layer`, `scale`, `obs`, `orientation` and `genome` of `fit`.
     """
 
+    KIND, KEY, COLUMNS = "inclust", "inclust", ("type", "confidence", "novelty")
+
     settings: Settings
     keys: Keys
     design: Design
     space: FeatureSpace
     """All the features of the training input."""
-    fitted: Fitted
+    predictor: Predictor
     clusters: np.ndarray
     """[types] the network's cluster for each type."""
-    findings: dict[str, Any]
-    labelled_cells: np.ndarray
-    """`label_hashes` of the training cells that had a label."""
 
     def __repr__(self) -> str:
         return f"<inClust model: {len(self.clusters)} types, {len(self.features()):,} features>"
 
-    @property
-    def types(self) -> pd.DataFrame:
-        """A row for each type, by falling size, with whether it is `new` and its `markers`."""
-        return self.findings["types"].copy()
-
-    @property
-    def type_names(self) -> list[str]:
-        return list(self.findings["types"]["type"])
-
-    @property
-    def summary(self) -> dict[str, Any]:
-        return dict(self.findings["summary"])
-
     def features(self) -> list[str]:
         """The genes or other features that the network sees."""
-        return [self.space.names[column] for column in self.fitted.genes.columns]
+        return [self.space.names[column] for column in self.predictor.genes.columns]
 
     def predict(self, data: Any, *, key_added: str = "inclust", **reading: Any) -> AnnData:
         """Every cell's `obs` with its type, novelty and embedding, and no expression matrix."""
         query = self._open(data, reading)
-        kept = kept_labels(
-            query.cells.obs, self.keys.label_key, self.labelled_cells, self.type_names
-        )
+        kept = self._kept_labels(query.cells.obs, self.keys.label_key)
         fixed = np.append(self.clusters, -1)[kept]
         parts = [self._assign(part, data, fixed[part.rows]) for part in query.parts]
         order = np.argsort(np.concatenate([part.rows for part in query.parts]))
         found = Assignment(*(_stacked(each)[order] for each in zip(*parts, strict=True)))
         return self.describe(query.cells.obs, found, key_added)
-
-    def annotate(self, adata: Any, *, key_added: str = "inclust", **reading: Any) -> None:
-        """Write the keys of `predict` into an AnnData or MuData."""
-        annotate(adata, self.predict, FIELDS, key_added, **reading)
 
     def adapt(self, data: Any, **reading: Any) -> "Model":
         """A model that also knows the new categories of `data`, with the same types and encoder.
@@ -93,8 +92,8 @@ class Model:
         """
         model = self
         for part in self._open(data, reading).parts:
-            if self.fitted.is_panel(part.found):
-                model = replace(model, fitted=model.fitted.adapt_panel(part.data, part.found))
+            if self.predictor.is_panel(part.found):
+                model = replace(model, predictor=model.predictor.adapt_panel(part.data, part.found))
             else:
                 model = model._with_categories(part, data)
         return model
@@ -117,25 +116,24 @@ class Model:
         """`generate` for more cells than memory holds: its result without X, and X's rows."""
         query = self._open(data, reading)
         part, obs = query.parts[0], query.cells.obs
-        if len(query.parts) > 1 or self.fitted.is_panel(part.found):
+        if len(query.parts) > 1 or self.predictor.is_panel(part.found):
             raise InputError(
                 "Some of these cells lack genes that the network needs for generating. Give each "
                 "gene panel on its own, or fit with these cells included."
             )
         model = self._with_sections(part, data)
         changed = with_changes(model.design, part.cells.obs, covariates)
-        cells = part.data, model._side(part, data), part.found, design_matrix(model.design, changed)
-        blocks = model.fitted.generate(*cells, self.settings.as_published)
+        cells = (
+            part.data,
+            model._metadata(part, data),
+            part.found,
+            design_matrix(model.design, changed),
+        )
+        blocks = model.predictor.generate(*cells, self.settings.as_published)
         sources = {f"source_{key}": obs[key].array for key in covariates if key in obs}
         obs = obs.assign(**sources, **{key: changed[key].array for key in covariates})
         frame = AnnData(obs=obs, var=pd.DataFrame(index=pd.Index(self.space.names, dtype=object)))
         return frame, (on_input_scale(x, self.space, expression(query.cells)) for x in blocks)
-
-    def save(self, folder: str | Path, *, overwrite: bool = False) -> None:
-        """Write the model as JSON and arrays, for `mmidax.load`."""
-        from mmidax.inclust.storage import save  # Storage builds models, so it imports this file.
-
-        save(self, Path(folder).expanduser(), overwrite)
 
     def describe(self, obs: pd.DataFrame, found: Assignment, key: str = "inclust") -> AnnData:
         """Put the network's assignment of the cells `obs` into the terms of this model's types."""
@@ -148,7 +146,7 @@ class Model:
             f"{key}_novelty": found.novelty,
         }
         obsm = {f"X_{key}": found.unified, f"{key}_probabilities": sparse.csr_matrix(probabilities)}
-        uns = copy.deepcopy(self.findings)
+        uns = copy.deepcopy(self.results)
         uns |= {
             "settings": json.dumps(asdict(self.settings)),
             "keys": json.dumps(asdict(self.keys)),
@@ -157,21 +155,69 @@ class Model:
             uns["batch_keys"] = batch_keys
         return AnnData(obs=obs.assign(**columns), obsm=obsm, uns={key: uns})
 
-    def _open(self, data: Any, reading: dict[str, Any]) -> Query:
-        return open_query(data, self.space, self.fitted, self.keys, self.design, **reading)
+    def _to_saved(self) -> Saved:
+        network = self.predictor.network
+        arrays = {
+            name: part._asdict() for name in _PARTS if (part := getattr(self.predictor, name))
+        }
+        for name in _NORMALISERS:
+            centre, spread, _ = getattr(network.context, name)
+            arrays[name] = {"centre": centre, "spread": spread}
+        arrays |= {
+            "params": network.params,
+            "types": self.clusters,
+            "labelled": self.labelled_cells,
+        }
+        description = {
+            "settings": asdict(self.settings),
+            "keys": asdict(self.keys),
+            "design": [asdict(column) for column in self.design],
+            "space": self.space.to_dict(),
+            "depth": network.context.depth,
+            "sizes": network.sizes._asdict(),
+        }
+        return description, arrays
 
-    def _side(self, part: Part, source: Any) -> Side:
-        side = self.keys.side(self.design, part.cells, source, self.settings.spatial.window)
-        self.keys.check_width(side, self.findings["summary"]["n_auxiliary"])
-        return side
+    @classmethod
+    def _from_saved(
+        cls, description: dict[str, Any], arrays: dict[str, Any], results: dict[str, Any]
+    ) -> Self:
+        settings = load_settings(None, description["settings"])
+        space = FeatureSpace.from_dict(description["space"])
+        objective = build_objective(settings, space.scale, Sizes(**description["sizes"]))
+        scalers: dict[str, Any] = {name: Normaliser(**arrays[name]) for name in _NORMALISERS}
+        network = Network(
+            objective, arrays["params"], Context(**scalers, depth=description["depth"])
+        )
+        parts: dict[str, Any] = {
+            name: kind(**arrays[name]) if name in arrays else None for name, kind in _PARTS.items()
+        }
+        return cls(
+            settings,
+            Keys(**description["keys"]),
+            tuple(Column(**column) for column in description["design"]),
+            space,
+            Predictor(network, n_neighbours=settings.spatial.neighbours, **parts),
+            arrays["types"],
+            results=results,
+            labelled_cells=arrays["labelled"],
+        )
+
+    def _open(self, data: Any, reading: dict[str, Any]) -> Query:
+        return open_query(data, self.space, self.predictor, self.keys, self.design, **reading)
+
+    def _metadata(self, part: Part, source: Any) -> Metadata:
+        metadata = self.keys.metadata(self.design, part.cells, source, self.settings.spatial.window)
+        self.keys.check_width(metadata, self.results["summary"]["n_auxiliary"])
+        return metadata
 
     def _assign(self, part: Part, source: Any, fixed: np.ndarray) -> Assignment:
-        if self.fitted.is_panel(part.found):
+        if self.predictor.is_panel(part.found):
             n_cells, n_genes = f"{len(part.rows):,}", f"{part.found.sum():,}"
             logger.info("Reading %s cells as a panel of %s genes.", n_cells, n_genes)
-            return self.fitted.assign_panel(part.data, part.found, fixed)
+            return self.predictor.assign_panel(part.data, part.found, fixed)
         model = self._with_sections(part, source)
-        return model.fitted.assign(part.data, model._side(part, source), part.found, fixed)
+        return model.predictor.assign(part.data, model._metadata(part, source), part.found, fixed)
 
     def _with_sections(self, part: Part, source: Any) -> "Model":
         """A new section is no mistake, and its spots already depend on each other."""
@@ -181,11 +227,16 @@ class Model:
     def _with_categories(self, part: Part, source: Any) -> "Model":
         if not (new := unseen_columns(self.design, part.cells.obs)):
             return self
-        keys, known = np.array([c.key for c in self.design]), self.fitted.network.embedding
+        keys, known = np.array([c.key for c in self.design]), self.predictor.network.embedding
         first = np.array([known[keys == column.key].mean(0) for column in new])
         wider = replace(self, design=self.design + new)
-        fitted = self.fitted.adapt(part.data, wider._side(part, source), part.found, first)
-        return replace(wider, fitted=fitted)
+        predictor = self.predictor.adapt(
+            part.data, wider._metadata(part, source), part.found, first
+        )
+        return replace(wider, predictor=predictor)
+
+
+load = Model.load
 
 
 def _stacked(parts: tuple[Any, ...]) -> Any:

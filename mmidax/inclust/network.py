@@ -9,11 +9,11 @@ import numpy as np
 from scipy import sparse, special
 
 from mmidax.data.rows import Rows, dense_blocks, padded
-from mmidax.inclust.genes import is_expression
 from mmidax.inclust.objective import Context, Objective, call, reconstruct
 from mmidax.inclust.settings import Settings
 from mmidax.nn.arithmetic import ArithmeticVae
 from mmidax.nn.layers import Tree
+from mmidax.preprocess.normalise import is_expression
 
 BLOCK = 256
 """Blocks are padded to this size, so that one compiled program gives every cell's result."""

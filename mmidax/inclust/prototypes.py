@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
+from mmidax.cluster.kmeans import k_means_of_rows
 from mmidax.data.groups import streamed_sums, to_groups
 from mmidax.data.measured import Measured
 from mmidax.data.rows import Rows, dense_blocks, padded, select_columns, transformed, with_values
 from mmidax.inclust.network import BLOCK
-from mmidax.inclust.plan import Plan
-from mmidax.inclust.start.points import split
+from mmidax.inclust.training_set import Selection
 
 _MOST_PROTOTYPES = 200
 _CELLS_PER_PROTOTYPE = 30
@@ -35,20 +35,29 @@ class Prototypes(NamedTuple):
 
 
 def find_prototypes(
-    logs: Rows, mean: np.ndarray, unified: np.ndarray, y: np.ndarray, plan: Plan, seed: int
+    logs: Rows,
+    mean: np.ndarray,
+    unified: np.ndarray,
+    y: np.ndarray,
+    selection: Selection,
+    seed: int,
 ) -> Prototypes:
     """Cut each cluster into pieces by μ, which keeps batches and conditions apart."""
     clusters = to_groups(y.argmax(1))
     shares = np.sqrt([len(rows) for rows in clusters])
     counts = np.minimum(_MOST_PROTOTYPES * shares / shares.sum(), shares**2 / _CELLS_PER_PROTOTYPE)
-    pieces = [split(mean, rows, int(n), seed) for rows, n in zip(clusters, counts, strict=True)]
+    pieces = [
+        k_means_of_rows(mean, rows, int(n), seed) for rows, n in zip(clusters, counts, strict=True)
+    ]
     parents = np.repeat(np.arange(len(pieces)), [len(each) for each in pieces])
     flat, codes = [rows for each in pieces for rows in each], np.zeros(len(mean), int)
     for code, rows in enumerate(flat):
         codes[rows] = code
     sums = streamed_sums(transformed(logs, lambda block: block.expm1()), codes, len(flat))
-    sums /= np.maximum(plan.genes.means, 1e-30)
-    n = sparse.csr_array((np.ones(len(codes)), (codes, plan.groups))) @ plan.measured.astype(float)
+    sums /= np.maximum(selection.genes.means, 1e-30)
+    n = sparse.csr_array(
+        (np.ones(len(codes)), (codes, selection.groups))
+    ) @ selection.measured.astype(float)
     family = (parents == np.arange(len(pieces))[:, None]).astype(float)
     of_type = (family @ sums + 1) / (family @ n + 1)
     profiles = (sums + _PRIOR_CELLS * of_type[parents]) / (n + _PRIOR_CELLS)

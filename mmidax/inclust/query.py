@@ -10,10 +10,9 @@ from mmidax.data.features import FeatureSpace
 from mmidax.data.labels import read_labels
 from mmidax.data.measured import Measured
 from mmidax.data.rows import LOG_TOTAL, select_rows
-from mmidax.inclust.covariates import Design, batches, completed
-from mmidax.inclust.fitted import Fitted
-from mmidax.inclust.genes import is_expression
-from mmidax.inclust.keys import Keys, expression
+from mmidax.inclust.covariates import Design, Keys, batches, completed, expression
+from mmidax.inclust.predictor import Predictor
+from mmidax.preprocess.normalise import is_expression
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,12 @@ class Query:
 
 
 def open_query(
-    source: Any, space: FeatureSpace, fitted: Fitted, keys: Keys, design: Design, **reading: Any
+    source: Any,
+    space: FeatureSpace,
+    predictor: Predictor,
+    keys: Keys,
+    design: Design,
+    **reading: Any,
 ) -> Query:
     defaults = {"default_layer": space.layer, "default_scale": space.given_scale}
     cells = open_cells(source, known_genes=space.names, panels=True, **defaults, **reading)  # type: ignore[arg-type]
@@ -46,13 +50,13 @@ def open_query(
     panel = is_expression(space.scale)
     data = space.align(modality, panel=panel)
     found = modality.features.get_indexer(list(space.names)) >= 0
-    if space.scale == "log" and modality.measured.scale == "counts" and fitted.is_panel(found):
+    if space.scale == "log" and modality.measured.scale == "counts" and predictor.is_panel(found):
         data = replace(space, scale="counts").align(modality, panel=panel)
     labelled = None
     if keys.label_key is not None and keys.label_key in obs:
         labelled = read_labels(obs, keys.label_key)[0] >= 0
     groups = batches(design, obs, modality.n_unmeasured, labelled)
-    sets = fitted.by_genes(data, groups, found)
+    sets = predictor.by_genes(data, groups, found)
     if len(sets) == 1 or keys.adds:  # Neighbourhoods must stay whole.
         shared = np.all([genes for _, genes in sets], axis=0)
         return Query(cells, [Part(np.arange(len(obs)), replace(cells, obs=obs), data, shared)])

@@ -1,41 +1,37 @@
 """A whole inClust fit on plain arrays. It needs neither AnnData nor pandas."""
 
-import hashlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
-from threadpoolctl import threadpool_limits
 
 from mmidax.data.measured import Measured, measure
-from mmidax.data.rows import as_rows, select_rows, spaced_sample
+from mmidax.data.rows import as_rows, select_rows
 from mmidax.engine import Checkpoints, Devices, Progress
 from mmidax.errors import InputError
-from mmidax.inclust.clusters import Assignment, measure_clusters
-from mmidax.inclust.fitted import Fitted
 from mmidax.inclust.generation import Generator, fit_readout, fit_responses
-from mmidax.inclust.genes import is_expression, normalised
+from mmidax.inclust.metadata import Metadata, Table
 from mmidax.inclust.network import Network
-from mmidax.inclust.plan import Plan, make_plan
+from mmidax.inclust.predictor import Assignment, Predictor, measure_clusters
 from mmidax.inclust.prototypes import find_prototypes
 from mmidax.inclust.settings import Settings
-from mmidax.inclust.side import Side
-from mmidax.inclust.sources import Table
-from mmidax.inclust.supply import Supply
 from mmidax.inclust.training import History, train
+from mmidax.inclust.training_set import Selection, TrainingSet, select_cells_and_genes
+from mmidax.preprocess.normalise import is_expression, normalised
+from mmidax.preprocess.pca import one_thread
+from mmidax.run.checks import hash_arrays, quick_fingerprint, require_cells
 
-MIN_CELLS = 20
 MOST_CLUSTERS = 1000
 
 
 class Fit(NamedTuple):
     """The result of `fit_arrays`."""
 
-    fitted: Fitted
+    predictor: Predictor
     assignment: Assignment
     """Of every cell. The first clusters are the given labels."""
-    plan: Plan
+    selection: Selection
     history: History
 
 
@@ -44,7 +40,7 @@ def fit_arrays(
     settings: Settings | None = None,
     *,
     labels: np.ndarray | None = None,
-    side: Side | None = None,
+    metadata: Metadata | None = None,
     devices: Devices | None = None,
     checkpoint_folder: str | Path | None = None,
 ) -> Fit:
@@ -53,59 +49,64 @@ def fit_arrays(
     Args:
         data: A dense or sparse matrix of cells by features, or a `Measured`.
         labels: [cells] known types from 0 up, with -1 for an unlabelled cell.
-        side: The covariates to remove and the information to add.
+        metadata: The covariates to remove and the information to add.
     """
     settings, devices = settings or Settings(), devices or Devices.use()
     data = data if isinstance(data, Measured) else measure(data)
-    side = side or Side.none(len(data.present))
+    metadata = metadata or Metadata.none(len(data.present))
     given = np.full(len(data.present), -1, "i4") if labels is None else np.asarray(labels, "i4")
-    check_fit(data, given, side, settings)
-    fingerprint = _fingerprint(data, given, side, settings) if checkpoint_folder else ""
+    check_fit(data, given, metadata, settings)
+    choices = settings, hash_metadata(given, metadata)
+    fingerprint = quick_fingerprint({"": data}, *choices) if checkpoint_folder else ""
     checkpoints = Checkpoints(checkpoint_folder, fingerprint)
     with Progress() as progress:
         progress.stage("Finding first clusters")
         extras: dict[str, Any] = (checkpoints.latest() or ({}, {}))[0]
         if not extras:
-            extras["plan"] = devices.broadcast(make_plan(data, given, side, settings).to_arrays())
-        plan = Plan.from_arrays(extras["plan"])
-        supply = Supply(data, given, side, plan, settings)
+            extras["selection"] = devices.broadcast(
+                select_cells_and_genes(data, given, metadata, settings).to_arrays()
+            )
+        selection = Selection.from_arrays(extras["selection"])
+        training_set = TrainingSet(data, given, metadata, selection, settings)
         if "labels" not in extras:
-            extras["labels"] = devices.broadcast(supply.first_labels())
+            extras["labels"] = devices.broadcast(training_set.first_labels())
             checkpoints.save(None, extras, {})
-        network, history = train(supply, extras, devices, progress, checkpoints)
+        network, history = train(training_set, extras, devices, progress, checkpoints)
         progress.stage("Assigning cells")
-        fitted = _measure(network, data, supply.sample, plan, settings)
-        del supply  # Make room for the results of every cell.
+        predictor = _measure(network, data, training_set.sample, selection, settings)
+        del training_set  # Make room for the results of every cell.
         everything = np.ones(data.rows.shape[1], bool)
-        return Fit(fitted, fitted.assign(data, side, everything, given), plan, history)
+        return Fit(
+            predictor, predictor.assign(data, metadata, everything, given), selection, history
+        )
 
 
 def _measure(
-    network: Network, data: Measured, sample: Table, plan: Plan, settings: Settings
-) -> Fitted:
+    network: Network, data: Measured, sample: Table, selection: Selection, settings: Settings
+) -> Predictor:
     """Measure on the sample all that prediction and generation need besides the weights."""
-    logs = select_rows(normalised(data, plan.genes), plan.rows)
+    logs = select_rows(normalised(data, selection.genes), selection.rows)
     covariates = sparse.csr_array(sample.covariates)
     mean, unified = network.encode(as_rows(sample.values), covariates, sample.auxiliary)
     y, n_known = network.classify(unified), network.objective.n_known
     clusters, chosen = measure_clusters(unified, y, sample.labels, n_known, settings.n_new > 0)
     responses = fit_responses(unified, sample.covariates, chosen, clusters.means)
-    generator = Generator(fit_readout(network, mean, logs, plan), responses)
+    generator = Generator(fit_readout(network, mean, logs, selection), responses)
     if settings.as_published:
         generator = generator._replace(responses=0 * responses)
     prototypes = None
     if is_expression(data.scale):
-        with threadpool_limits(1):
+        with one_thread():
             y[sample.labels >= 0] = np.eye(y.shape[1])[sample.labels[sample.labels >= 0]]
-            prototypes = find_prototypes(logs, mean, unified, y, plan, settings.seed)
-    parts = plan.genes, plan.projection, clusters, generator, prototypes
-    return Fitted(network, *parts, settings.spatial.neighbours)
+            prototypes = find_prototypes(logs, mean, unified, y, selection, settings.seed)
+    parts = selection.genes, selection.projection, clusters, generator, prototypes
+    return Predictor(network, *parts, settings.spatial.neighbours)
 
 
-def check_fit(data: Measured, labels: np.ndarray, side: Side, settings: Settings) -> None:
+def check_fit(data: Measured, labels: np.ndarray, metadata: Metadata, settings: Settings) -> None:
     """Refuse data and settings that cannot be fitted together."""
-    if {x.shape[0] for x in (labels, *_arrays(side))} != {len(data.present)}:
-        raise InputError("The labels and all side information must have one row for each cell.")
+    if {x.shape[0] for x in (labels, *_arrays(metadata))} != {len(data.present)}:
+        raise InputError("The labels and all metadata must have one row for each cell.")
     if labels.max() < 0 and not settings.n_new:
         raise InputError(
             "With no labels, inClust needs the number of clusters. Give --n-new, or --label-key."
@@ -117,33 +118,22 @@ def check_fit(data: Measured, labels: np.ndarray, side: Side, settings: Settings
             f"The labels and --n-new come to {n_clusters:,} clusters, and at most "
             f"{MOST_CLUSTERS:,} are possible. Check that the column holds cell types."
         )
-    n_cells = int(data.present.sum())
-    if n_cells < (needed := max(MIN_CELLS, 3 * settings.n_new)):
-        raise InputError(
-            f"Only {n_cells} cells have any data, and this fit needs at least {needed}. "
-            "Check that cells are in rows and that the right matrix was read."
-        )
-    if settings.training.sample_size < needed:
+    if settings.training.sample_size < (needed := require_cells(data, settings.n_new)):
         raise InputError(f"{settings.n_new} clusters need a training.sample_size of {needed}.")
 
 
-def _arrays(side: Side) -> list[Any]:
-    arrays = side.covariates, side.groups, *side.auxiliary, side.coordinates, side.sections
+def _arrays(metadata: Metadata) -> list[Any]:
+    arrays = (
+        metadata.covariates,
+        metadata.groups,
+        *metadata.auxiliary,
+        metadata.coordinates,
+        metadata.sections,
+    )
     return [x for x in arrays if x is not None]
 
 
-def side_bytes(labels: np.ndarray, side: Side) -> bytes:
+def hash_metadata(labels: np.ndarray, metadata: Metadata) -> bytes:
     """A hash of everything that a fit reads besides the expression."""
-    covariates, *others = _arrays(side)
-    digest = hashlib.sha256()
-    for array in (labels, covariates.data, covariates.indices, covariates.indptr, *others):
-        digest.update(repr(array.shape).encode() + np.asarray(array, np.float32).tobytes())
-    return digest.digest()
-
-
-def _fingerprint(data: Measured, labels: np.ndarray, side: Side, settings: Settings) -> str:
-    some = spaced_sample(data.rows)
-    digest = hashlib.sha256(repr((settings, data.scale, data.rows.shape, data.n_nonzero)).encode())
-    digest.update(data.present.tobytes() + some.data.tobytes() + some.indices.tobytes())
-    digest.update(side_bytes(labels, side))
-    return digest.hexdigest()
+    covariates, *others = _arrays(metadata)
+    return hash_arrays([labels, covariates.data, covariates.indices, covariates.indptr, *others])

@@ -3,6 +3,16 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from mmidax.run.settings import (
+    Config,
+    SettingsReader,
+    at_least,
+    at_most_one,
+    positive,
+)
+
+_RANGES = at_least(1, "length", "neighbours", "window"), positive("novelty"), at_most_one("leak")
+
 
 @dataclass(frozen=True)
 class Architecture:
@@ -69,7 +79,7 @@ class Spatial:
 
 @dataclass(frozen=True)
 class Settings:
-    """The defaults need no tuning. `mmidax.inclust.config` reads presets and files."""
+    """The defaults need no tuning. `load_settings` reads presets and files."""
 
     seed: int = 0
     n_new: int = 0
@@ -84,3 +94,8 @@ class Settings:
     training: Training = field(default_factory=Training)
     start: Start = field(default_factory=Start)
     spatial: Spatial = field(default_factory=Spatial)
+
+
+def load_settings(preset: str | None = None, *configs: Config | Settings | None) -> Settings:
+    """The defaults, changed by a preset and then by each TOML file or nested dict in turn."""
+    return SettingsReader("inclust", Settings, _RANGES, "docs/inclust.md").load(preset, *configs)

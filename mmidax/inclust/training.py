@@ -8,11 +8,11 @@ import optax
 
 from mmidax.batch import AXIS, Batch
 from mmidax.engine import Checkpoints, Devices, Progress, Task, Trainer, init_state
+from mmidax.engine.batches import Inputs
 from mmidax.inclust.network import Network, build_objective
 from mmidax.inclust.objective import Objective, init, loss
 from mmidax.inclust.settings import Training
-from mmidax.inclust.sources import Inputs
-from mmidax.inclust.supply import Supply
+from mmidax.inclust.training_set import TrainingSet, engine_inputs
 from mmidax.nn.layers import Tree
 
 GROUP = "vae"
@@ -52,20 +52,22 @@ def chances(labels: np.ndarray, balance: float) -> np.ndarray:
 
 
 def train(
-    supply: Supply,
+    training_set: TrainingSet,
     extras: dict[str, Any],
     devices: Devices,
     progress: Progress,
     checkpoints: Checkpoints,
 ) -> tuple[Network, History]:
     """The network trained on `extras["labels"]`, and each term's mean over every hundred steps."""
-    settings, labels = supply.settings, extras["labels"]
-    training, sizes = settings.training, supply.sizes(labels)
-    objective = build_objective(settings, supply.data.scale, sizes)
-    context = devices.broadcast(supply.context())
-    sample = supply.sample._replace(labels=labels)
-    inputs = devices.replicate(Inputs(sample, chances(labels, training.balance), context))
-    n_steps = count_steps(training, supply.n_cells, sizes.clusters, supply.n_cells > len(labels))
+    settings, labels = training_set.settings, extras["labels"]
+    training, sizes = settings.training, training_set.sizes(labels)
+    objective = build_objective(settings, training_set.data.scale, sizes)
+    context = devices.broadcast(training_set.context())
+    sample = training_set.sample._replace(labels=labels)
+    inputs = devices.replicate(engine_inputs(sample, chances(labels, training.balance), context))
+    n_steps = count_steps(
+        training, training_set.n_cells, sizes.clusters, training_set.n_cells > len(labels)
+    )
     rate = training.learning_rate
     schedule = optax.cosine_decay_schedule(rate, n_steps) if training.decay else rate
     tasks = [task(objective, optax.adam(schedule))]
@@ -75,7 +77,7 @@ def train(
     if history:
         state = checkpoints.restore(state)
     progress.stage("Training", n_steps - int(state.step))
-    with supply.source(labels, devices) as source, checkpoints:
+    with training_set.source(labels, devices) as source, checkpoints:
         trainer = Trainer(tasks, source, devices)
         while left := n_steps - int(state.step):
             state, metrics = trainer.run(state, inputs, min(_CHUNK, left), progress.advance)

@@ -10,12 +10,12 @@ import optax
 from jax.tree_util import Partial
 
 from mmidax.engine import Progress, Trainer, init_state
+from mmidax.engine.batches import Inputs, SampleSource, on_inputs
 from mmidax.mmidas import gan
 from mmidax.mmidas.network import Network
 from mmidax.mmidas.objective import Augmenter
 from mmidax.mmidas.settings import Settings
-from mmidax.mmidas.sources import Inputs, SampleSource, on_inputs
-from mmidax.mmidas.supply import Supply
+from mmidax.mmidas.training_set import TrainingSet
 from mmidax.nn import noise
 from mmidax.nn.gan import GanSettings
 from mmidax.nn.layers import Tree
@@ -51,17 +51,17 @@ def choose_augmenters(
 
 
 def train_generator(
-    name: str, network: Network, supply: Supply, settings: Settings, progress: Progress
+    name: str, network: Network, training_set: TrainingSet, settings: Settings, progress: Progress
 ) -> Tree:
     """Train a modality's GAN on the sample, and return its generator's variables."""
-    sizes, devices = _gan(network, settings, name), supply.devices
+    sizes, devices = _gan(network, settings, name), training_set.devices
     adam = optax.adam(_GAN_LEARNING_RATE)
     tasks = [on_inputs(task) for task in gan.gan_tasks(sizes, name, adam)]
     first, second = jax.random.split(jax.random.fold_in(jax.random.key(settings.seed), 2))
     params, statistics = gan.init_gan(first, sizes, network.modalities[name].n_features)
     source = SampleSource(devices.round_batch(_GAN_BATCH), with_neighbours=False)
-    draws = supply.draws(np.asarray(network.variables.active), refining=False)
-    inputs = Inputs(supply.resident, draws, network.variables.normalisers[name])
+    draws = training_set.draws(np.asarray(network.variables.active), refining=False)
+    inputs = Inputs(training_set.resident, draws, network.variables.normalisers[name])
     n_steps = settings.training.augmenter_steps
     progress.stage("Training the augmenter", n_steps)
     state, _ = Trainer(tasks, source, devices).run(

@@ -8,17 +8,17 @@ import numpy as np
 from scipy.spatial.distance import cdist
 
 from mmidax.batch import View
+from mmidax.cluster.joining import gap_between
+from mmidax.cluster.tree import type_tree
 from mmidax.data.measured import Measured
 from mmidax.data.rows import take
 from mmidax.mmidas import objective
 from mmidax.mmidas.network import Network
 from mmidax.mmidas.objective import Augmenter
 from mmidax.mmidas.pruning import Agreement, agreement
-from mmidax.mmidas.start.expression import Expression
-from mmidax.mmidas.start.joining import gap_between
-from mmidax.mmidas.start.tree import type_tree
-from mmidax.mmidas.supply import Supply
+from mmidax.mmidas.training_set import TrainingSet
 from mmidax.nn import noise
+from mmidax.preprocess.expression import Expression
 
 _CELLS_PER_TYPE = 2000
 
@@ -32,22 +32,25 @@ class Layout(NamedTuple):
     tree: np.ndarray
 
 
-def held_out_agreement(network: Network, supply: Supply) -> Agreement:
+def held_out_agreement(network: Network, training_set: TrainingSet) -> Agreement:
     """Eq. 21, on the unaugmented cells that reached neither training nor pruning."""
-    cells = supply.plan.held_out
-    values = {name: x[cells] for name, x in supply.sample.values.items()}
-    batches = None if supply.batches is None else supply.sample.batches[cells]
+    cells = training_set.start.held_out
+    values = {name: x[cells] for name, x in training_set.sample.values.items()}
+    batches = None if training_set.batches is None else training_set.sample.batches[cells]
     return _agreement(network.log_posteriors(values, batches).argmax(-1), network)
 
 
 def view_agreement(
-    network: Network, supply: Supply, augmenters: Mapping[str, Augmenter | None], key: jax.Array
+    network: Network,
+    training_set: TrainingSet,
+    augmenters: Mapping[str, Augmenter | None],
+    key: jax.Array,
 ) -> Agreement:
     """The same when each arm sees its own copy of those cells."""
-    sample, cells = supply.sample, np.flatnonzero(supply.plan.held_out)
+    sample, cells = training_set.sample, np.flatnonzero(training_set.start.held_out)
     if not len(cells):
-        return held_out_agreement(network, supply)
-    n_arms = supply.settings.arms
+        return held_out_agreement(network, training_set)
+    n_arms = training_set.settings.arms
     keys = noise.derive(noise.derive(key, np.arange(n_arms))[:, None], cells)
     partners = sample.neighbours[cells][:, np.arange(n_arms) % sample.neighbours.shape[1]]
     copies = {}
@@ -63,7 +66,7 @@ def view_agreement(
             copies[name] = np.concatenate(
                 np.asarray(jax.jit(objective.augment)(augmenter, keys, view))
             )
-    batches = None if supply.batches is None else np.tile(sample.batches[cells], n_arms)
+    batches = None if training_set.batches is None else np.tile(sample.batches[cells], n_arms)
     choices = network.log_posteriors(copies, batches).argmax(-1)
     choices = choices.reshape(len(copies), n_arms, n_arms, -1)
     return _agreement(np.einsum("maan->man", choices), network)

@@ -2,39 +2,39 @@
 
 import copy
 import json
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
-from mmidax.annotating import annotate
+from mmidax.cluster.tree import cut
 from mmidax.data.cells import Cells, open_cells
 from mmidax.data.features import FeatureSpace
-from mmidax.data.given import kept_labels
 from mmidax.data.measured import Measured
 from mmidax.data.names import examples
 from mmidax.errors import InputError
-from mmidax.mmidas.adapting import with_new_batches
 from mmidax.mmidas.batches import Batches, read_batches
-from mmidax.mmidas.config import to_dict
-from mmidax.mmidas.network import Assignment, Network
+from mmidax.mmidas.initialise import build_modalities
+from mmidax.mmidas.network import Assignment, Network, Variables, with_new_batches
 from mmidax.mmidas.recipe import places
-from mmidax.mmidas.settings import Settings
-from mmidax.mmidas.start.tree import cut
+from mmidax.mmidas.settings import Settings, load_settings, to_dict
 from mmidax.nn.layers import Tree
+from mmidax.nn.normalise import Normaliser
+from mmidax.run.model import FittedModel, Saved
+from mmidax.run.settings import without_none
 
-logger = logging.getLogger(__name__)
+_SAVED_AS_THEY_ARE = ("categories", "spreads", "generators", "labelled_cells", "type_means")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Model:
+class Model(FittedModel):
     """What `mmidax.fit` and `mmidax.load` return."""
+
+    KIND, KEY, COLUMNS = "mmidas", "mmidax", ("type", "confidence", "agree")
 
     settings: Settings
     network: Network
@@ -42,13 +42,10 @@ class Model:
     """By modality, the first being the one that types started from."""
     categories: np.ndarray
     """[types] the network's category for each type."""
-    findings: dict[str, Any]
     spreads: dict[str, np.ndarray]
     generators: dict[str, Tree]
     """Each modality's GAN augmenter, if it had one."""
     label_key: str | None
-    labelled_cells: np.ndarray
-    """`label_hashes` of the training cells that had a label."""
     batches: Batches
     type_means: dict[str, np.ndarray]
     """By modality, what `adapt` compares a new batch with."""
@@ -56,19 +53,6 @@ class Model:
     def __repr__(self) -> str:
         features = ", ".join(f"{len(s.names):,} {name} features" for name, s in self.spaces.items())
         return f"<MMIDAS model: {len(self.categories)} types, {features}>"
-
-    @property
-    def types(self) -> pd.DataFrame:
-        """A row for each type, by falling size, with the evidence for it."""
-        return self.findings["types"].copy()
-
-    @property
-    def type_names(self) -> list[str]:
-        return list(self.findings["types"]["type"])
-
-    @property
-    def summary(self) -> dict[str, Any]:
-        return dict(self.findings["summary"])
 
     def features(self, modality: str | None = None) -> list[str]:
         """The genes or other features that the model uses."""
@@ -100,7 +84,7 @@ class Model:
         batches = self.batches.codes(cells.obs)
         allowed = places(self.categories, len(self.network.variables.active))[:-1] >= 0
         aligned = self._aligned(cells, modality)
-        kept = kept_labels(cells.obs, self.label_key, self.labelled_cells, self.type_names)
+        kept = self._kept_labels(cells.obs, self.label_key)
         fixed = np.append(self.categories, -1)[kept].astype(np.int32)
         assignment = self.network.assign(aligned, allowed, fixed, batches)
         return self.describe(cells.obs, assignment, key_added, n_types)
@@ -131,13 +115,9 @@ class Model:
         network = with_new_batches(self.network, self.type_means, aligned, codes, len(kept))
         return replace(self, network=network, batches=Batches(key, (*kept, *new)))
 
-    def annotate(self, adata: Any, *, key_added: str = "mmidax", **options: Any) -> None:
-        """Write the keys of `predict` into an AnnData or MuData, with the same options."""
-        annotate(adata, self.predict, ("type", "confidence", "agree"), key_added, **options)
-
     def level(self, n_types: int) -> dict[str, str]:
         """Each type's group, numbered by falling size, where the tree has `n_types` branches."""
-        types = self.findings["types"]
+        types = self.results["types"]
         if not 1 <= n_types <= len(types):
             raise InputError(
                 f"The model has {len(types)} types, so a level has 1 to {len(types)}. "
@@ -145,7 +125,7 @@ class Model:
             )
         if n_types == len(types):
             return {name: name for name in self.type_names}
-        group = cut(self.findings["tree"], n_types)
+        group = cut(self.results["tree"], n_types)
         rank = np.argsort(np.argsort(-np.bincount(group, types["n_cells"]), kind="stable"))
         return dict(zip(self.type_names, map(str, rank[group]), strict=True))
 
@@ -161,12 +141,6 @@ class Model:
         if states.shape != shape:
             raise InputError(f"The states must have the shape {shape}, not {states.shape}.")
         return self.network.decode(name, self.categories[index], states)
-
-    def save(self, folder: str | Path, *, overwrite: bool = False) -> None:
-        """Write the model as JSON and arrays, for `mmidax.load`."""
-        from mmidax.mmidas.storage import save  # Storage builds models, so it imports this file.
-
-        save(self, Path(folder).expanduser(), overwrite)
 
     def describe(
         self, obs: pd.DataFrame, found: Assignment, key: str = "mmidax", n_types: int | None = None
@@ -188,12 +162,51 @@ class Model:
         }
         obsm = {f"{key}_probabilities": sparse.csr_matrix(probabilities)}
         obsm |= self._coordinates(found, key)
-        uns = {"settings": json.dumps(to_dict(self.settings)), **copy.deepcopy(self.findings)}
+        uns = {"settings": json.dumps(to_dict(self.settings)), **copy.deepcopy(self.results)}
         if self.batches.key is not None:
             uns["batch_key"] = self.batches.key
         if coarse:
             uns["types"]["group"] = list(level.values())
         return AnnData(obs=obs.assign(**columns), obsm=obsm, uns={key: uns})
+
+    def _to_saved(self) -> Saved:
+        variables = self.network.variables
+        normalisers = {
+            name: without_none(**n._asdict()) for name, n in variables.normalisers.items()
+        }
+        description = {
+            "settings": to_dict(self.settings),
+            "label_key": self.label_key,
+            "batches": self.batches._asdict(),
+            "n_trained_batches": next(iter(self.network.modalities.values())).n_covariates,
+            "modalities": {name: space.to_dict() for name, space in self.spaces.items()},
+        }
+        arrays = {name: getattr(self, name) for name in _SAVED_AS_THEY_ARE}
+        return description, {
+            "variables": variables._asdict() | {"normalisers": normalisers},
+            **arrays,
+        }
+
+    @classmethod
+    def _from_saved(
+        cls, description: dict[str, Any], arrays: dict[str, Any], results: dict[str, Any]
+    ) -> Self:
+        settings, saved = load_settings(None, description["settings"]), arrays["variables"]
+        spaces = {name: FeatureSpace.from_dict(s) for name, s in description["modalities"].items()}
+        normalisers = {name: Normaliser(**n) for name, n in saved["normalisers"].items()}
+        variables = Variables(**saved)._replace(normalisers=normalisers)
+        shapes = {name: (space.scale, len(space.names)) for name, space in spaces.items()}
+        n_batches, batches = description["n_trained_batches"], description["batches"]
+        modalities = build_modalities(settings, shapes, len(variables.active), n_batches)
+        return cls(
+            settings,
+            Network(modalities, variables),
+            spaces,
+            label_key=description["label_key"],
+            batches=Batches(batches["key"], tuple(batches["names"])),
+            results=results,
+            **{name: arrays[name] for name in _SAVED_AS_THEY_ARE},
+        )
 
     def _open(self, data: Any, reading: dict[str, Any]) -> Cells:
         first, *others = self.spaces.values()

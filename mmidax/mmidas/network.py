@@ -1,7 +1,7 @@
-"""Trained arms, applied to cells a block at a time."""
+"""Trained arms, applied to cells a block at a time, and adapted to new batches."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -11,16 +11,21 @@ import numpy as np
 from scipy import sparse
 
 from mmidax.data.measured import Measured
-from mmidax.data.rows import LOG_TOTAL, dense_blocks, padded
+from mmidax.data.rows import LOG_TOTAL, dense_blocks, padded, take
 from mmidax.mmidas.objective import Modality
 from mmidax.nn import arms
 from mmidax.nn.layers import Tree
 from mmidax.nn.likelihoods import Gaussian
 from mmidax.nn.normalise import Normaliser, fill_missing
+from mmidax.preprocess.batch_shifts import new_shift
+from mmidax.preprocess.normalise import standardised
 
 BLOCK = 512
 """Blocks are padded to this size, so that one compiled program gives every cell's result."""
 _NEGLIGIBLE = 1e-3
+_Modalities = tuple[tuple[str, Modality], ...]
+_CELLS_PER_TYPE = 300
+_CELLS_PER_BATCH = 5000
 
 
 class Variables(NamedTuple):
@@ -106,9 +111,6 @@ class Network:
         return np.asarray(expected)
 
 
-_Modalities = tuple[tuple[str, Modality], ...]
-
-
 def _encode(
     name: str,
     modality: Modality,
@@ -166,3 +168,50 @@ def _joined(*parts: np.ndarray) -> np.ndarray:
     return (
         sparse.vstack(parts, format="csr") if sparse.issparse(parts[0]) else np.concatenate(parts)
     )
+
+
+def type_means(
+    network: Network,
+    data: Mapping[str, Measured],
+    types: np.ndarray,
+    batches: np.ndarray | None,
+) -> dict[str, np.ndarray]:
+    """[types with data, features] the mean input to the encoder, by modality."""
+
+    def mean(name: str, rows: np.ndarray) -> np.ndarray:
+        x = _encoder_input(network, name, data[name], rows)
+        return (x if batches is None else x - network.variables.shifts[name][batches[rows]]).mean(0)
+
+    means = {}
+    for name, measured in data.items():
+        members = _members(types, types.max() + 1, measured, _CELLS_PER_TYPE)
+        means[name] = np.array([mean(name, rows) for rows in members if len(rows)], np.float32)
+    return means
+
+
+def with_new_batches(
+    network: Network,
+    means: Mapping[str, np.ndarray],
+    data: Mapping[str, Measured],
+    batches: np.ndarray,
+    n_kept: int,
+) -> Network:
+    """Keep the first `n_kept` shifts, and add one for each of the `batches` [cells] >= 0."""
+    shifts = {}
+    for name, modality in network.modalities.items():
+        added = np.zeros((batches.max() + 1, modality.n_features), np.float32)
+        if name in data:
+            for i, rows in enumerate(_members(batches, len(added), data[name], _CELLS_PER_BATCH)):
+                added[i] = new_shift(_encoder_input(network, name, data[name], rows), means[name])
+        shifts[name] = np.concatenate([network.variables.shifts.get(name, added)[:n_kept], added])
+    return replace(network, variables=network.variables._replace(shifts=shifts))
+
+
+def _members(groups: np.ndarray, n_groups: int, measured: Measured, most: int) -> list[np.ndarray]:
+    """The rows of each group, thinned evenly to at most `most`."""
+    members = (np.flatnonzero((groups == k) & measured.present) for k in range(n_groups))
+    return [rows[:: len(rows) // most + 1] for rows in members]
+
+
+def _encoder_input(network: Network, name: str, measured: Measured, rows: np.ndarray) -> np.ndarray:
+    return standardised(take(measured.rows, rows).toarray(), network.variables.normalisers[name])

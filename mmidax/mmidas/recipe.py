@@ -1,6 +1,5 @@
 """A whole fit on plain arrays. It needs neither AnnData nor pandas."""
 
-import hashlib
 from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
@@ -10,24 +9,21 @@ import jax
 import numpy as np
 
 from mmidax.data.measured import Measured, measure
-from mmidax.data.rows import spaced_sample
 from mmidax.engine import Checkpoints, Devices, Progress
 from mmidax.errors import InputError
-from mmidax.mmidas.adapting import type_means
 from mmidax.mmidas.augmenters import choose_augmenters, train_generator
-from mmidax.mmidas.building import build_network, choose_likelihood, feature_spread
 from mmidax.mmidas.evidence import Layout, held_out_agreement, type_layout, view_agreement
-from mmidax.mmidas.network import Assignment, Network
+from mmidax.mmidas.initialise import build_network, choose_likelihood, feature_spread
+from mmidax.mmidas.network import Assignment, Network, type_means
 from mmidax.mmidas.objective import Augmenter
-from mmidax.mmidas.plan import Plan, make_plan
 from mmidax.mmidas.pruning import Agreement
 from mmidax.mmidas.settings import Settings
-from mmidax.mmidas.stages import Record, Stages
-from mmidax.mmidas.start.expression import one_thread
-from mmidax.mmidas.supply import Supply
+from mmidax.mmidas.start import StartingPoint, find_start
+from mmidax.mmidas.training import Record, Stages
+from mmidax.mmidas.training_set import TrainingSet
 from mmidax.nn.layers import Tree
-
-MIN_CELLS = 20
+from mmidax.preprocess.pca import one_thread
+from mmidax.run.checks import MIN_CELLS, hash_arrays, quick_fingerprint, require_cells
 
 
 class Fit(NamedTuple):
@@ -38,7 +34,7 @@ class Fit(NamedTuple):
     """[types] the network's category for each type, by falling size."""
     assignment: Assignment
     """Of every cell, in the network's categories."""
-    plan: Plan
+    start: StartingPoint
     record: Record
     held_out: Agreement
     across_views: Agreement
@@ -58,7 +54,7 @@ def fit_arrays(
     labels: np.ndarray | None = None,
     batches: np.ndarray | None = None,
     augmenter: Augmenter | None = None,
-    plan: Plan | None = None,
+    start: StartingPoint | None = None,
     devices: Devices | None = None,
     checkpoint_folder: str | Path | None = None,
 ) -> Fit:
@@ -70,7 +66,7 @@ def fit_arrays(
         labels: [cells] known categories from 0 up, with -1 for an unlabelled cell.
         batches: [cells] each cell's batch from 0 up, if batches are to be taken out.
         augmenter: `(key, cell, neighbour) -> copy`, in place of the settings' augmenter.
-        plan: The start of an earlier fit to the same data, to use in place of a new one.
+        start: The start of an earlier fit to the same data, to use in place of a new one.
     """
     settings, devices = settings or Settings(), devices or Devices.use()
     data = data if isinstance(data, Mapping) else {"rna": data}
@@ -82,24 +78,26 @@ def fit_arrays(
         batches = np.asarray(batches, np.int32)
         if batches.shape != given.shape or batches.min() < 0:
             raise InputError("The batches must be one number from 0 up for each cell.")
-    known = given if batches is None else np.append(given, batches)
-    fingerprint = _fingerprint(data, known, settings, augmenter) if checkpoint_folder else ""
+    choices = settings, getattr(augmenter, "__name__", None), hash_arrays([given, batches])
+    fingerprint = quick_fingerprint(data, *choices) if checkpoint_folder else ""
     checkpoints = Checkpoints(checkpoint_folder, fingerprint)
     latest: tuple[dict[str, Any], dict[str, Any]] = checkpoints.latest() or ({}, {})
     extras, saved = latest
     with Progress() as progress:
         if not extras:
             progress.stage("Finding first types")
-            plan = plan or make_plan(data, given, settings, batches)
-            extras = {"plan": devices.broadcast(plan)._asdict()}
+            start = start or find_start(data, given, settings, batches)
+            extras = {"start": devices.broadcast(start)._asdict()}
             checkpoints.save(None, extras, {})
-        plan = Plan(**extras["plan"])
+        start = StartingPoint(**extras["start"])
         near = augmenter is not None or settings.augmenter == "neighbour"
-        with closing(Supply(data, given, plan, settings, devices, near, batches)) as supply:
-            network = devices.broadcast(build_network(supply, settings))
+        with closing(
+            TrainingSet(data, given, start, settings, devices, near, batches)
+        ) as training_set:
+            network = devices.broadcast(build_network(training_set, settings))
             if augmenter is None and settings.augmenter == "gan" and "generators" not in extras:
                 extras["generators"] = {
-                    name: train_generator(name, network, supply, settings, progress)
+                    name: train_generator(name, network, training_set, settings, progress)
                     for name in data
                 }
                 checkpoints.save(None, extras, {})
@@ -107,45 +105,47 @@ def fit_arrays(
             augmenters = choose_augmenters(network, settings, generators, augmenter)
             record = Record(**saved) if saved else Record(network.variables.active.tolist())
             stages = Stages(
-                network, supply, augmenters, settings, record, progress, checkpoints, extras
+                network, training_set, augmenters, settings, record, progress, checkpoints, extras
             )
             with checkpoints:
                 network = stages.run(resuming=bool(saved))
         progress.stage("Assigning cells")
-        return _finish(network, supply, augmenters, record, generators)
+        return _finish(network, training_set, augmenters, record, generators)
 
 
 def _finish(
     network: Network,
-    supply: Supply,
+    training_set: TrainingSet,
     augmenters: Mapping[str, Augmenter | None],
     record: Record,
     generators: dict[str, Tree],
 ) -> Fit:
-    seed, n_categories = supply.settings.seed, len(network.variables.active)
-    held_out = held_out_agreement(network, supply)
-    across_views = view_agreement(network, supply, augmenters, jax.random.key(seed))
-    spreads = {name: feature_spread(supply, name) for name in supply.data}
-    del supply.sample  # Make room for the results of every cell.
-    assignment = network.assign(supply.data, fixed=supply.given, batches=supply.batches)
+    seed, n_categories = training_set.settings.seed, len(network.variables.active)
+    held_out = held_out_agreement(network, training_set)
+    across_views = view_agreement(network, training_set, augmenters, jax.random.key(seed))
+    spreads = {name: feature_spread(training_set, name) for name in training_set.data}
+    del training_set.sample  # Make room for the results of every cell.
+    assignment = network.assign(
+        training_set.data, fixed=training_set.given, batches=training_set.batches
+    )
     sizes = np.bincount(assignment.category + 1, minlength=n_categories + 1)[1:]
     categories = np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes)]
     types = places(categories, n_categories)[assignment.category]
     with one_thread():
-        first = next(iter(supply.data.values()))
-        layout = type_layout(first, types, len(categories), seed, supply.batches)
+        first = next(iter(training_set.data.values()))
+        layout = type_layout(first, types, len(categories), seed, training_set.batches)
     return Fit(
         network,
         categories,
         assignment,
-        supply.plan,
+        training_set.start,
         record,
         held_out,
         across_views,
         layout,
         spreads,
         generators,
-        type_means(network, supply.data, types, supply.batches),
+        type_means(network, training_set.data, types, training_set.batches),
     )
 
 
@@ -160,13 +160,7 @@ def check_fit(data: Mapping[str, Measured], given: np.ndarray, settings: Setting
     """Refuse data and settings that cannot be fitted together."""
     first = next(iter(data.values()))
     choose_likelihood(settings, first.scale)
-    if (n_cells := int(first.present.sum())) < (
-        needed := max(MIN_CELLS, 3 * (settings.n_types or 0))
-    ):
-        raise InputError(
-            f"Only {n_cells} cells have any data, and this fit needs at least {needed}. "
-            "Check that cells are in rows and that the right matrix was read."
-        )
+    require_cells(first, settings.n_types or 0)
     if {len(m.present) for m in data.values()} != {len(given)}:
         raise InputError("Every modality, and the labels, must have one row for each cell.")
     leader = next(iter(data))
@@ -186,17 +180,3 @@ def check_fit(data: Mapping[str, Measured], given: np.ndarray, settings: Setting
             f"There are {given.max() + 1} different labels, but room for only {capacity} types. "
             "Raise --max-types, or check that the column holds cell types."
         )
-
-
-def _fingerprint(
-    data: Mapping[str, Measured], given: np.ndarray, settings: Settings, augmenter: Augmenter | None
-) -> str:
-    digest = hashlib.sha256(repr((settings, getattr(augmenter, "__name__", None))).encode())
-    digest.update(given.tobytes())
-    for name, measured in data.items():
-        some = spaced_sample(measured.rows)
-        digest.update(
-            repr((name, measured.scale, measured.rows.shape, measured.n_nonzero)).encode()
-        )
-        digest.update(measured.present.tobytes() + some.data.tobytes() + some.indices.tobytes())
-    return digest.hexdigest()

@@ -1,14 +1,24 @@
 """Everything that decides a fit's result, apart from the data."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
 
-from mmidax.mmidas.start import Start
+from mmidax.cluster.discovery import Start
+from mmidax.errors import InputError
 from mmidax.nn.arm import Architecture
 from mmidax.nn.gan import GanSettings
+from mmidax.run.settings import (
+    Config,
+    SettingsReader,
+    at_least,
+    at_most_one,
+    below_one,
+    positive,
+    preset_files,
+)
 
 LikelihoodName = Literal["auto", "gaussian", "nb", "zinb"]
-
 DEFAULT_ARCHITECTURE = Architecture(
     hidden=128,
     encoder_layers=0,  # A linear encoder generalises best from the few cells of a rare type.
@@ -24,6 +34,14 @@ DEFAULT_ARCHITECTURE = Architecture(
     profiles=True,
     norm_momentum=0.05,
     norm_epsilon=1e-5,
+)
+_RANGES = (
+    at_least(1, "max_types", "n_types", "arms", "repeats", "min_cells", "coupling", "per_round"),
+    at_least(1, "embedding", "state", "wide", "narrow"),
+    positive("tau", "temperature", "norm_epsilon", "variance_floor"),
+    below_one("state_dropout", "hidden_share"),
+    at_most_one("min_consensus", "min_consensus_between_modalities"),
+    at_most_one("balance_of_labels", "anchored", "norm_momentum"),
 )
 
 
@@ -82,7 +100,7 @@ class Pruning:
 
 @dataclass(frozen=True)
 class Settings:
-    """The defaults need no tuning. `mmidax.mmidas.config` reads presets and files."""
+    """The defaults need no tuning. `load_settings` reads presets and files."""
 
     seed: int = 0
     max_types: int = 256
@@ -105,3 +123,24 @@ class Settings:
     training: Training = field(default_factory=Training)
     pruning: Pruning = field(default_factory=Pruning)
     gan: GanSettings = field(default_factory=GanSettings)
+
+
+def presets() -> dict[str, Path]:
+    return preset_files("mmidas")
+
+
+def load_settings(preset: str | None = None, *configs: Config | Settings | None) -> Settings:
+    """The defaults, changed by a preset and then by each TOML file or nested dict in turn."""
+    reader = SettingsReader("mmidas", Settings, _RANGES, "docs/settings.md", to_dict)
+    settings = reader.load(preset, *configs)
+    if settings.start.method == "graph" and settings.n_types is None:
+        raise InputError('start.method = "graph" needs the number of types. Set n_types.')
+    return settings
+
+
+def to_dict(settings: Settings) -> dict[str, Any]:
+    """Nested plain values, as `load_settings` takes them."""
+    values = asdict(settings)
+    for table in ("architecture", "other_architecture"):
+        del values[table]["categories"]  # The fit sets it from max_types and the start.
+    return values

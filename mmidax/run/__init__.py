@@ -1,1 +1,1 @@
-"""The run folder: who may write in it, what it holds, and what is said meanwhile."""
+"""What any method's fit needs: settings files, the run folder, saved models and annotating."""

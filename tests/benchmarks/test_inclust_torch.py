@@ -5,7 +5,7 @@ from inclust_step import simulate_sample, workload
 
 from mmidax.batch import Batch, View
 from mmidax.inclust import objective
-from mmidax.inclust.config import load_settings
+from mmidax.inclust.settings import load_settings
 
 torch = pytest.importorskip("torch")
 inclust_torch = pytest.importorskip("inclust_torch")

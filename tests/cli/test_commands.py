@@ -15,8 +15,8 @@ from sklearn.metrics import adjusted_rand_score
 
 import mmidax as mx
 from mmidax.cli import flags
-from mmidax.mmidas import fitting
-from mmidax.run import results
+from mmidax.mmidas import method
+from mmidax.report import results
 
 FILES = {"cells.csv", "cells.h5ad", "markers.csv", "report.html", "summary.json"}
 FILES |= {"model/arrays.npz", "model/model.json"}
@@ -26,7 +26,7 @@ FILES |= {"model/arrays.npz", "model/model.json"}
 def untrained(tiny, monkeypatch):
     """Hand back the tiny run's fit in place of training, where only the folder is tested."""
     monkeypatch.setattr(
-        fitting, "fit_cells", lambda *_, **__: (mx.load(tiny.run), tiny.cells.copy())
+        method, "fit_cells", lambda *_, **__: (mx.load(tiny.run), tiny.cells.copy())
     )
 
 

@@ -50,7 +50,7 @@ def test_a_step_follows_the_gradient_of_the_whole_batch(toy, how):
 
 
 def test_data_on_the_device_trains_alike_on_one_device_and_three(toy):
-    source = toy.Resident(Devices.use(3).round_batch(16))
+    source = toy.CellArrays(Devices.use(3).round_batch(16))
     assert source.batch_size == 18
     context = toy.CONTEXT | {"data": toy.DATA}
     (one, metrics), (three, _) = (

@@ -36,7 +36,7 @@ class Fed:
 
 
 @dataclass(frozen=True)
-class Resident:
+class CellArrays:
     batch_size: int = 16
 
     def feed(self, first_step, n_steps, slots):

@@ -13,11 +13,11 @@ from mmidax.data.cells import open_cells
 from mmidax.data.measured import measure
 from mmidax.engine import Checkpoints, Devices, Trainer
 from mmidax.errors import InputError
-from mmidax.inclust.config import load_settings
 from mmidax.inclust.covariates import choose_design, design_matrix
-from mmidax.inclust.fitting import on_shared_genes
-from mmidax.inclust.genes import measured_genes, normalised, survey_genes
+from mmidax.inclust.method import on_shared_genes
 from mmidax.inclust.recipe import fit_arrays
+from mmidax.inclust.settings import load_settings
+from mmidax.preprocess.normalise import measured_genes, normalised, survey_genes
 
 
 def test_a_panel_joined_to_the_reference_is_fitted_on_the_shared_genes(planted, tiny_settings):
@@ -83,7 +83,7 @@ def test_a_streamed_fit_resumes_to_the_same_weights(planted, tmp_path, monkeypat
         return fit_arrays(adata.X, settings, **options)
 
     whole, run, firsts = fit(None), Trainer.run, []
-    assert len(whole.plan.rows) < 300
+    assert len(whole.selection.rows) < 300
 
     def stop_once(trainer, state, *arguments):
         firsts.append(int(state.step))
@@ -98,7 +98,7 @@ def test_a_streamed_fit_resumes_to_the_same_weights(planted, tmp_path, monkeypat
     resumed = fit(tmp_path)
     assert firsts == [0, 100, 100]
     jax.tree.map(
-        np.testing.assert_array_equal, *(f.fitted.network.params for f in (whole, resumed))
+        np.testing.assert_array_equal, *(f.predictor.network.params for f in (whole, resumed))
     )
     assert resumed.history == whole.history
 
@@ -110,8 +110,8 @@ def test_the_published_recipe_learns_labels_and_shares_its_encoder():
     adata.obs["label"] = np.where(np.arange(90) < 60, kind, -1)
     options = {"label_key": "label", "auxiliary_key": "near", "batch_size": 64, "devices": 1}
     model = mx.inclust.fit(adata, preset="paper-inclust", **options)
-    assert "added" not in model.fitted.network.params
-    assert model.findings["history"]["step"].iloc[-1] == 100
+    assert "added" not in model.predictor.network.params
+    assert model.results["history"]["step"].iloc[-1] == 100
     assert (model.predict(adata).obs["inclust_type"].astype(int) == kind)[60:].mean() > 0.85
     adata.obsm["near"] = values[:, :5]
     with pytest.raises(InputError, match="5 columns, but had 12"):

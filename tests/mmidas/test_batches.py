@@ -10,13 +10,14 @@ from scipy import sparse
 from sklearn.metrics import adjusted_rand_score
 
 import mmidax as mx
+from mmidax.cluster.discovery import Start, find_types
+from mmidax.cluster.neighbours import nearest_neighbours, within_batches
+from mmidax.cluster.splitting import join_across_batches
 from mmidax.data.groups import to_groups, to_labels
 from mmidax.data.simulate import plan_simulation
-from mmidax.mmidas.shifts import batch_shifts, new_shift
-from mmidax.mmidas.start import Start, find_types
-from mmidax.mmidas.start.batches import join_across_batches
-from mmidax.mmidas.start.expression import Expression, one_thread
-from mmidax.mmidas.start.neighbours import nearest_neighbours, within_batches
+from mmidax.preprocess.batch_shifts import batch_shifts, new_shift
+from mmidax.preprocess.expression import Expression
+from mmidax.preprocess.pca import one_thread
 
 
 def batched(sizes, seed=0):

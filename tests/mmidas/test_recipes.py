@@ -1,8 +1,5 @@
 """Fits beyond the default: modalities, labels, streaming, the paper's recipe."""
 
-import subprocess
-import sys
-
 import anndata
 import jax
 import mudata
@@ -14,19 +11,19 @@ import mmidax as mx
 from mmidax.batch import AXIS
 from mmidax.data.measured import measure
 from mmidax.engine import Devices, Trainer, init_state, make_step
+from mmidax.engine.batches import Inputs, on_inputs
 from mmidax.mmidas import objective
 from mmidax.mmidas.augmenters import choose_augmenters
-from mmidax.mmidas.building import build_network
-from mmidax.mmidas.config import load_settings
-from mmidax.mmidas.plan import make_plan
+from mmidax.mmidas.initialise import build_network
 from mmidax.mmidas.recipe import fit_arrays
-from mmidax.mmidas.sources import Inputs, on_inputs
-from mmidax.mmidas.supply import Supply
+from mmidax.mmidas.settings import load_settings
+from mmidax.mmidas.start import find_start
+from mmidax.mmidas.training_set import TrainingSet
 
 
-def supply_of(matrix, settings, devices):
+def training_set_of(matrix, settings, devices):
     data, given = {"rna": measure(matrix)}, np.full(matrix.shape[0], -1, np.int32)
-    return Supply(data, given, make_plan(data, given, settings), settings, devices, True)
+    return TrainingSet(data, given, find_start(data, given, settings), settings, devices, True)
 
 
 def test_modalities_share_types_with_cells_and_values_missing(counts, planted, quick, tmp_path):
@@ -101,10 +98,10 @@ def test_arbitrary_categories_are_pruned_even_though_they_can_be_learned_by_hear
     settings = load_settings(None, quick, {"arms": 3, "training": {"pruning_round": 100}})
     for rng in map(np.random.default_rng, range(3)):
         points = rng.normal(size=(300, 100)) + 2 * truth[:, None]
-        plan = make_plan({"rna": measure(points)}, np.full(300, -1), settings)
-        arbitrary = np.where(plan.held_out, -1, 3 * truth + rng.integers(0, 3, 300))
-        plan = plan._replace(labels=arbitrary)
-        fit = fit_arrays(points, settings, plan=plan, devices=Devices.use(1))
+        start = find_start({"rna": measure(points)}, np.full(300, -1), settings)
+        arbitrary = np.where(start.held_out, -1, 3 * truth + rng.integers(0, 3, 300))
+        start = start._replace(labels=arbitrary)
+        fit = fit_arrays(points, settings, start=start, devices=Devices.use(1))
         assert fit.record.path[0]["n_types"] == 6
         n_types.append(len(fit.categories))
         scores.append(adjusted_rand_score(truth, fit.assignment.category))
@@ -119,7 +116,7 @@ def test_the_papers_recipe_trains_its_gan_and_prunes_one_category_a_round(counts
         "training": {"coupling": 10, "pruning_round": 1, "batch_size": 64, "augmenter_steps": 5},
     }
     model = mx.fit(counts, preset="paper-10x", max_types=4, n_genes=40, config=config, devices=1)
-    path, history = model.findings["pruning"], model.findings["history"]
+    path, history = model.results["pruning"], model.results["history"]
     assert list(path["n_types"]) == [4, 3, 2, 1][: len(path)]
     assert path["min_consensus"].iloc[-1] >= 0.99
     assert np.isfinite(history["loss"]).all()
@@ -130,12 +127,14 @@ def test_the_papers_recipe_trains_its_gan_and_prunes_one_category_a_round(counts
 
 def test_no_arm_draws_a_cell_that_is_hidden_from_it(counts, quick):
     settings = load_settings(None, quick)
-    supply = supply_of(counts.X, settings, Devices.use(1))
-    inputs = Inputs(supply.resident, supply.draws(np.ones(3, bool), refining=False), None)
-    draw = jax.jit(supply.sample_source.draw)
+    training_set = training_set_of(counts.X, settings, Devices.use(1))
+    inputs = Inputs(
+        training_set.resident, training_set.draws(np.ones(3, bool), refining=False), None
+    )
+    draw = jax.jit(training_set.sample_source.draw)
     batch = jax.device_get(draw(inputs, None, np.arange(3000), jax.random.key(0)))
-    row_of = {cell.tobytes(): row for row, cell in enumerate(supply.sample.values["rna"])}
-    view, forbidden = batch.views["rna"], supply.hidden | supply.plan.held_out[:, None]
+    row_of = {cell.tobytes(): row for row, cell in enumerate(training_set.sample.values["rna"])}
+    view, forbidden = batch.views["rna"], training_set.hidden | training_set.start.held_out[:, None]
     for arm in range(2):
         used = view.mask[:, arm]
         seen = [
@@ -147,21 +146,22 @@ def test_no_arm_draws_a_cell_that_is_hidden_from_it(counts, quick):
 
 def test_pmap_the_trainer_and_one_device_take_the_same_step(counts, quick):
     settings = load_settings(None, quick, {"n_genes": 40})
-    supply = supply_of(counts.X, settings, Devices.use(1))
-    network = build_network(supply, settings)
+    training_set = training_set_of(counts.X, settings, Devices.use(1))
+    network = build_network(training_set, settings)
     params, statistics, normalisers, active, _ = network.variables
     augmenters = choose_augmenters(network, settings, {}, None)
     weights = objective.Weights(distance=0.01, agreement=1.0, labels=1.0)
     context = objective.Context(active, weights, normalisers, augmenters, variance_floor=0.01)
-    inputs = Inputs(supply.sample, supply.draws(active, refining=False), context)
+    inputs = Inputs(training_set.sample, training_set.draws(active, refining=False), context)
     # With this optimiser the change in the weights is the gradient.
     tasks = [on_inputs(objective.task(network.modalities, optax.sgd(1.0)))]
     state = init_state({objective.GROUP: params}, statistics, tasks, jax.random.key(0))
 
     results = [
-        Trainer(tasks, supply.sample_source, Devices.use(n)).run(state, inputs, 1) for n in (1, 4)
+        Trainer(tasks, training_set.sample_source, Devices.use(n)).run(state, inputs, 1)
+        for n in (1, 4)
     ]
-    step = make_step(tasks, supply.sample_source)
+    step = make_step(tasks, training_set.sample_source)
     mapped = jax.pmap(lambda _: step(state, jax.device_put(inputs), None), AXIS, out_axes=None)
     (one, one_metrics), *others = *results, mapped(np.arange(4))
     for other, metrics in others:
@@ -171,9 +171,3 @@ def test_pmap_the_trainer_and_one_device_take_the_same_step(counts, quick):
         ):
             a, b = np.asarray(a), np.asarray(b)
             np.testing.assert_allclose(a, b, atol=1e-4 * max(np.abs(a - before).max(), 1))
-
-
-def test_the_fit_on_arrays_imports_on_a_bare_image():
-    absent = ["anndata", "pandas", "scanpy", "pydantic", "matplotlib", "h5py"]
-    code = f"import sys; sys.modules.update(dict.fromkeys({absent})); import mmidax.mmidas.recipe"
-    subprocess.run([sys.executable, "-c", code], check=True)

@@ -10,9 +10,9 @@ import numpy as np
 from mmidax.data.measured import Measured
 from mmidax.data.rows import as_rows
 from mmidax.engine import Devices
-from mmidax.mmidas.plan import Plan
 from mmidax.mmidas.settings import Settings
-from mmidax.mmidas.supply import Supply
+from mmidax.mmidas.start import StartingPoint
+from mmidax.mmidas.training_set import TrainingSet
 
 IMPORT_EVERYTHING = """
 import importlib, pkgutil, mmidax
@@ -31,10 +31,10 @@ def planned_steps(n_cells):
     settings, sample = Settings(), np.arange(200)
     rows = as_rows(np.broadcast_to(np.float32(1), (n_cells, 3)))
     data = {"rna": Measured(rows, "counts", np.ones(n_cells, bool), 3 * n_cells)}
-    plan = Plan(sample, sample < 20, sample % 2, sample[:, None], {"rna": np.arange(3)})
+    start = StartingPoint(sample, sample < 20, sample % 2, sample[:, None], {"rna": np.arange(3)})
     given = np.full(n_cells, -1, np.int8)
-    with closing(Supply(data, given, plan, settings, Devices.use(1), True)) as supply:
-        return supply.steps(settings.training.coupling) + supply.refining_steps()
+    with closing(TrainingSet(data, given, start, settings, Devices.use(1), True)) as training_set:
+        return training_set.steps(settings.training.coupling) + training_set.refining_steps()
 
 
 def test_neither_200_cells_nor_20_million_train_for_no_time_or_for_ever():

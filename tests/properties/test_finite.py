@@ -12,8 +12,8 @@ from hypothesis.extra.numpy import arrays
 
 from mmidax.batch import Batch, View
 from mmidax.mmidas import objective
-from mmidax.mmidas.building import build_modalities
-from mmidax.mmidas.config import load_settings
+from mmidax.mmidas.initialise import build_modalities
+from mmidax.mmidas.settings import load_settings
 from mmidax.nn.normalise import Normaliser
 
 SHAPE = (6, 8)

@@ -1,0 +1,157 @@
+"""Batches, from the sample on the devices and from a stream over all cells."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from scipy import sparse
+
+from mmidax.batch import Batch, View
+from mmidax.data.stream import ShuffledRows
+from mmidax.engine.devices import Devices
+from mmidax.engine.step import Task
+from mmidax.nn import noise
+
+
+class CellArrays(NamedTuple):
+    """Every leaf has the cells on its first axis. The mappings are by modality."""
+
+    values: Mapping[str, Any]
+    """[cells, features]"""
+    present: Mapping[str, Any]
+    rows: Any
+    neighbours: Any = None
+    """[cells, n] places among these cells."""
+    batches: Any = None
+    """[cells] codes, which a batch gives as one-hot covariates."""
+    covariates: Any = None
+    """[cells, covariates] in place of `batches`."""
+
+
+class Draws(NamedTuple):
+    """How a stage draws from the sample. It changes without recompiling."""
+
+    cumulative: Any
+    """[cells] the running sum of each cell's chance to be drawn."""
+    visible: Any
+    """[cells, arms]"""
+    labels: Any
+    anchored: Any
+    """[cells] the chance that a cell comes with its label."""
+    importance: Any
+    """[cells] as in a `Batch`."""
+
+
+class Inputs(NamedTuple):
+    """The engine's context: what the source needs, and what the loss needs."""
+
+    resident: CellArrays
+    draws: Draws
+    loss: Any
+
+
+def on_inputs(task: Task) -> Task:
+    """The same task, taking its own context from `Inputs`."""
+
+    def loss(params: Any, statistics: Any, batch: Batch, inputs: Inputs, key: jax.Array) -> Any:
+        return task.loss(params, statistics, batch, inputs.loss, key)
+
+    return task._replace(loss=loss)
+
+
+@dataclass(frozen=True)
+class SampleSource:
+    """Draws with replacement from the sample, inside the compiled step."""
+
+    batch_size: int
+    with_neighbours: bool = True
+    n_batches: int = 0
+
+    def feed(self, first_step: int, n_steps: int, slots: range) -> None:
+        return None
+
+    def draw(self, inputs: Inputs, fed: None, slots: jax.Array, key: jax.Array) -> Batch:
+        sample, draws = inputs.resident, inputs.draws
+        arms = jnp.arange(draws.visible.shape[1])
+        chance = noise.uniform(noise.derive(key, slots), 2 + len(arms))
+        cells = jnp.searchsorted(draws.cumulative, chance[:, 0] * draws.cumulative[-1])
+        labels = jnp.where(chance[:, 1] < draws.anchored[cells], draws.labels[cells], -1)
+
+        def view(values: jax.Array, present: jax.Array) -> View:
+            mask = draws.visible[cells] & present[cells, None]
+            if not self.with_neighbours:
+                return View(values[cells], mask)
+            picks = (chance[:, 2:] * sample.neighbours.shape[1]).astype(int)
+            partners = sample.neighbours[cells[:, None], picks]
+            allowed = draws.visible[partners, arms] & present[partners]
+            return View(values[cells], mask, values[jnp.where(allowed, partners, cells[:, None])])
+
+        views = {name: view(x, sample.present[name]) for name, x in sample.values.items()}
+        covariates = None if sample.covariates is None else sample.covariates[cells]
+        if self.n_batches:
+            covariates = jax.nn.one_hot(sample.batches[cells], self.n_batches)
+        return Batch(views, sample.rows[cells], slots, labels, covariates, draws.importance[cells])
+
+
+@dataclass(frozen=True)
+class StreamSource:
+    """Fills every `stride`-th slot from the stream, and the others from the sample.
+
+    The sample's cells keep rare types in every batch. A device's share of the batch must be a
+    multiple of `stride`.
+    """
+
+    sample: SampleSource
+    stream: ShuffledRows
+    cells: CellArrays
+    """All the cells on the host, dense or sparse, without the values that `stream` reads."""
+    labels: np.ndarray
+    stride: int = 2
+
+    @property
+    def batch_size(self) -> int:
+        return self.sample.batch_size
+
+    def feed(self, first_step: int, n_steps: int, slots: range) -> tuple[CellArrays, np.ndarray]:
+        n = len(slots) // self.stride
+        rows, values = self.stream.read(first_step * n, n_steps * n)
+        cells, labels = jax.tree.map(lambda x: x[rows], (self.cells, self.labels))
+
+        def by_step(x: Any) -> np.ndarray | None:
+            if 0 in x.shape:  # An array without columns cannot be dealt to the devices.
+                return None
+            return (x.toarray() if sparse.issparse(x) else x).reshape(n_steps, n, *x.shape[1:])
+
+        return jax.tree.map(by_step, (cells._replace(values={**cells.values, **values}), labels))
+
+    def draw(self, inputs: Inputs, fed: Any, slots: jax.Array, key: jax.Array) -> Batch:
+        batch, (cells, labels) = self.sample.draw(inputs, None, slots, key), fed
+
+        def fill(drawn: Any, streamed: ArrayLike | None) -> jax.Array:
+            return drawn if streamed is None else drawn.at[:: self.stride].set(streamed)
+
+        views = {}
+        for name, (values, mask, neighbours) in batch.views.items():
+            own, present = cells.values[name], cells.present[name][:, None]
+            # A streamed cell stands in for its own neighbour.
+            neighbours = None if neighbours is None else fill(neighbours, own[:, None])
+            views[name] = View(fill(values, own), fill(mask, present), neighbours)
+        covariates = cells.covariates
+        if self.sample.n_batches:
+            covariates = jax.nn.one_hot(cells.batches, self.sample.n_batches)
+        return batch._replace(
+            views=views,
+            rows=fill(batch.rows, cells.rows),
+            labels=fill(batch.labels, labels),
+            covariates=fill(batch.covariates, covariates),
+            importance=fill(batch.importance, 1.0),
+        )
+
+
+def even_batch(size: int, devices: Devices, streams: bool) -> int:
+    """A batch size that the devices can share, and then halve with a stream if there is one."""
+    return 2 * devices.round_batch(-(-size // 2)) if streams else devices.round_batch(size)

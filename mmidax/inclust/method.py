@@ -1,0 +1,212 @@
+"""inClust as a run sees it: from opened cells to a model and its tables."""
+
+import json
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from mmidax.data.cells import Cells
+from mmidax.data.features import FeatureSpace
+from mmidax.data.labels import training_labels
+from mmidax.data.rows import select_columns
+from mmidax.engine import Devices
+from mmidax.inclust.covariates import Design, Keys, describe, expression
+from mmidax.inclust.metadata import Metadata
+from mmidax.inclust.model import Model
+from mmidax.inclust.predictor import Predictor
+from mmidax.inclust.recipe import Fit, check_fit, fit_arrays, hash_metadata
+from mmidax.inclust.settings import Settings
+from mmidax.preprocess.normalise import normalised
+from mmidax.run.fit import Method, refuse_beyond_memory
+from mmidax.run.model import label_hashes, name_types
+
+logger = logging.getLogger(__name__)
+
+NOVEL = 0.5
+"""A cell of higher novelty is counted as new."""
+_N_MARKERS = 10
+
+
+class Annotations(NamedTuple):
+    """All that a fit reads of the cells besides their expression."""
+
+    labels: np.ndarray
+    label_names: list[str]
+    design: Design
+    metadata: Metadata
+
+    def to_bytes(self) -> bytes:
+        names = json.dumps([self.label_names, [asdict(column) for column in self.design]])
+        return names.encode() + hash_metadata(self.labels, self.metadata)
+
+
+def inclust_method(source: Any, keys: Keys, settings: Settings, devices: Devices) -> Method[Model]:
+    """`source` is what the cells will be opened from, which holds any images."""
+
+    def read(cells: Cells) -> Annotations:
+        return read_annotations(cells, source, keys, settings)
+
+    return Method(
+        Model,
+        choices={"settings": asdict(settings), **asdict(keys)},
+        annotations=lambda cells: read(cells).to_bytes(),
+        check=read,
+        fit=lambda cells, folder: fit_cells(cells, read(cells), keys, settings, devices, folder),
+        comparable=on_shared_genes,
+        reads_panels=True,
+    )
+
+
+def read_annotations(cells: Cells, source: Any, keys: Keys, settings: Settings) -> Annotations:
+    """Refuses at once what `fit_cells` would, so that no earlier run is touched for it."""
+    design = keys.design(cells)
+    metadata = keys.metadata(design, cells, source, settings.spatial.window)
+    known = Annotations(*training_labels(cells.obs, keys.label_key), design, metadata)
+    check_fit(expression(cells).measured, known.labels, metadata, settings)
+    shape = expression(cells).measured.rows.shape
+    refuse_beyond_memory(_needed_bytes(settings, shape))
+    return known
+
+
+def _needed_bytes(settings: Settings, shape: tuple[int, ...]) -> dict[str, float]:
+    """A lower bound in float32. Each weight has a gradient and Adam's two moments."""
+    a, training, genes = settings.architecture, settings.training, min(shape[1], settings.n_genes)
+    weights = a.hidden * (2 * genes + a.narrow + a.latent) + 2 * a.latent * (a.narrow or a.hidden)
+    cells = training.batch_size / jax.device_count()
+    return {
+        "training.sample_size or n_genes": 4 * min(shape[0], training.sample_size) * genes,
+        "the architecture's sizes or n_genes": 16 * weights,
+        "training.batch_size": 4 * cells * (3 * genes + 2 * a.hidden),
+    }
+
+
+def fit_cells(
+    cells: Cells,
+    known: Annotations,
+    keys: Keys,
+    settings: Settings,
+    devices: Devices,
+    checkpoint_folder: Path | None = None,
+) -> tuple[Model, AnnData]:
+    """The model, and what its `predict` would give for these cells."""
+    began, modality, labels = time.monotonic(), expression(cells), known.labels
+    mode = _mode(labels, modality.measured.present, settings.n_new)
+    removing = f", removing {describe(known.design)}" if known.design else ""
+    logger.info("Fitting inClust in %s mode%s.", mode, removing)
+    if len(cells.modalities) > 1:
+        logger.warning("inClust reads only the modality %r.", next(iter(cells.modalities)))
+    fit = fit_arrays(
+        modality.measured,
+        settings,
+        labels=labels,
+        metadata=known.metadata,
+        devices=devices,
+        checkpoint_folder=checkpoint_folder,
+    )
+    space = FeatureSpace.of(modality)
+    types = _types_table(fit, labels, known.label_names, space.names)
+    summary = {"mode": mode, **_counts(fit, types, labels)}
+    summary["n_auxiliary"] = sum(x.shape[1] for x in known.metadata.auxiliary)
+    summary |= {"n_devices": devices.count, "seconds": round(time.monotonic() - began, 1)}
+    if mode == "semi-supervised" and summary["n_novel_cells"] > 0.15 * (labels < 0).sum():
+        n_novel = f"{summary['n_novel_cells']:,}"
+        logger.warning("%s cells look like no labelled type. --n-new gives them clusters.", n_novel)
+    model = Model(
+        settings,
+        keys,
+        known.design,
+        space,
+        fit.predictor,
+        _by_size(fit),
+        results={"summary": summary, "types": types, "history": pd.DataFrame(fit.history)},
+        labelled_cells=label_hashes(cells.obs.index, labels, known.label_names),
+    )
+    annotated = model.describe(cells.obs, fit.assignment)
+    if keys.adds and (place := keys.spatial_key or "spatial") in cells.obsm:  # For the report.
+        annotated.obsm[place] = np.asarray(cells.obsm[place])
+    return model, annotated
+
+
+def on_shared_genes(model: Model, cells: Cells) -> Cells:
+    """Without the genes that a panel lacks, which would pass for markers of the other cells."""
+    modality, genes = expression(cells), model.predictor.genes
+    if genes.shared.all():
+        return cells
+    rows = select_columns(normalised(modality.measured, genes), np.flatnonzero(genes.shared))
+    measured = replace(modality.measured, rows=rows, scale="log")
+    shared = replace(modality, measured=measured, features=modality.features[genes.shared])
+    return replace(cells, modalities={next(iter(cells.modalities)): shared})
+
+
+def _by_size(fit: Fit) -> np.ndarray:
+    """[types] the clusters that are shown, largest first."""
+    shown = np.flatnonzero(fit.predictor.clusters.shown)
+    return shown[np.argsort(-_totals(fit)[shown], kind="stable")]
+
+
+def _mode(labels: np.ndarray, present: np.ndarray, n_new: int) -> str:
+    if labels.max() < 0:
+        return "unsupervised"
+    if (labels[present] >= 0).all():
+        return "supervised"
+    return "guided" if n_new else "semi-supervised"
+
+
+def _types_table(
+    fit: Fit, labels: np.ndarray, label_names: list[str], features: Sequence[str]
+) -> pd.DataFrame:
+    """A given label keeps its name. Other types are numbered by falling size."""
+    clusters = _by_size(fit)
+    sizes, novelty = _totals(fit)[clusters], np.nan_to_num(fit.assignment.novelty)
+    columns = {
+        "type": name_types(clusters, label_names),
+        "new": clusters >= len(label_names),
+        "n_cells": sizes.astype(int),
+        "n_labelled": _totals(fit, labels >= 0)[clusters].astype(int),
+        "novelty": _totals(fit, novelty)[clusters] / np.maximum(sizes, 1),
+        "markers": [
+            ", ".join(features[i] for i in best) for best in _markers(fit.predictor, clusters)
+        ],
+    }
+    return pd.DataFrame(columns)
+
+
+def _counts(fit: Fit, types: pd.DataFrame, labels: np.ndarray) -> dict[str, Any]:
+    return {
+        "n_types": len(types),
+        "n_new_types": int(types["new"].sum()),
+        "n_cells": len(labels),
+        "n_empty_cells": int((fit.assignment.cluster < 0).sum()),
+        "n_labelled": int((labels >= 0).sum()),
+        "n_novel_cells": int((fit.assignment.novelty[labels < 0] > NOVEL).sum()),
+        "n_features": len(fit.selection.genes.columns),
+    }
+
+
+def _totals(fit: Fit, weights: np.ndarray | None = None) -> np.ndarray:
+    n_clusters = len(fit.predictor.clusters.shown)
+    return np.bincount(fit.assignment.cluster + 1, weights, n_clusters + 1)[1:]
+
+
+def _markers(predictor: Predictor, clusters: np.ndarray) -> list[np.ndarray]:
+    """The genes that are most above the other types' mean, and above their highest."""
+    prototypes = predictor.prototypes
+    if prototypes is None or len(clusters) < 2:
+        return [np.arange(0)] * len(clusters)
+    weights = (prototypes.y[:, clusters] * prototypes.sizes[:, None]).T + 1e-9
+    shared = np.flatnonzero(predictor.genes.shared)
+    profiles = np.log1p(prototypes.profiles[:, shared] * predictor.genes.means[shared])
+    means = weights @ profiles / weights.sum(1, keepdims=True)
+    second, highest = np.sort(means, axis=0)[-2:]
+    others = (means.sum(0) - means) / (len(means) - 1)
+    scores = 2 * means - others - np.where(means == highest, second, highest)
+    best = np.argsort(-scores, axis=1, kind="stable")[:, :_N_MARKERS]
+    return [shared[genes[score[genes] > 0]] for genes, score in zip(best, scores, strict=True)]

@@ -1,0 +1,158 @@
+"""An untrained network for the data at hand, with its decoder set from the start's types."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import jax
+import numpy as np
+
+from mmidax.data.groups import group_sums
+from mmidax.data.rows import LOG_TOTAL
+from mmidax.data.scale import Scale
+from mmidax.errors import InputError
+from mmidax.mmidas import objective
+from mmidax.mmidas.network import Network, Variables
+from mmidax.mmidas.objective import Modality
+from mmidax.mmidas.settings import Settings
+from mmidax.mmidas.training_set import TrainingSet
+from mmidax.nn.arms import with_start
+from mmidax.nn.layers import Tree
+from mmidax.nn.likelihoods import LIKELIHOODS, Gaussian, Likelihood, NegativeBinomial
+from mmidax.nn.normalise import Normaliser
+from mmidax.preprocess.batch_shifts import batch_shifts
+from mmidax.preprocess.normalise import log_counts, standardised
+from mmidax.preprocess.sampling import thinned
+
+_MILLION = 1e6
+_CELLS_FOR_MOMENTS = 10_000
+
+
+def choose_likelihood(settings: Settings, scale: Scale, is_first: bool = True) -> Likelihood:
+    name = settings.likelihood if is_first else "auto"
+    if name == "auto":
+        name = "nb" if scale == "counts" else "gaussian"
+    if name != "gaussian" and scale != "counts":
+        raise InputError(
+            f"The {name} likelihood needs counts, but the values are on the {scale} scale. "
+            "Use --likelihood gaussian, or choose counts with --layer."
+        )
+    if settings.as_published and scale in ("counts", "log") and name != "nb":
+        return LIKELIHOODS[f"paper-{name}"]
+    return LIKELIHOODS[name]
+
+
+def build_modalities(
+    settings: Settings,
+    shapes: Mapping[str, tuple[Scale, int]],
+    n_categories: int,
+    n_batches: int = 0,
+) -> dict[str, Modality]:
+    """From each modality's scale and number of features."""
+    modalities: dict[str, Modality] = {}
+    for name, (scale, n_features) in shapes.items():
+        architecture = settings.other_architecture if modalities else settings.architecture
+        likelihood = choose_likelihood(settings, scale, is_first=not modalities)
+        architecture = replace(architecture, categories=n_categories)
+        modalities[name] = Modality(
+            architecture, settings.arms, n_features, likelihood, n_covariates=n_batches
+        )
+    return modalities
+
+
+def build_network(training_set: TrainingSet, settings: Settings) -> Network:
+    """The simplex has a vertex for each of the start's types, or `max_types` without a start."""
+    sample, labels = training_set.sample, training_set.start.labels
+    n_categories = settings.n_types or settings.max_types
+    if settings.start.enabled:
+        n_categories = int(max(labels.max(), training_set.given.max())) + 1
+    shapes = {name: (m.scale, m.rows.shape[1]) for name, m in training_set.data.items()}
+    modalities = build_modalities(settings, shapes, n_categories, training_set.n_batches)
+    params, statistics = jax.device_get(objective.init(jax.random.key(settings.seed), modalities))
+    normalisers, shifts = {}, {}
+    for name, modality in modalities.items():
+        values, used = sample.values[name], _trained(training_set, name)
+        some = thinned(used, _CELLS_FOR_MOMENTS)
+        normalisers[name] = _normaliser(values[some], labels[some], shapes[name][0], settings)
+        if modality.architecture.profiles:
+            params[name] = _started(params[name], modality, normalisers[name], values, labels, used)
+        if sample.batches is not None:
+            known = values[used], labels[used], sample.batches[used], training_set.n_batches
+            shifts[name] = batch_shifts(standardised(known[0], normalisers[name]), *known[1:])
+            gaussian = isinstance(modality.likelihood, Gaussian)
+            effects = shifts[name] if gaussian else _log_ratios(*known)
+            if gaussian or isinstance(modality.likelihood, NegativeBinomial):
+                params[name] = jax.device_get(with_start(params[name], covariate_profiles=effects))
+    active = np.ones(n_categories, bool)
+    return Network(modalities, Variables(params, statistics, normalisers, active, shifts))
+
+
+def feature_spread(training_set: TrainingSet, name: str) -> np.ndarray:
+    """[features] the standard deviation over cells, after log-normalising counts."""
+    used = _trained(training_set, name)
+    values = training_set.sample.values[name][thinned(used, _CELLS_FOR_MOMENTS)]
+    x = log_counts(values, LOG_TOTAL if training_set.data[name].scale == "counts" else None)
+    return np.ma.masked_invalid(x).std(0).filled(0).astype(np.float32)
+
+
+def _trained(training_set: TrainingSet, name: str) -> np.ndarray:
+    return np.flatnonzero(training_set.sample.present[name] & ~training_set.start.held_out)
+
+
+def _normaliser(
+    values: np.ndarray, labels: np.ndarray, scale: Scale, settings: Settings
+) -> Normaliser:
+    """Centred, with unit variance within types, which is what the Gaussian likelihood assumes."""
+    if settings.as_published and scale in ("counts", "log"):
+        return Normaliser(total=_MILLION if scale == "counts" else None)
+    total = float(np.clip(np.median(values.sum(1)), 1, 2e4)) if scale == "counts" else None
+    x = log_counts(values, total)
+    measured = ~np.isnan(x)
+    centre = np.nansum(x, axis=0, dtype=float) / np.maximum(measured.sum(0), 1)
+    x = np.where(measured, x - centre.astype(np.float32), 0)
+    unit = x.std(0) if scale == "units" else np.ones(x.shape[1], np.float32)
+    unit[unit == 0] = 1
+    within = sum((x[labels == k] / unit).var(0).mean() * (labels == k).mean() for k in set(labels))
+    spread = unit * (np.sqrt(within) or 1)
+    return Normaliser(centre.astype(np.float32), spread.astype(np.float32), total)
+
+
+def _log_ratios(
+    counts: np.ndarray, types: np.ndarray, batches: np.ndarray, n_batches: int
+) -> np.ndarray:
+    """[batches, genes] each batch's counts over those that its mix of types would give."""
+    types = np.unique(types, return_inverse=True)[1]
+    depths = np.zeros((n_batches, types.max() + 1))
+    np.add.at(depths, (batches, types), counts.sum(1))
+    expected = depths / (depths.sum(0) + 1e-6) @ group_sums(counts, types, depths.shape[1])
+    return np.log((group_sums(counts, batches, n_batches) + 1) / (expected + 1))
+
+
+def _started(
+    params: Tree,
+    modality: Modality,
+    normaliser: Normaliser,
+    values: np.ndarray,
+    labels: np.ndarray,
+    used: np.ndarray,
+) -> Tree:
+    """Each category begins by decoding to its mean. The encoders learn from scratch."""
+    members = [used[labels[used] == k] for k in range(modality.architecture.categories)]
+    start = {"encoder_kernel": 0.1 * params["encoder"]["dense0"]["kernel"]}
+    if isinstance(modality.likelihood, Gaussian):
+        standard = (standardised(values[rows], normaliser) for rows in members)
+        start["profiles"] = np.array([x.sum(0) / (len(x) + 1) for x in standard])
+    elif isinstance(modality.likelihood, NegativeBinomial):
+        sums = np.array([values[rows].sum(0) for rows in members])
+        overall = values.sum(0, where=np.isin(np.arange(len(values)), used)[:, None]) + 1
+        # One average cell is added to each type, so that no gene is impossible in it.
+        shares = sums + overall / len(used)
+        start["output_bias"] = np.log(overall / overall.sum())
+        start["profiles"] = np.log(shares / shares.sum(1, keepdims=True)) - start["output_bias"]
+        start["log_shape"] = np.float32(1.5)
+    started = jax.tree.map(np.array, with_start(params, **start))
+    if modality.architecture.decoder_layers:
+        # The state begins by meaning the same in all types, so rare ones borrow from the rest.
+        kernel = started["decoder"]["dense0"]["kernel"]
+        kernel[:, : len(members) + modality.n_covariates] = 0
+        kernel *= np.sqrt(kernel.shape[1] / modality.architecture.state)
+    return started

@@ -1,0 +1,186 @@
+"""MMIDAS as a run sees it: from opened cells to a model and its tables."""
+
+import json
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from mmidax.data.cells import Cells
+from mmidax.data.features import FeatureSpace
+from mmidax.data.labels import read_labels, training_labels
+from mmidax.data.names import examples
+from mmidax.engine import Devices
+from mmidax.errors import InputError
+from mmidax.mmidas.batches import Batches, read_batches
+from mmidax.mmidas.model import Model
+from mmidax.mmidas.objective import Augmenter
+from mmidax.mmidas.recipe import Fit, check_fit, fit_arrays
+from mmidax.mmidas.settings import Settings, to_dict
+from mmidax.run.fit import Method, refuse_beyond_memory
+from mmidax.run.model import label_hashes, name_types
+
+_FLOAT = 4
+
+
+def mmidas_method(
+    settings: Settings,
+    devices: Devices,
+    label_key: str | None,
+    batch_key: str | None,
+    augmenter: Augmenter | None,
+) -> Method[Model]:
+    keys = {"label_key": label_key, "batch_key": batch_key}
+    named = None if augmenter is None else getattr(augmenter, "__name__", "custom")
+    return Method(
+        Model,
+        choices={"settings": to_dict(settings), "augmenter": named, **keys},
+        annotations=lambda cells: _columns(cells, label_key, batch_key),
+        check=lambda cells: check_cells(cells, settings, label_key, batch_key),
+        fit=lambda cells, folder: fit_cells(
+            cells, settings, devices, **keys, augmenter=augmenter, checkpoint_folder=folder
+        ),
+    )
+
+
+def check_cells(
+    cells: Cells, settings: Settings, label_key: str | None, batch_key: str | None = None
+) -> None:
+    """Refuse at once what `fit_cells` would refuse, so that no earlier run is touched for it."""
+    first = next(iter(cells.modalities.values()))
+    if settings.likelihood in ("nb", "zinb") and first.counts_layers:
+        raise InputError(
+            f"The {settings.likelihood} likelihood needs counts, but the values are on the "
+            f"{first.measured.scale} scale. Use --layer with {examples(first.counts_layers)}."
+        )
+    data = {name: modality.measured for name, modality in cells.modalities.items()}
+    check_fit(data, training_labels(cells.obs, label_key)[0], settings)
+    if batch_key is not None and batch_key == label_key:
+        raise InputError(f"The column {batch_key!r} cannot hold both the types and the batches.")
+    shapes = [measured.rows.shape for measured in data.values()]
+    refuse_beyond_memory(_needed_bytes(settings, shapes, len(_batches(cells, batch_key)[1].names)))
+
+
+def fit_cells(
+    cells: Cells,
+    settings: Settings,
+    devices: Devices,
+    *,
+    label_key: str | None = None,
+    batch_key: str | None = None,
+    augmenter: Augmenter | None = None,
+    checkpoint_folder: Path | None = None,
+) -> tuple[Model, AnnData]:
+    """The model, and what its `predict` would give for these cells."""
+    began = time.monotonic()
+    check_cells(cells, settings, label_key, batch_key)
+    codes, label_names = training_labels(cells.obs, label_key)
+    batch_codes, batches = _batches(cells, batch_key)
+    fit = fit_arrays(
+        {name: modality.measured for name, modality in cells.modalities.items()},
+        settings,
+        labels=codes,
+        batches=batch_codes,
+        augmenter=augmenter,
+        devices=devices,
+        checkpoint_folder=checkpoint_folder,
+    )
+    names = name_types(fit.categories, label_names)
+    model = Model(
+        settings,
+        fit.network,
+        {name: FeatureSpace.of(m, fit.start.columns[name]) for name, m in cells.modalities.items()},
+        fit.categories,
+        fit.spreads,
+        fit.generators,
+        label_key,
+        batches,
+        fit.type_means,
+        results=_results(fit, names, devices.count, time.monotonic() - began),
+        labelled_cells=label_hashes(cells.obs.index, codes, label_names),
+    )
+    return model, model.describe(cells.obs, fit.assignment)
+
+
+def _batches(cells: Cells, key: str | None) -> tuple[np.ndarray | None, Batches]:
+    if key is None:
+        return None, Batches()
+    codes, names = read_batches(cells.obs, key)
+    return codes, Batches(key, tuple(names))
+
+
+def _columns(cells: Cells, label_key: str | None, batch_key: str | None) -> bytes:
+    """Each cell's label and batch."""
+    columns = []
+    if label_key is not None:
+        columns.append(read_labels(cells.obs, label_key))
+    if batch_key is not None:
+        columns.append(read_batches(cells.obs, batch_key))
+    return b"".join(
+        json.dumps(names).encode() + codes.astype("<i4").tobytes() for codes, names in columns
+    )
+
+
+def _results(fit: Fit, names: list[str], n_devices: int, seconds: float) -> dict[str, Any]:
+    """Everything for `uns` but the settings."""
+    categories, record, layout = fit.categories, fit.record, fit.layout
+    chosen = fit.assignment.category
+    types = {
+        "type": names,
+        "n_cells": np.bincount(chosen[chosen >= 0])[categories],
+        "consensus": np.array(record.consensus)[categories],
+        "n_held_out": np.array(record.n_checked)[categories],
+        "nearest": np.array([*names, ""])[layout.nearest],
+        "separation": layout.separation,
+        "valley": layout.valley,
+    }
+    summary = {
+        "n_types": len(names),
+        "n_cells": len(chosen),
+        "n_empty_cells": int((chosen < 0).sum()),
+        "n_held_out": int(fit.start.held_out.sum()),
+        "consensus": fit.held_out.overall,
+        "view_consensus": fit.across_views.overall,
+        "n_devices": n_devices,
+        "seconds": round(seconds, 1),
+    }
+    return {
+        "summary": summary,
+        "types": pd.DataFrame(types),
+        "tree": layout.tree,
+        "consensus_matrix": fit.held_out.matrix[np.ix_(categories, categories)],
+        "pruning": pd.DataFrame(record.path),
+        "history": pd.DataFrame(record.history),
+    }
+
+
+def _needed_bytes(
+    settings: Settings, shapes: Sequence[tuple[int, ...]], n_batches: int
+) -> dict[str, float]:
+    """By the settings that each part grows with, for modalities of `shapes` (cells, features)."""
+    categories = settings.n_types or (1 if settings.start.enabled else settings.max_types)
+    cells = settings.training.batch_size / jax.device_count()
+    sample = weights = activations = 0.0
+    for i, (n_cells, n_features) in enumerate(shapes):
+        a = settings.other_architecture if i else settings.architecture
+        genes, layers = min(n_features, settings.n_genes), a.encoder_layers + a.decoder_layers
+        wide = (a.hidden if a.encoder_layers else a.embedding) + n_batches + a.profiles * categories
+        wide += a.hidden if a.decoder_layers else 0
+        narrow = max(layers - 2, 0) * a.hidden**2 + (a.embedding + a.hidden) * (
+            categories + a.state
+        )
+        sample += min(n_cells, settings.training.sample_size) * genes
+        weights += settings.arms * (genes * wide + narrow)
+        activations += settings.arms * cells * (3 * genes + layers * a.hidden + categories)
+    pairs = (settings.arms * len(shapes)) ** 2 * cells * categories
+    return {
+        "training.sample_size or n_genes": _FLOAT * sample,
+        # With their gradient and Adam's two moments.
+        "the architecture's sizes, max_types, arms or n_genes": 4 * _FLOAT * weights,
+        "training.batch_size or arms": _FLOAT * (activations + pairs),
+    }

@@ -1,0 +1,165 @@
+"""Training the arms: coupling, pruning and refining, resumable at any checkpoint."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from mmidax.engine import Checkpoints, Devices, Progress, Trainer, TrainState, init_state
+from mmidax.engine.batches import Inputs, on_inputs
+from mmidax.mmidas import objective
+from mmidax.mmidas.network import Network
+from mmidax.mmidas.objective import GROUP, Augmenter, Context, Weights
+from mmidax.mmidas.pruning import prune
+from mmidax.mmidas.settings import Settings
+from mmidax.mmidas.training_set import TrainingSet
+
+_CHUNK = 100
+"""Steps between looks at the clock, the learning rate and the history."""
+
+
+@dataclass
+class Record:
+    """Where training stands, and what it has seen. It is saved as JSON."""
+
+    active: list[bool]
+    stage: str = "coupling"
+    steps_taken: int = 0
+    """In this stage or round of pruning."""
+    history: list[dict[str, Any]] = field(default_factory=list)
+    path: list[dict[str, float]] = field(default_factory=list)
+    """One entry for each check of the consensus."""
+    consensus: list[float] = field(default_factory=list)
+    """Each category's, at the last check."""
+    n_checked: list[int] = field(default_factory=list)
+
+
+class Stages:
+    """Takes a network through the stages that its `record` has yet to finish."""
+
+    def __init__(
+        self,
+        network: Network,
+        training_set: TrainingSet,
+        augmenters: Mapping[str, Augmenter | None],
+        settings: Settings,
+        record: Record,
+        progress: Progress,
+        checkpoints: Checkpoints,
+        extras: dict[str, Any],
+    ) -> None:
+        self.network, self.training_set, self.settings, self.record = (
+            network,
+            training_set,
+            settings,
+            record,
+        )
+        self.progress, self.checkpoints, self.extras = progress, checkpoints, extras
+        self.devices: Devices = training_set.devices
+        weights = asdict(settings.loss)
+        floor = weights.pop("variance_floor")
+        variables = network.variables
+        active = jax.numpy.asarray(variables.active)
+        context = Context(active, Weights(**weights), variables.normalisers, augmenters)
+        self._context = self.devices.replicate(
+            context._replace(variance_floor=floor, shifts=variables.shifts)
+        )
+        adam = optax.inject_hyperparams(optax.adam)(settings.training.learning_rate)
+        self._tasks = [on_inputs(objective.task(network.modalities, adam))]
+        self._trainers: dict[bool, Trainer] = {}
+
+    def run(self, resuming: bool) -> Network:
+        variables, record = self.network.variables, self.record
+        key = jax.random.fold_in(jax.random.key(self.settings.seed), 1)
+        state = init_state({GROUP: variables.params}, variables.statistics, self._tasks, key)
+        if resuming:
+            state = self.checkpoints.restore(state)
+        if record.stage == "coupling":
+            state = self._train(state, self.training_set.steps(self.settings.training.coupling))
+            record.stage = "pruning" if self._drop_categories(state) else "refining"
+        while record.stage == "pruning":
+            state = self._train(
+                state, self.training_set.steps(self.settings.training.pruning_round)
+            )
+            record.stage = "pruning" if self._drop_categories(state) else "refining"
+        if record.stage == "refining":
+            state = self._train(state, self.training_set.refining_steps())
+            record.stage = "done"
+            self._save(state)
+        return self._network_of(state)
+
+    def _train(self, state: TrainState, n_steps: int) -> TrainState:
+        record, refining = self.record, self.record.stage == "refining"
+        source, active = self.training_set.source(refining), np.array(record.active)
+        streams = source is not self.training_set.sample_source
+        if streams not in self._trainers:
+            self._trainers[streams] = Trainer(self._tasks, source, self.devices)
+        draws, context = (
+            self.training_set.draws(active, refining),
+            self._context._replace(active=active),
+        )
+        inputs = self.devices.replicate(Inputs(self.training_set.resident, draws, context))
+        self.progress.stage(record.stage.capitalize(), n_steps - record.steps_taken)
+        self.progress.show(types=active.sum())
+        while record.steps_taken < n_steps:
+            if refining:
+                rate = (
+                    self.settings.training.learning_rate * (1 - record.steps_taken / n_steps) ** 2
+                )
+                state = _with_learning_rate(state, rate)
+            n = min(_CHUNK, n_steps - record.steps_taken)
+            state, metrics = self._trainers[streams].run(state, inputs, n, self.progress.advance)
+            means = {name: float(values.mean()) for name, values in metrics.items()}
+            record.history.append({"step": int(state.step), "stage": record.stage, **means})
+            record.steps_taken += n
+            if not record.path:
+                self.progress.show(consensus=means["view_consensus"])
+            if self.checkpoints.due():
+                self._save(state)
+        record.steps_taken = 0
+        return state
+
+    def _drop_categories(self, state: TrainState) -> bool:
+        """Check the consensus on hidden cells, and say whether any category fell short."""
+        sample, hidden, record = self.training_set.sample, self.training_set.hidden, self.record
+        before = np.array(record.active)
+        protected = (np.arange(len(before)) <= self.training_set.given.max()) | bool(
+            self.settings.n_types
+        )
+        cells = ~self.training_set.start.held_out
+        log_q = self._network_of(state).log_posteriors(sample.values, sample.batches)[:, :, cells]
+        present = np.stack([sample.present[name][cells] for name in self.network.modalities])
+        decided = prune(log_q, present, hidden[cells].T, before, protected, self.settings.pruning)
+        active, found = self.devices.broadcast(decided)
+        scores = found.by_category[before & ~np.isnan(found.by_category)]
+        record.active, record.consensus = active.tolist(), found.by_category.tolist()
+        record.n_checked = found.n_cells.tolist()
+        record.path.append(
+            {
+                "step": int(state.step),
+                "n_types": int(before.sum()),
+                "min_consensus": float(scores.min()) if len(scores) else np.nan,
+                "mean_consensus": float(scores.mean()) if len(scores) else np.nan,
+            }
+        )
+        self.progress.show(consensus=found.overall)
+        return bool((active != before).any())
+
+    def _network_of(self, state: TrainState) -> Network:
+        params, statistics = self.devices.to_host((state.params[GROUP], state.statistics))
+        variables = self.network.variables._replace(
+            params=params, statistics=statistics, active=np.array(self.record.active)
+        )
+        return replace(self.network, variables=variables)
+
+    def _save(self, state: TrainState) -> None:
+        self.checkpoints.save(state, self.extras, asdict(self.record))
+
+
+def _with_learning_rate(state: TrainState, rate: float) -> TrainState:
+    moments = state.optimiser[GROUP]
+    changed = {**moments.hyperparams, "learning_rate": np.float32(rate)}
+    return state._replace(optimiser={GROUP: moments._replace(hyperparams=changed)})

@@ -1,0 +1,1 @@
+"""Sampling, normalising, highly variable genes, PCA and batch shifts, in NumPy."""

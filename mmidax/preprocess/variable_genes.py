@@ -1,0 +1,48 @@
+"""Highly variable genes: those that vary most among cells, and among types of any size."""
+
+import numpy as np
+
+from mmidax.data.groups import Groups, streamed_sums
+from mmidax.data.measured import Measured
+from mmidax.data.rows import Rows, take, transformed
+from mmidax.preprocess.expression import Expression, moments
+from mmidax.preprocess.sampling import thinned
+
+_CELLS_FOR_GENES = 10_000
+_LEAST_CANDIDATES = 3000
+
+
+def candidate_genes(measured: Measured, rows: np.ndarray, n_genes: int) -> np.ndarray:
+    """The columns worth reading: the most variable, and those that few cells express highly."""
+    n_variable = max(n_genes, _LEAST_CANDIDATES)
+    if measured.rows.shape[1] <= n_variable:
+        return np.arange(measured.rows.shape[1])
+    spaced = thinned(rows[measured.present[rows]], _CELLS_FOR_GENES)
+    cells = Expression.of(take(measured.rows, spaced), measured.scale)
+    mean, variance = moments(cells.logged())
+    dispersion = variance / (np.abs(mean) + 0.01)
+    return np.union1d(_highest(variance, n_variable), _highest(dispersion, n_variable // 3))
+
+
+def highly_variable_genes(cells: Expression, groups: Groups, n_genes: int) -> np.ndarray:
+    """The sorted columns of cells in memory, whose types so far are `groups`."""
+    between_types = cells.centroids(groups).var(0) if groups else 0
+    return _highest(moments(cells.logged())[1] + between_types, n_genes)
+
+
+def streamed_variable_genes(
+    logs: Rows, labels: np.ndarray, allowed: np.ndarray, n_genes: int
+) -> np.ndarray:
+    """The same among the `allowed` [genes] of logs, which are read a block at a time."""
+    if allowed.sum() <= n_genes:
+        return np.flatnonzero(allowed)
+    sizes = np.bincount(labels + 1)
+    sums = streamed_sums(logs, labels + 1, len(sizes))
+    squares = streamed_sums(transformed(logs, lambda block: block.power(2)), 0 * labels, 1)[0]
+    variance = squares / len(labels) - (sums.sum(0) / len(labels)) ** 2
+    between_types = (sums[sizes > 0] / (sizes[sizes > 0, None] + 3)).var(0)
+    return _highest(np.where(allowed, variance + between_types, -np.inf), n_genes)
+
+
+def _highest(scores: np.ndarray, n: int) -> np.ndarray:
+    return np.sort(np.argsort(-scores, kind="stable")[:n])

@@ -1,0 +1,95 @@
+"""The files of a finished run."""
+
+import json
+import logging
+import math
+import time
+from importlib.metadata import version
+from pathlib import Path
+
+import pandas as pd
+from anndata import AnnData, read_h5ad
+
+from mmidax import analysis
+from mmidax.data.cells import Cells
+from mmidax.data.formats import reading
+from mmidax.data.write import replacing, write_csv, write_h5ad
+from mmidax.errors import InputError, MmidaxError
+from mmidax.report.page import write_report
+from mmidax.run.folder import CELLS, REPORT, SUMMARY, RunFolder
+from mmidax.run.model import FittedModel
+
+logger = logging.getLogger(__name__)
+
+
+def write_results(
+    folder: RunFolder,
+    model: FittedModel,
+    annotated: AnnData,
+    cells: Cells,
+    stamp: str,
+    began: float,
+) -> None:
+    """Write every file and then put them in place. Only the report may fail and leave a run."""
+    staging, key = folder.staging, model.KEY
+    model.save(staging / "model", overwrite=True)
+    logger.info("Finding marker genes")
+    markers = _add_markers(annotated, cells, key)
+    write_h5ad(annotated, staging / CELLS)
+    write_csv(_cell_table(annotated, key, model.COLUMNS), staging / "cells.csv")
+    write_csv(markers, staging / "markers.csv", index=False)
+    logger.info("Drawing the report")
+    failure = None
+    try:
+        write_report(staging / REPORT, annotated, markers, model=model, key=key)
+    except Exception as error:  # No fault in a picture is worth a finished fit.
+        failure = error
+    _write_summary(staging / SUMMARY, model, stamp, time.monotonic() - began)
+    folder.publish()
+    if failure is not None:
+        raise MmidaxError(
+            f"The model and tables are saved in {folder.path}, but the report failed "
+            f"({failure!r}). Try again with: mmidax report {folder.path}"
+        ) from failure
+
+
+def read_results(run: Path) -> tuple[AnnData, pd.DataFrame, str]:
+    """The annotated cells of a finished run, their markers, and the prefix of its results."""
+    if not (run / CELLS).exists():
+        raise InputError(f"{run} holds no {CELLS}. Give the --out folder of a finished fit.")
+    with reading(str(run / CELLS)):
+        annotated = read_h5ad(run / CELLS)
+        key = "inclust" if "inclust" in annotated.uns else "mmidax"
+        markers = annotated.uns[key]["markers"]
+    return annotated, markers.astype(dict.fromkeys(markers.select_dtypes("category"), object)), key
+
+
+def _add_markers(annotated: AnnData, cells: Cells, key: str) -> pd.DataFrame:
+    """Keep in `uns` all that the report needs of the expression, since a run holds none."""
+    record, types = annotated.uns[key], annotated.obs[f"{key}_type"]
+    nearest = record["types"].set_index("type").get("nearest")
+    record["markers"] = analysis.markers(cells, types, nearest=nearest)
+    record["marker_profiles"] = analysis.marker_profiles(cells, types, record["markers"])
+    return record["markers"]
+
+
+def _cell_table(annotated: AnnData, key: str, columns: tuple[str, ...]) -> pd.DataFrame:
+    table = annotated.obs[[f"{key}_{column}" for column in columns]]
+    states = {
+        f"{name.removeprefix('X_')}_{number}": column
+        for name, values in annotated.obsm.items()
+        if name.startswith(f"X_{key}_state")
+        for number, column in enumerate(values.T, 1)
+    }
+    return table.assign(**states).rename_axis("cell")
+
+
+def _write_summary(path: Path, model: FittedModel, stamp: str, seconds: float) -> None:
+    summary = {
+        name: None if isinstance(value, float) and not math.isfinite(value) else value
+        for name, value in model.summary.items()
+    }
+    summary["seconds"] = round(seconds, 1)
+    summary |= {"mmidax_version": version("mmidax"), "fingerprint": stamp}
+    with replacing(path) as temporary:
+        temporary.write_text(json.dumps(summary, indent=2, allow_nan=False) + "\n", "utf-8")
