@@ -14,8 +14,7 @@ from mmidax.cluster.valleys import Criterion, measure_gap
 from mmidax.data.groups import to_groups, to_labels
 from mmidax.data.rows import as_rows, log_normalised
 from mmidax.data.simulate import plan_simulation
-from mmidax.preprocess.expression import Expression, _expected_logs
-from mmidax.preprocess.pca import noise_edge
+from mmidax.preprocess.expression import Expression
 
 
 @pytest.fixture
@@ -52,16 +51,6 @@ def test_two_normals_have_a_gap_of_their_distance(n_rare, distance, rng):
     gap = measure_gap(points, second)
     assert Criterion().accepts(gap)
     assert gap.separation == pytest.approx(distance, rel=0.25)
-
-
-def test_noise_edge_is_marchenko_pasturs():
-    assert noise_edge(np.full(100, 2.0), 400) == pytest.approx(2 * (1 + 0.5) ** 2, rel=1e-3)
-
-
-def test_depth_trend_matches_scipy():
-    depth, mean = np.exp(-1), np.exp(0.5)
-    cell = stats.nbinom(10, 10 / (10 + depth * mean))
-    assert _expected_logs()[16, 150] == pytest.approx(cell.expect(lambda x: np.log1p(x / depth)))
 
 
 @pytest.mark.parametrize("scale", ["counts", "log"])

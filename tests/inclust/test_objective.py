@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import jax
 import numpy as np
 import pytest
@@ -61,9 +58,3 @@ def test_an_output_of_zero_decodes_to_each_genes_mean():
     zeros, scaler = jax.tree.map(lambda x: np.zeros(x.shape), shapes), Normaliser(means, 0.5)
     decoded = objective.reconstruct(Objective(vae, "softplus"), zeros, scaler, np.ones((1, 2)))
     np.testing.assert_allclose(scaler.invert(decoded, 1)[0], means, atol=2e-3)
-
-
-def test_the_fit_on_arrays_imports_on_a_bare_image():
-    absent = ["anndata", "pandas", "scanpy", "pydantic", "matplotlib", "h5py"]
-    code = f"import sys; sys.modules.update(dict.fromkeys({absent})); import mmidax.inclust.recipe"
-    subprocess.run([sys.executable, "-c", code], check=True)

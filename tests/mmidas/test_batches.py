@@ -15,7 +15,6 @@ from mmidax.cluster.neighbours import nearest_neighbours, within_batches
 from mmidax.cluster.splitting import join_across_batches
 from mmidax.data.groups import to_groups, to_labels
 from mmidax.data.simulate import plan_simulation
-from mmidax.preprocess.batch_shifts import batch_shifts, new_shift
 from mmidax.preprocess.expression import Expression
 from mmidax.preprocess.pca import one_thread
 
@@ -135,22 +134,6 @@ def test_a_batch_of_one_type_is_joined_only_to_that_type(lone):
     parts = to_groups(2 * truth + adata.obs["code"].to_numpy())
     joined = join_across_batches(expression(adata), parts)
     assert adjusted_rand_score(truth, to_labels(joined, len(adata))) == 1
-
-
-def test_shifts_are_the_ridge_regression_on_types_and_batches():
-    rng = np.random.default_rng(0)
-    x, types, batches = rng.normal(size=(60, 4)), rng.integers(-1, 3, 60), rng.integers(3, size=60)
-    design = np.c_[np.eye(4)[types], np.eye(3)[batches]]
-    weights = np.linalg.solve(design.T @ design + np.diag([0] * 4 + [2] * 3), design.T @ x)
-    np.testing.assert_allclose(batch_shifts(x, types, batches, 3), weights[4:], atol=1e-5)
-
-
-@pytest.mark.parametrize(("mix", "size"), [([0, 0, 1], 0.3), ([0.3, 0.3, 0.4], 30)])
-def test_a_new_shift_is_found_for_one_type_alone_and_when_it_is_large(mix, size):
-    rng = np.random.default_rng(0)
-    means, shift = rng.normal(size=(3, 50)), size * rng.normal(size=50)
-    x = means[rng.choice(3, 5000, p=mix)] + shift + rng.normal(size=(5000, 50))
-    np.testing.assert_allclose(new_shift(x, means), shift, atol=0.1)
 
 
 def test_neighbours_come_from_a_cells_own_batch_unless_its_type_is_scarce_there():

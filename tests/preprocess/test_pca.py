@@ -1,0 +1,28 @@
+import numpy as np
+import pytest
+from scipy import stats
+from sklearn.decomposition import PCA
+
+from mmidax.preprocess.expression import _expected_logs
+from mmidax.preprocess.pca import leading_components, noise_edge, principal_axes
+
+
+def test_noise_edge_is_marchenko_pasturs():
+    assert noise_edge(np.full(100, 2.0), 400) == pytest.approx(2 * (1 + 0.5) ** 2, rel=1e-3)
+
+
+def test_depth_trend_matches_scipy():
+    depth, mean = np.exp(-1), np.exp(0.5)
+    cell = stats.nbinom(10, 10 / (10 + depth * mean))
+    assert _expected_logs()[16, 150] == pytest.approx(cell.expect(lambda x: np.log1p(x / depth)))
+
+
+@pytest.mark.parametrize("n_cells", [100, 600])
+def test_components_match_scikit_learns_up_to_sign(n_cells):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(n_cells, 3)) * [9, 5, 2] @ rng.normal(size=(3, 40))
+    x += rng.normal(size=x.shape)
+    x -= x.mean(0)
+    expected = np.abs(PCA(3, svd_solver="full").fit_transform(x))
+    for found in (leading_components(x, 3, rng), x @ principal_axes(x, 3)):
+        np.testing.assert_allclose(np.abs(found), expected, atol=1e-3)

@@ -1,0 +1,20 @@
+import numpy as np
+from scipy import sparse
+
+from mmidax.data.groups import to_groups
+from mmidax.data.rows import as_rows
+from mmidax.preprocess.expression import Expression
+from mmidax.preprocess.variable_genes import highly_variable_genes, streamed_variable_genes
+
+
+def test_a_rare_types_marker_is_chosen_once_the_type_is_known():
+    labels = (np.arange(1000) < 10).astype(int)
+    x = np.random.default_rng(0).normal(size=(1000, 5)) * [0.1, 1, 0.1, 1.2, 0.5]
+    x[:, 2] += 5 * labels
+    cells, every = Expression.of(sparse.csr_array(x), "real"), np.ones(5, bool)
+    for types, expected in ((0 * labels, np.sort(np.argsort(x.var(0))[-2:])), (labels, [2, 3])):
+        np.testing.assert_array_equal(highly_variable_genes(cells, to_groups(types), 2), expected)
+        np.testing.assert_array_equal(
+            streamed_variable_genes(as_rows(x), types, every, 2), expected
+        )
+    assert streamed_variable_genes(as_rows(x), labels, np.arange(5) != 3, 2).tolist() == [1, 2]
