@@ -41,7 +41,7 @@ def analyses(seed: int) -> dict[str, Any]:
     model = mx.fit(counts, seed=seed)
     cells = model.predict(counts)
 
-    table = mx.analysis.traversal(cells, model)
+    table = mx.analysis.traversal(cells, model, source=counts)
     planted = (simulated.var["gradient_effect"] != 0)[table["feature"]].to_numpy()
     by_type = table.assign(planted=planted).groupby("type", observed=True)
     aurocs = {name: roc_auc_score(rows["planted"], rows["variation"]) for name, rows in by_type}

@@ -4,12 +4,14 @@ from typing import Any, Protocol
 
 import numpy as np
 import pandas as pd
+from scipy.cluster import hierarchy
 
-from mmidax.data.labels import read_column, read_labels
+from mmidax.data.labels import read_column, read_labels, spelling
 from mmidax.data.names import examples
 from mmidax.errors import InputError
 
-MAX_LABELS = 2_000
+MAX_LABELS = 10_000
+FALSE_DISCOVERY_RATE = 0.05
 
 
 class Annotated(Protocol):
@@ -23,8 +25,8 @@ class Annotated(Protocol):
 def as_labels(values: pd.Series) -> pd.Categorical:
     """The values with text categories, in their own order. Blanks count as missing."""
     labels = pd.Categorical(values)
-    names = pd.Index([str(name) for name in labels.categories], dtype=object)
-    kept = names[names.str.strip() != ""].unique()
+    names = pd.Index([spelling(name) for name in labels.categories], dtype=object)
+    kept = names[[bool(name.strip()) for name in names]].unique()
     return pd.Categorical.from_codes(np.append(kept.get_indexer(names), -1)[labels.codes], kept)
 
 
@@ -56,13 +58,14 @@ def embedding_of(adata: Annotated, name: str) -> np.ndarray:
     return np.asarray(adata.obsm[name])
 
 
-def types_of(adata: Annotated, key: str) -> pd.Categorical:
-    if f"{key}_type" not in adata.obs:
+def types_of(adata: Annotated, key: str, label_key: str | None = None) -> pd.Categorical:
+    """The model's types, or in their place the labels of the column `label_key`."""
+    if label_key is None and f"{key}_type" not in adata.obs:
         raise InputError(f"obs has no '{key}_type'. Call model.annotate(adata) first.")
-    return labels_of(adata, f"{key}_type")
+    return labels_of(adata, label_key or f"{key}_type")
 
 
-def members(labels: pd.Categorical, usable: np.ndarray) -> dict[str, np.ndarray]:
+def members(labels: pd.Categorical, usable: np.ndarray | bool = True) -> dict[str, np.ndarray]:
     """The rows of each label's usable cells, in category order."""
     rows = np.flatnonzero(usable & (labels.codes >= 0))
     codes = labels.codes[rows]
@@ -73,9 +76,37 @@ def members(labels: pd.Categorical, usable: np.ndarray) -> dict[str, np.ndarray]
     }
 
 
+def states_of(adata: Annotated, key: str, modality: str | None) -> np.ndarray:
+    return embedding_of(adata, f"X_{key}_state" + (f"_{modality}" if modality else ""))
+
+
 def states_by_type(
     adata: Annotated, key: str, modality: str | None
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     """The states [cells, S], and the rows of each type's cells that have one."""
-    states = embedding_of(adata, f"X_{key}_state" + (f"_{modality}" if modality else ""))
+    states = states_of(adata, key, modality)
     return states, members(types_of(adata, key), np.isfinite(states).all(axis=1))
+
+
+def fit_record(adata: Annotated, key: str) -> dict[str, Any]:
+    if key not in adata.uns:
+        raise InputError(f"uns has no {key!r}. Call model.annotate(adata) first.")
+    return adata.uns[key]
+
+
+def type_names(adata: Annotated, key: str) -> list[str]:
+    return [str(name) for name in fit_record(adata, key)["types"]["type"]]
+
+
+def tree_order(adata: Annotated, key: str) -> list[str]:
+    """The type names with similar types side by side."""
+    names = type_names(adata, key)
+    linkage = np.asarray(fit_record(adata, key).get("tree", []), float)
+    return [names[leaf] for leaf in hierarchy.leaves_list(linkage)] if linkage.size else names
+
+
+def batch_keys(adata: Annotated, key: str) -> list[str]:
+    """The columns of `obs` whose differences the fit took out."""
+    record = adata.uns.get(key, {})
+    named = [*record.get("batch_keys", []), record.get("batch_key")]
+    return [str(name) for name in named if name is not None and name in adata.obs]

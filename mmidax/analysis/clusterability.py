@@ -15,7 +15,7 @@ from mmidax.analysis.annotations import (
     known_labels_of,
     members,
 )
-from mmidax.analysis.expression import principal_components
+from mmidax.analysis.expression import first_modality, principal_components, source_of
 from mmidax.analysis.sampling import at_most, balanced_sample, deal_folds
 from mmidax.errors import InputError
 
@@ -55,12 +55,11 @@ def clusterability(
     }
     rows = np.unique(np.concatenate(list(samples.values())))
     spaces = {"z": z[rows]}
-    if source is None and getattr(adata, "n_vars", 0) > 0:
-        source = adata
-    if source is not None:
+    if source_of(adata, source) is not None:
+        modality, places = first_modality(adata, source, layer)
         # The axes come from a plain random sample, which favours no column.
         basis = at_most(np.flatnonzero(usable), max_cells, rng)
-        pcs = principal_components(source, adata.obs.index, basis, rows, layer, n_pcs)
+        pcs = principal_components(modality.measured, places[basis], places[rows], n_pcs)
         spaces = {"PCA": pcs, **spaces}
     tables = {
         (space, name): _scores(

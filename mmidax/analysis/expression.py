@@ -1,5 +1,6 @@
 """Read the expression of annotated cells from their source, without holding it all."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,10 +9,11 @@ import pandas as pd
 from scipy import sparse
 from sklearn.decomposition import PCA
 
-from mmidax.data.cells import Cells, open_cells
+from mmidax.analysis.annotations import Annotated
+from mmidax.data.cells import Cells, Modality, open_cells
 from mmidax.data.measured import Measured
 from mmidax.data.names import examples, positions
-from mmidax.data.rows import block_size, log_normalised, take
+from mmidax.data.rows import block_size, blocks, log_normalised, take
 from mmidax.errors import InputError
 
 N_VARIABLE = 2_000
@@ -30,6 +32,22 @@ def locate(source: Any, names: pd.Index, layer: str | None) -> tuple[Cells, np.n
     return cells, rows
 
 
+def source_of(adata: Annotated, source: Any) -> Any:
+    """`source` if it is given, else `adata` if it holds expression, else None."""
+    return adata if source is None and getattr(adata, "n_vars", 0) > 0 else source
+
+
+def first_modality(adata: Annotated, source: Any, layer: str | None) -> tuple[Modality, np.ndarray]:
+    """The RNA, or whatever comes first, and the row in it of each cell of `adata`."""
+    if (source := source_of(adata, source)) is None:
+        raise InputError(
+            "These cells hold no expression. Give the data that was annotated as `source`, "
+            "or with --input."
+        )
+    cells, rows = locate(source, adata.obs.index, layer)
+    return next(iter(cells.modalities.values())), rows
+
+
 @dataclass(frozen=True)
 class Moments:
     """Sums over the cells of each group, each [groups, features]. Missing values do not count."""
@@ -40,31 +58,34 @@ class Moments:
     positive: np.ndarray
 
     @classmethod
-    def zeros(cls, n_groups: int, n_features: int) -> "Moments":
-        return cls(*np.zeros((4, n_groups, n_features)))
+    def of(
+        cls, pieces: Iterable[tuple[sparse.csr_array, np.ndarray]], shape: tuple[int, int]
+    ) -> "Moments":
+        """From blocks of cells and their groups' codes. Cells with the code -1 are passed over."""
+        sizes, (total, squares) = np.zeros((shape[0], 1), np.int32), np.zeros((2, *shape))
+        positive, missing = np.zeros((2, *shape), np.int32)  # Zeros take no memory until written.
+        for block, codes in pieces:
+            if (codes < 0).any():
+                block, codes = block[codes >= 0], codes[codes >= 0]
+            np.add.at(sizes, codes, 1)
+            places = np.repeat(codes.astype(np.int64) * shape[1], np.diff(block.indptr))
+            places += block.indices
+            values = block.data.astype(np.float64)
+            gaps = np.isnan(values)
+            values[gaps] = 0
+            np.add.at(missing.ravel(), places[gaps], np.int32(1))
+            np.add.at(total.ravel(), places, values)
+            np.add.at(squares.ravel(), places, values**2)
+            np.add.at(positive.ravel(), places, (values > 0).astype(np.int32))
+        n = sizes - missing if missing.any() else np.broadcast_to(sizes, shape)
+        return cls(n, total, squares, positive)
 
-    def add(self, block: sparse.csr_array, codes: np.ndarray) -> None:
-        """Count these cells in their groups, apart from those with the code -1."""
-        cells = np.flatnonzero(codes >= 0)
-        groups, places = np.unique(codes[cells], return_inverse=True)
-        membership = sparse.csr_array(
-            (np.ones(len(cells)), (places, cells)), shape=(len(groups), len(codes))
-        )
+    def pooled(self) -> "Moments":
+        """[features] the sums over all groups."""
+        return Moments(*(sums.sum(axis=0) for sums in vars(self).values()))
 
-        def summed(values: np.ndarray) -> np.ndarray:
-            arrays = values.astype(np.float64, copy=False), block.indices, block.indptr
-            return (membership @ sparse.csr_array(arrays, shape=block.shape)).toarray()
-
-        missing = np.isnan(block.data)
-        values = np.where(missing, 0, block.data.astype(np.float64))
-        self.n[groups] += np.bincount(places)[:, None] - (summed(missing) if missing.any() else 0)
-        self.total[groups] += summed(values)
-        self.squares[groups] += summed(values**2)
-        self.positive[groups] += summed(values > 0)
-
-    def rest(self) -> "Moments":
-        """For each group, the sums over all the others."""
-        return Moments(*(sums.sum(axis=0) - sums for sums in vars(self).values()))
+    def __sub__(self, part: "Moments") -> "Moments":
+        return Moments(*map(np.subtract, vars(self).values(), vars(part).values()))
 
     def __getitem__(self, index: Any) -> "Moments":
         return Moments(*(sums[index] for sums in vars(self).values()))
@@ -82,32 +103,54 @@ class Moments:
         return self.positive / np.where(self.n > 0, self.n, np.nan)
 
 
+def row_blocks(measured: Measured, rows: np.ndarray) -> Iterator[sparse.csr_array]:
+    """These cells in their order, a few at a time."""
+    for chunk in np.array_split(rows, -(-len(rows) // block_size(measured.rows)) or 1):
+        yield take(measured.rows, chunk)
+
+
 def read_features(measured: Measured, rows: np.ndarray, columns: np.ndarray) -> sparse.csr_array:
     """Some features of some cells, normalised over all features."""
-    chunks = np.array_split(rows, len(rows) // block_size(measured.rows) + 1)
-    pieces = [log_normalised(take(measured.rows, c), measured.scale)[:, columns] for c in chunks]
-    return sparse.vstack(pieces, format="csr")
+    in_file_order, back = np.unique(rows, return_inverse=True)
+    pieces = [
+        log_normalised(block, measured.scale)[:, columns]
+        for block in row_blocks(measured, in_file_order)
+    ]
+    return sparse.vstack(pieces, format="csr")[back]
+
+
+def moments_by_group(measured: Measured, codes: np.ndarray, n_groups: int) -> Moments:
+    """Of the log-normalised values, from one pass. `codes` has an entry for each row."""
+    codes = np.where(measured.present, codes, -1)
+    pieces = (
+        (log_normalised(block, measured.scale), codes[start : start + block.shape[0]])
+        for start, block in blocks(measured.rows)
+    )
+    return Moments.of(pieces, (n_groups, measured.rows.shape[1]))
+
+
+def is_expression(measured: Measured) -> bool:
+    return measured.scale in ("counts", "log")
 
 
 def principal_components(
-    source: Any, names: pd.Index, basis: np.ndarray, rows: np.ndarray, layer: str | None, n_pcs: int
+    measured: Measured, basis: np.ndarray, rows: np.ndarray, n_pcs: int
 ) -> np.ndarray:
-    """The cells `rows` on the principal axes of the cells `basis`, in the first modality.
+    """The cells `rows` on the principal axes of the cells `basis`.
 
     Expression is log-normalised and cut to the 2,000 genes of highest variance.
     """
-    cells, places = locate(source, names, layer)
-    measured = next(iter(cells.modalities.values())).measured
-    sample = read_features(measured, places[basis], np.arange(measured.rows.shape[1]))
-    moments = Moments.zeros(1, sample.shape[1])
-    moments.add(sample, np.zeros(len(basis), dtype=int))
+    sample = read_features(measured, basis, np.arange(measured.rows.shape[1]))
+    moments = Moments.of([(sample, np.zeros(len(basis), int))], (1, sample.shape[1]))
     mean, variance = np.nan_to_num(moments.mean[0]), np.nan_to_num(moments.variance[0])
     columns = np.argsort(-variance)[:N_VARIABLE]
     unit = np.sqrt(np.where(variance > 0, variance, 1))[columns] if measured.scale == "units" else 1
 
     def centred(block: sparse.csr_array) -> np.ndarray:
-        return np.nan_to_num((block.toarray() - mean[columns]) / unit).astype(np.float32)
+        return np.nan_to_num((block[:, columns].toarray() - mean[columns]) / unit).astype("f4")
 
     pca = PCA(min(n_pcs, len(basis), len(columns)), svd_solver="randomized", random_state=0)
-    pca.fit(centred(sample[:, columns]))
-    return pca.transform(centred(read_features(measured, places[rows], columns)))
+    with np.errstate(invalid="ignore"):  # Identical cells have no variance to share out.
+        pca.fit(centred(sample))
+    logs = (log_normalised(block, measured.scale) for block in row_blocks(measured, rows))
+    return np.concatenate([pca.transform(centred(block)) for block in logs])

@@ -39,8 +39,9 @@ def read_gmt(path: str | PathLike[str]) -> dict[str, list[str]]:
 def gene_set_variation(traversal: pd.DataFrame, gene_sets: GeneSets) -> pd.DataFrame:
     """A `traversal` table summarised over gene sets, from a GMT file or a dict.
 
-    Returns a row for each type and set: `n_genes` that the model has, the quartiles of their
-    variation (`lower`, `median`, `upper`), and `background`, the type's median over all features.
+    Returns a row for each type and set: `n_genes` that the model has, `n_confirmed` of them in
+    the cells, the quartiles of their decoded variation (`lower`, `median`, `upper`), and
+    `background`, the type's median over all features.
     """
     sets = gene_sets if isinstance(gene_sets, Mapping) else read_gmt(gene_sets)
     pairs = pd.DataFrame(
@@ -63,10 +64,13 @@ def gene_set_variation(traversal: pd.DataFrame, gene_sets: GeneSets) -> pd.DataF
 
 
 def _summarise(one_type: pd.DataFrame, pairs: pd.DataFrame) -> pd.DataFrame:
-    by_set = pairs.merge(one_type, on="feature").groupby("gene_set", sort=False)["variation"]
+    one_type = one_type.assign(variation=one_type["decoded"].abs())
+    groups = pairs.merge(one_type, on="feature").groupby("gene_set", sort=False)
+    by_set = groups["variation"]
     return pd.DataFrame(
         {
             "n_genes": by_set.size(),
+            "n_confirmed": groups["confirmed"].sum(),
             "lower": by_set.quantile(0.25),
             "median": by_set.median(),
             "upper": by_set.quantile(0.75),

@@ -1,25 +1,36 @@
 """The features that are specifically high in each type."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy.special import ndtr
+from sklearn.neighbors import NearestNeighbors
 
 from mmidax.analysis.annotations import as_labels, members
-from mmidax.analysis.expression import Moments, locate, read_features
+from mmidax.analysis.expression import (
+    N_VARIABLE,
+    Moments,
+    is_expression,
+    locate,
+    moments_by_group,
+    read_features,
+)
 from mmidax.analysis.sampling import at_most
 from mmidax.data.cells import Modality
 from mmidax.data.measured import Measured
-from mmidax.data.rows import blocks, log_normalised
+from mmidax.data.names import examples
+from mmidax.errors import InputError
 
 N_CANDIDATES = 500
+N_RIVALS = 60
 # Ranking ignores this much of a difference in log expression. Otherwise genes that are high
 # everywhere, such as ribosomal ones, would win on small differences by their low variance.
 MARGIN = 0.5
 PROFILE_MARKERS = 4
 PROFILE_CELLS = 200
+PROFILE_TYPES = 100
 
 COLUMNS = ["type", "modality", "comparison", "nearest", "rank", "feature", "effect_size"]
 COLUMNS += ["mean_in", "mean_out", "share_in", "share_out"]
@@ -38,7 +49,8 @@ def markers(
     `source` is an AnnData, a MuData, a path or opened `Cells`, and `types` is indexed by cell name.
     Rows whose `comparison` is "rest" set the type against all other cells. They are ranked by how
     well they tell it from each other type in turn, so a gene shared with a rare sister type comes
-    after one of its own. `nearest` maps a type to another, and adds rows against that one alone.
+    after one of its own. Of many types, its 30 closest and 30 others stand for them all. `nearest`
+    maps a type to another, and adds rows against that one alone.
 
     `effect_size` is Cohen's d. Means are of log-normalised values. Shares are of cells above zero,
     and NaN for values that are not expression. A single type has no markers.
@@ -49,10 +61,10 @@ def markers(
     codes[rows] = labels.codes
     nearest = {} if nearest is None else dict(nearest)
     tables = [
-        table.assign(modality=name)
+        pd.DataFrame(columns | {"modality": name})
         for name, modality in cells.modalities.items()
-        for table in _markers_in(modality, codes, labels.categories, nearest, n_markers)
-        if len(table)
+        for columns in _markers_in(modality, codes, labels.categories, nearest, n_markers)
+        if len(columns["rank"])
     ]
     return (
         pd.concat(tables, ignore_index=True)[COLUMNS] if tables else pd.DataFrame(columns=COLUMNS)
@@ -61,29 +73,37 @@ def markers(
 
 def _markers_in(
     modality: Modality, codes: np.ndarray, names: pd.Index, nearest: Mapping[str, str], n: int
-) -> Iterator[pd.DataFrame]:
-    measured = modality.measured
-    codes = np.where(measured.present, codes, -1)
-    moments = Moments.zeros(len(names), len(modality.features))
-    for start, block in blocks(measured.rows):
-        moments.add(log_normalised(block, measured.scale), codes[start : start + block.shape[0]])
-    rest = moments.rest()
-    margin = MARGIN if _is_expression(measured) else 0
-    for code, name in enumerate(names):
-        effect = _cohens_d(moments[code], rest[code])
-        candidates = _highest(effect, max(n, N_CANDIDATES))
-        specificity = _specificity(moments[:, candidates], code, margin)
+) -> Iterator[dict[str, Any]]:
+    moments = moments_by_group(modality.measured, codes, len(names))
+    pooled = moments.pooled()
+    margin = MARGIN if is_expression(modality.measured) else 0
+    for code, (name, rivals) in enumerate(zip(names, _rivals(moments, pooled), strict=True)):
+        inside, outside = moments[code], pooled - moments[code]
+        candidates = _highest(cohens_d(inside, outside), max(n, N_CANDIDATES))
+        specificity = _specificity(inside[candidates], moments[np.ix_(rivals, candidates)], margin)
         best = candidates[np.argsort(-specificity, kind="stable")[:n]]
-        table = _table(modality, best, moments[code], rest[code])
-        yield table.assign(type=name, comparison="rest", nearest="")
+        heading = {"type": name, "comparison": "rest", "nearest": ""}
+        yield heading | _columns(modality, best, inside, outside)
         if (other := nearest.get(name)) in names:
             outside = moments[names.get_loc(other)]
-            best = _highest(_cohens_d(moments[code], outside), n)
-            table = _table(modality, best, moments[code], outside)
-            yield table.assign(type=name, comparison="nearest", nearest=other)
+            best = _highest(cohens_d(inside, outside), n)
+            heading = {"type": name, "comparison": "nearest", "nearest": other}
+            yield heading | _columns(modality, best, inside, outside)
 
 
-def _cohens_d(inside: Moments, outside: Moments, margin: float = 0) -> np.ndarray:
+def _rivals(moments: Moments, pooled: Moments) -> Iterator[np.ndarray]:
+    """For each type, the others that its markers should tell it from."""
+    everyone = np.arange(len(moments.n))
+    if len(everyone) <= N_RIVALS + 1:
+        return (np.delete(everyone, code) for code in everyone)
+    variable = np.argsort(-pooled.variance)[:N_VARIABLE]
+    centres = np.nan_to_num(moments[:, variable].mean).astype(np.float32)
+    closest = NearestNeighbors(n_neighbors=N_RIVALS // 2).fit(centres).kneighbors()[1]
+    spread = at_most(everyone, N_RIVALS // 2, np.random.default_rng(0))
+    return (np.union1d(near, spread[spread != code]) for code, near in enumerate(closest))
+
+
+def cohens_d(inside: Moments, outside: Moments, margin: float = 0) -> np.ndarray:
     difference = inside.mean - outside.mean
     difference = difference - difference.clip(-margin, margin)
     spread = np.sqrt((inside.variance + outside.variance) / 2)
@@ -93,51 +113,57 @@ def _cohens_d(inside: Moments, outside: Moments, margin: float = 0) -> np.ndarra
 
 
 def _highest(effect: np.ndarray, n: int) -> np.ndarray:
-    order = np.argsort(-effect, kind="stable")[:n]
-    return order[effect[order] > 1e-3]
+    above = np.flatnonzero(effect > 1e-3)
+    return above[np.argsort(-effect[above], kind="stable")[:n]]
 
 
-def _specificity(moments: Moments, code: int, margin: float) -> np.ndarray:
-    """The mean over other types of the chance that a cell of this one is higher, if normal."""
-    others = moments[np.arange(len(moments.n)) != code]
-    return np.nansum(ndtr(_cohens_d(moments[code], others, margin) / np.sqrt(2)) - 0.5, axis=0)
-
-
-def _is_expression(measured: Measured) -> bool:
-    return measured.scale in ("counts", "log")
+def _specificity(inside: Moments, rivals: Moments, margin: float) -> np.ndarray:
+    """The sum over rivals of the chance that a cell of this type is higher, if normal."""
+    return np.nansum(ndtr(cohens_d(inside, rivals, margin) / np.sqrt(2)) - 0.5, axis=0)
 
 
 def _share(moments: Moments, measured: Measured) -> np.ndarray:
-    return moments.share if _is_expression(measured) else moments.share * np.nan
+    return moments.share if is_expression(measured) else moments.share * np.nan
 
 
-def _table(modality: Modality, best: np.ndarray, inside: Moments, outside: Moments) -> pd.DataFrame:
+def _columns(
+    modality: Modality, best: np.ndarray, inside: Moments, outside: Moments
+) -> dict[str, Any]:
     inside, outside = inside[best], outside[best]
-    return pd.DataFrame(
-        {
-            "rank": np.arange(len(best)) + 1,
-            "feature": modality.features[best],
-            "effect_size": _cohens_d(inside, outside),
-            "mean_in": inside.mean,
-            "mean_out": outside.mean,
-            "share_in": _share(inside, modality.measured),
-            "share_out": _share(outside, modality.measured),
-        }
-    )
+    return {
+        "rank": np.arange(len(best)) + 1,
+        "feature": modality.features[best],
+        "effect_size": cohens_d(inside, outside),
+        "mean_in": inside.mean,
+        "mean_out": outside.mean,
+        "share_in": _share(inside, modality.measured),
+        "share_out": _share(outside, modality.measured),
+    }
 
 
 def marker_profiles(
-    source: Any, types: pd.Series, markers: pd.DataFrame, *, layer: str | None = None
+    source: Any,
+    types: pd.Series,
+    markers: pd.DataFrame,
+    *,
+    among: Sequence[str] | None = None,
+    layer: str | None = None,
 ) -> pd.DataFrame:
     """The `mean` and `share` in every type of each type's four best `markers`, for a dot plot.
 
-    They are measured on up to 200 cells a type. `marks` is the type that has the feature at `rank`.
+    Only the types `among` take part, by default the 100 largest, with up to 200 cells each.
+    `marks` is the type that has the feature at `rank`.
     """
     cells, rows = locate(source, types.index, layer)
     labels, rng = as_labels(types), np.random.default_rng(0)
+    among = labels.value_counts().nlargest(PROFILE_TYPES).index if among is None else among
+    if unknown := [name for name in among if name not in labels.categories]:
+        raise InputError(f"No type {examples(unknown)}. There are {examples(labels.categories)}.")
+    labels = labels.set_categories(labels.categories[labels.categories.isin(among)])
     top = markers[(markers["comparison"] == "rest") & (markers["rank"] <= PROFILE_MARKERS)]
     top = top.astype({"type": str, "feature": str}).sort_values("rank", kind="stable")
-    top = top.rename(columns={"type": "marks"})[["modality", "feature", "marks", "rank"]]
+    top = top[top["type"].isin(among)].rename(columns={"type": "marks"})
+    top = top[["modality", "feature", "marks", "rank"]]
     tables = []
     for name, modality in cells.modalities.items():
         measured = modality.measured
@@ -146,10 +172,11 @@ def marker_profiles(
         groups = members(labels, measured.present[rows])
         if best.empty or not groups:
             continue
-        sample = np.sort(np.concatenate([at_most(g, PROFILE_CELLS, rng) for g in groups.values()]))
-        moments = Moments.zeros(len(labels.categories), len(best))
-        columns = modality.features.get_indexer(best["feature"])
-        moments.add(read_features(measured, rows[sample], columns), labels.codes[sample])
+        sample = np.concatenate([at_most(g, PROFILE_CELLS, rng) for g in groups.values()])
+        values = read_features(
+            measured, rows[sample], modality.features.get_indexer(best["feature"])
+        )
+        moments = Moments.of([(values, labels.codes[sample])], (len(labels.categories), len(best)))
         table = pd.DataFrame({"type": labels.categories}).merge(best, how="cross")
         tables.append(
             table.assign(mean=moments.mean.ravel(), share=_share(moments, measured).ravel())

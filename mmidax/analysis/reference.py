@@ -1,6 +1,11 @@
-"""Compare the types with labels from elsewhere."""
+"""Compare the types with labels from elsewhere, and merge those labels along their taxonomy."""
 
+import logging
 from collections.abc import Sequence
+from graphlib import CycleError, TopologicalSorter
+from os import PathLike
+from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -9,7 +14,14 @@ from sklearn.metrics import adjusted_mutual_info_score, adjusted_rand_score
 from sklearn.metrics.cluster import contingency_matrix
 
 from mmidax.analysis.annotations import Annotated, known_labels_of, labels_of
+from mmidax.data.delimited import open_delimited
+from mmidax.data.names import examples
 from mmidax.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+Taxonomy: TypeAlias = pd.DataFrame | str | PathLike[str]
+COLUMNS = ["label", "parent", "height"]
 
 
 def _labelled_in_both(
@@ -64,3 +76,105 @@ def reference_scores(
             }
         )
     return pd.DataFrame(records)
+
+
+def read_taxonomy(taxonomy: Taxonomy) -> pd.DataFrame:
+    """A tree from a CSV file or table with a row a node: `label`, `parent` and `height`.
+
+    This is how the Allen Institute writes its dendrograms. A root's parent is empty or NA.
+    """
+    table = taxonomy if isinstance(taxonomy, pd.DataFrame) else _read_csv(taxonomy)
+    table = table.rename(columns=lambda name: str(name).strip().lower())
+    if any(list(table.columns).count(name) != 1 for name in COLUMNS):
+        raise InputError(
+            f"A taxonomy must have the columns {examples(COLUMNS)} once each, but this "
+            f"has {examples(table.columns, 20)}. Rename them."
+        )
+    text = table[COLUMNS].astype("string").fillna("").apply(lambda column: column.str.strip())
+    tree = text[(text != "").any(axis=1)].astype(object).reset_index(drop=True)
+    is_root = tree["parent"].isin(["", "NA"])
+    tree["height"] = pd.to_numeric(tree["height"].str.replace(",", "."), errors="coerce")
+    faults = {
+        "has no label": tree["label"] == "",
+        "repeats a label": tree["label"].duplicated(),
+        "names a parent that has no row": ~is_root & ~tree["parent"].isin(tree["label"]),
+        "has children but no numeric height": tree["label"].isin(tree["parent"])
+        & ~np.isfinite(tree["height"]),
+    }
+    for fault, rows in faults.items():
+        if rows.any():
+            row = examples(tree[rows].iloc[0])
+            raise InputError(f"The taxonomy's row ({row}) {fault}. Correct or delete it.")
+    return tree.assign(parent=tree["parent"].mask(is_root, ""))
+
+
+def _read_csv(path: str | PathLike[str]) -> pd.DataFrame:
+    table = open_delimited(Path(path))
+    return pd.DataFrame([fields for _, fields in table.rows()], columns=table.header)
+
+
+def merge_taxonomy(
+    adata: Annotated, taxonomy: Taxonomy, *, reference_key: str, n_classes: int
+) -> pd.DataFrame:
+    """Join the labels in `obs[reference_key]`, lowest node first, until `n_classes` are left.
+
+    Returns a row a label: its `merged` class, named after the node that joined it, and `n_cells`.
+    The children of one node are joined in the taxonomy's order. A label that is not a leaf of
+    the taxonomy stays a class of its own, so more than `n_classes` can remain.
+    """
+    if n_classes < 1:
+        raise InputError(f"`n_classes` must be at least 1, not {n_classes}.")
+    tree = read_taxonomy(taxonomy)
+    sizes = known_labels_of(adata, reference_key).value_counts()
+    leaves = tree["label"][~tree["label"].isin(tree["parent"])]
+    # The taxonomy's names are stripped, and some published labels end in a space.
+    names = sizes.index.str.strip()
+    classes = {name: [name] for name in leaves if name in names}
+    if not classes:
+        raise InputError(
+            f"No label in obs[{reference_key!r}] ({examples(sizes.index, 5)}) is a leaf of the "
+            f"taxonomy ({examples(leaves, 5)}). Use the taxonomy that these labels come from."
+        )
+    if outside := [name for name in names if name not in classes]:
+        logger.warning(
+            "%d labels are not leaves and stay apart: %s", len(outside), examples(outside, 5)
+        )
+    merged = _join(tree, classes, n_joins=names.nunique() - n_classes)
+    return pd.DataFrame(
+        {
+            "label": list(sizes.index),
+            "merged": [merged.get(name, name) for name in names],
+            "n_cells": sizes.to_numpy(),
+        }
+    )
+
+
+def _join(tree: pd.DataFrame, classes: dict[str, list[str]], n_joins: int) -> dict[str, str]:
+    """Each label's class after `n_joins` joins of two. `classes` maps a node to its labels."""
+    merged: dict[str, str] = {}
+    for node, children in _lowest_first(tree):
+        labels: list[str] = []
+        for part in filter(None, map(classes.get, children)):
+            if labels:
+                if n_joins <= 0:
+                    return merged
+                n_joins -= 1
+                merged |= dict.fromkeys(labels + part, node)
+            labels = labels + part
+        classes[node] = labels
+    return merged
+
+
+def _lowest_first(tree: pd.DataFrame) -> list[tuple[str, list[str]]]:
+    """Each inner node and its children, by height, and never before one of its descendants."""
+    children = tree[tree["parent"] != ""].groupby("parent")["label"].agg(list).to_dict()
+    try:
+        inner = [node for node in TopologicalSorter(children).static_order() if node in children]
+    except CycleError as error:
+        raise InputError(
+            f"The taxonomy is not a tree: {examples(error.args[1])} form a loop. Correct them."
+        ) from error
+    height = dict(zip(tree["label"], tree["height"].fillna(-np.inf), strict=True))
+    for node in inner:
+        height[node] = max(height[name] for name in [node, *children[node]])
+    return [(node, children[node]) for node in sorted(inner, key=height.__getitem__)]

@@ -1,6 +1,6 @@
 """Bounded samples and cross-validation folds that do not lose rare groups."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import numpy as np
 import pandas as pd
@@ -18,6 +18,15 @@ def balanced_sample(groups: Iterable[np.ndarray], n: int, rng: np.random.Generat
         chosen.append(at_most(rows, max(n // (len(waiting) - done), 1), rng))
         n -= len(chosen[-1])
     return np.sort(np.concatenate(chosen))
+
+
+def sample_with_rare(
+    groups: Collection[np.ndarray], n: int, rng: np.random.Generator
+) -> np.ndarray:
+    """About `n` sorted rows. Half are shared equally among the groups; half follow their sizes."""
+    even = balanced_sample(groups, n // 2, rng)
+    others = np.setdiff1d(np.concatenate([even, *groups]), even)
+    return np.union1d(even, at_most(others, max(n - len(even), 0), rng))
 
 
 def deal_folds(

@@ -1,15 +1,26 @@
 """What the state does to each feature: decoding, and the traversal of Eq. 22."""
 
-from collections.abc import Sequence
-from typing import Protocol
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
+from scipy import sparse, stats
 
-from mmidax.analysis.annotations import Annotated, states_by_type
+from mmidax.analysis.annotations import FALSE_DISCOVERY_RATE, Annotated, states_by_type
+from mmidax.analysis.expression import Moments, locate, read_features, source_of
+from mmidax.analysis.sampling import at_most
+from mmidax.analysis.study import q_values
 from mmidax.data.names import examples
 from mmidax.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+Axis: TypeAlias = int | Literal["main"]
+"""A column of the state, from 1, or the direction in which one type's cells vary most."""
+_CELLS_IN_ALL, _CELLS_OF_A_TYPE = 100_000, (50, 3_000)
 
 
 class Decoder(Protocol):
@@ -37,45 +48,180 @@ def principal_axes(states: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarr
     return states.mean(axis=0), axes, np.sqrt(variances[::-1].clip(0))
 
 
-def _along_main_axis(states: np.ndarray, positions: ArrayLike) -> np.ndarray:
-    mean, axes, spread = principal_axes(states)
-    return mean + np.outer(np.asarray(positions), spread[0] * axes[0])
+def all_axes(states: np.ndarray) -> list[Axis]:
+    return ["main", *range(1, states.shape[1] + 1)] if states.shape[1] > 1 else ["main"]
+
+
+def directions(states: np.ndarray, axes: Sequence[Axis]) -> np.ndarray:
+    """[axes, S] unit vectors, for the `states` of one type's cells."""
+    known = dict(enumerate(np.eye(states.shape[1]), 1)) | {"main": principal_axes(states)[1][0]}
+    if unknown := [axis for axis in axes if axis not in known]:
+        raise InputError(f"No axis {unknown[0]!r}. Give 'main' or 1 to {states.shape[1]}.")
+    return np.array([known[axis] for axis in axes])
+
+
+def standard_ranks(values: np.ndarray) -> np.ndarray:
+    """Each column's ranks with mean 0 and variance 1, or zeros if it is constant."""
+    ranks = stats.rankdata(values, axis=0) - (len(values) + 1) / 2
+    return ranks / np.maximum(ranks.std(axis=0), 1e-30)
+
+
+def bounded(groups: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """As many cells of each type as it takes to see what follows the state."""
+    most, rng = np.clip(_CELLS_IN_ALL // len(groups), *_CELLS_OF_A_TYPE), np.random.default_rng(0)
+    return {name: at_most(rows, most, rng) for name, rows in groups.items()}
+
+
+def traversal(
+    adata: Annotated,
+    model: Decoder,
+    *,
+    axis: Axis = "main",
+    source: Any = None,
+    layer: str | None = None,
+    key: str = "mmidax",
+    modality: str | None = None,
+) -> pd.DataFrame:
+    """How much each feature changes along an axis of each type's state, in model and cells alike.
+
+    The two ends are the median states of the lowest and highest third of the type's cells, which
+    for a normal cloud is Eq. 22's one sd either side. `source` has the expression if `adata` does
+    not. Returns a row for each type and feature, the most variable first within a type:
+
+    - `decoded`: the model's change between the ends, in the feature's sd over all cells (Eq. 22).
+    - `correlation`, `q_value`: of the observed values with the cells' order along the axis.
+    - `confirmed`: whether that is significant, and in the model's direction.
+    - `change`: the smaller of the model's change and the observed one less two standard errors, in
+      the feature's sd within the type, or 0 if they disagree. `variation` is its absolute value.
+
+    With no expression at hand nothing is confirmed, and `change` is `decoded`.
+    """
+    if (source := source_of(adata, source)) is None:
+        logger.warning("With no expression (source=), the traversal is not checked in the cells.")
+    tables = _traversals(adata, model, [axis], source, layer, key, modality)
+    return _joined([pd.DataFrame(columns) for columns in tables]).drop(columns="axis")
+
+
+def leading_genes(
+    adata: Annotated,
+    model: Decoder,
+    *,
+    n_genes: int = 6,
+    source: Any = None,
+    layer: str | None = None,
+    key: str = "mmidax",
+    modality: str | None = None,
+) -> pd.DataFrame:
+    """The first confirmed rows of `traversal` in each direction, for every type and `axis`."""
+    if (source := source_of(adata, source)) is None:
+        raise InputError("These cells hold no expression to confirm genes in. Give it as `source`.")
+    axes = all_axes(states_by_type(adata, key, modality)[0])
+    kept = []
+    for columns in _traversals(adata, model, axes, source, layer, key, modality):
+        signs = np.sign(columns["change"]) * columns["confirmed"]
+        rows = np.union1d(*(np.flatnonzero(signs == sign)[:n_genes] for sign in (-1, 1)))
+        kept.append({name: values[rows] for name, values in columns.items()})
+    table = pd.DataFrame({name: np.concatenate([part[name] for part in kept]) for name in kept[0]})
+    return _joined([table])
+
+
+def _joined(tables: list[pd.DataFrame]) -> pd.DataFrame:
+    table = pd.concat(tables, ignore_index=True)
+    return table.assign(type=pd.Categorical(table["type"], table["type"].unique()))
+
+
+def _traversals(
+    adata: Annotated,
+    model: Decoder,
+    axes: Sequence[Axis],
+    source: Any,
+    layer: str | None,
+    key: str,
+    modality: str | None,
+) -> Iterator[dict[str, np.ndarray]]:
+    """The columns of a table for each type and axis."""
+    states, groups = states_by_type(adata, key, modality)
+    _check_types(list(groups), model)
+    features = np.asarray(model.features(modality), dtype=object)
+    spread, sample = np.asarray(model.feature_spread(modality)), bounded(groups)
+    observed = {} if source is None else _read(adata, source, layer, features, sample)
+    for name, rows in sample.items():
+        along = states[rows] @ directions(states[groups[name]], axes).T
+        order, third = along.argsort(axis=0).T, -(-len(rows) // 3)
+        ends = [np.median(states[rows[part]], 1) for part in (order[:, :third], order[:, -third:])]
+        decoded = model.decode([name] * 2 * len(axes), np.concatenate(ends), modality)
+        low, high = np.split(np.asarray(decoded, dtype=float), 2)
+        change = decoded = (high - low) / np.where(spread > 0, spread, np.inf)
+        correlation = q = np.full_like(decoded, np.nan)
+        if observed:
+            correlation, within = _correlation(observed[name], standard_ranks(along))
+            q = np.array([q_values(p) for p in _p_values(correlation, len(rows))])
+            sure = np.sign(correlation) * (np.abs(correlation) - 2 / np.sqrt(len(rows))).clip(0)
+            # Between the ends, a feature linear in the axis changes by twice its correlation.
+            change = (2 * sure).clip(*np.sort([0 * low, (high - low) / within], axis=0))
+        for i, axis in enumerate(axes):
+            columns = {
+                "type": np.full(len(features), name, object),
+                "axis": np.full(len(features), str(axis), object),
+                "feature": features,
+                "variation": np.abs(change[i]),
+                "change": change[i],
+                "decoded": decoded[i],
+                "correlation": correlation[i],
+                "q_value": q[i],
+                "confirmed": (q[i] < FALSE_DISCOVERY_RATE) & (change[i] != 0),
+            }
+            best = np.argsort(-columns["variation"], kind="stable")
+            yield {column: values[best] for column, values in columns.items()}
+
+
+def _read(
+    adata: Annotated,
+    source: Any,
+    layer: str | None,
+    features: np.ndarray,
+    sample: dict[str, np.ndarray],
+) -> dict[str, sparse.csr_array]:
+    """Each type's cells by the model's features, from the modality that has most of them."""
+    cells, places = locate(source, adata.obs.index, layer)
+    found = max(cells.modalities.values(), key=lambda each: each.features.isin(features).sum())
+    columns = found.features.get_indexer(features)
+    if (columns < 0).all():
+        raise InputError(
+            f"The expression data ({examples(found.features)}) has none of the model's features "
+            f"({examples(features)}). Give the data that was annotated."
+        )
+    values = read_features(found.measured, places[np.concatenate(list(sample.values()))], columns)
+    values.data[columns[values.indices] < 0] = 0
+    starts = np.cumsum([0, *map(len, sample.values())])
+    return {name: values[starts[i] : starts[i + 1]] for i, name in enumerate(sample)}
+
+
+def _correlation(values: sparse.csr_array, ranks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """[axes, features] Pearson's r with standard `ranks`, and [features] the sd, infinite for 0.
+
+    On ranks, no single cell can make a correlation significant, however far out it lies.
+    """
+    n, gaps = len(ranks), np.isnan(values.data)
+    moments = Moments.of([(values, np.zeros(n, int))], (1, values.shape[1]))[0]
+    values.data[gaps] = np.nan_to_num(moments.mean)[values.indices[gaps]]
+    sd = np.sqrt(np.nan_to_num(moments.variance) * np.maximum(moments.n - 1, 0) / n)
+    sd = np.where(sd > 1e-6 * np.abs(moments.mean), sd, np.inf)
+    return (values.T @ ranks).T / (n * sd), sd
+
+
+def _p_values(correlation: np.ndarray, n: int) -> np.ndarray:
+    """Over all orders of the cells, r has variance 1 / (n - 1), whatever the values are."""
+    return 2 * stats.norm.sf(np.abs(correlation) * np.sqrt(n - 1))
 
 
 def _check_types(names: Sequence[str], model: Decoder) -> None:
-    if unknown := [name for name in names if name not in model.type_names]:
+    known = set(model.type_names)
+    if unknown := [name for name in names if name not in known]:
         raise InputError(
             f"The model has no type {examples(unknown, 5)}; its types are "
             f"{examples(model.type_names)}. Use the model that annotated these cells."
         )
-
-
-def traversal(
-    adata: Annotated, model: Decoder, *, key: str = "mmidax", modality: str | None = None
-) -> pd.DataFrame:
-    """How much each feature changes along the main axis of each type's state (Eq. 22).
-
-    Returns a row for each type and feature, the most variable first within a type. `change` is the
-    decoded value one sd above the type's mean state less that one sd below, in units of the
-    feature's sd over all cells. `variation` is its absolute value.
-    """
-    states, groups = states_by_type(adata, key, modality)
-    names = list(groups)
-    _check_types(names, model)
-    ends = np.concatenate([_along_main_axis(states[rows], [-1, 1]) for rows in groups.values()])
-    decoded = np.asarray(model.decode(np.repeat(names, 2).tolist(), ends, modality))
-    spread = np.asarray(model.feature_spread(modality))
-    change = (decoded[1::2] - decoded[::2]) / np.where(spread > 0, spread, np.inf)
-    order = np.argsort(-np.abs(change), axis=1, kind="stable")
-    change = np.take_along_axis(change, order, axis=1).ravel()
-    return pd.DataFrame(
-        {
-            "type": pd.Categorical(names, categories=names).repeat(len(spread)),
-            "feature": np.asarray(model.features(modality), dtype=object)[order.ravel()],
-            "variation": np.abs(change),
-            "change": change,
-        }
-    )
 
 
 def decode(
@@ -84,13 +230,14 @@ def decode(
     type_name: str,
     *,
     states: ArrayLike | None = None,
+    axis: Axis = "main",
     key: str = "mmidax",
     modality: str | None = None,
 ) -> pd.DataFrame:
     """The expression of one type at chosen `states` [n, S], a row for each state and feature.
 
-    By default the states are nine steps along the type's main axis, and `position` counts sd from
-    its mean, from -2 to 2. For given states `position` is the row number.
+    By default the states are nine steps along `axis` that span 95% of the type's cells, and
+    `position` counts sd from their mean. For given states `position` is the row number.
     """
     _check_types([type_name], model)
     observed, groups = states_by_type(adata, key, modality)
@@ -98,8 +245,11 @@ def decode(
         chosen = np.atleast_2d(np.asarray(states, dtype=float))
         positions = np.arange(len(chosen), dtype=float)
     elif type_name in groups:
-        positions = np.linspace(-2.0, 2.0, 9)
-        chosen = _along_main_axis(observed[groups[type_name]], positions)
+        own = observed[groups[type_name]].astype(float)
+        direction = directions(own, [axis])[0]
+        along = (own - own.mean(axis=0)) @ direction
+        steps = np.linspace(*np.quantile(along, [0.025, 0.975]), 9)
+        chosen, positions = own.mean(0) + np.outer(steps, direction), steps / (along.std() or 1)
     else:
         raise InputError(f"No cell here has the type {type_name!r}. Give `states` to decode it.")
     if chosen.shape[1:] != observed.shape[1:]:

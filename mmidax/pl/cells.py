@@ -11,9 +11,9 @@ from mmidax.analysis.annotations import (
     states_by_type,
     types_of,
 )
-from mmidax.analysis.layout import embedding_map
 from mmidax.analysis.sampling import at_most
 from mmidax.analysis.traversal import principal_axes
+from mmidax.analysis.umap import embedding_map
 from mmidax.pl.style import INK, legend, panel, plain, type_colours
 
 CELLS_PER_TILE = 500

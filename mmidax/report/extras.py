@@ -9,7 +9,7 @@ from anndata import AnnData
 from mmidax import analysis, pl
 from mmidax.analysis.annotations import known_labels_of
 from mmidax.analysis.gene_sets import GeneSets
-from mmidax.analysis.taxonomy import Taxonomy
+from mmidax.analysis.reference import Taxonomy
 from mmidax.analysis.traversal import Decoder
 from mmidax.pl.comparisons import FALSE_DISCOVERY_RATE
 from mmidax.report.parts import Picture, Section, Table, counted, first_names, picture, table

@@ -15,7 +15,7 @@ from matplotlib import pyplot as plt
 from mmidax import analysis
 from mmidax.analysis.expression import locate
 from mmidax.analysis.gene_sets import GeneSets
-from mmidax.analysis.taxonomy import Taxonomy
+from mmidax.analysis.reference import Taxonomy
 from mmidax.data.labels import read_column
 from mmidax.data.write import replacing
 from mmidax.errors import InputError

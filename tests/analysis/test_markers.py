@@ -86,3 +86,15 @@ def test_one_type_has_no_markers(cells):
     table = markers(cells, types, nearest={"only": ""})
     assert table.empty
     assert marker_profiles(cells, types, table).empty
+
+
+def test_among_many_types_a_marker_still_tells_a_type_from_its_sister():
+    """80 types in pairs. A pair shares a strong gene, and each type has a weaker one of its own."""
+    codes = np.repeat(np.arange(80), 12)
+    rates = np.hstack([60 * np.eye(40)[codes // 2], 8 * np.eye(80)[codes], np.ones((960, 30))])
+    adata = AnnData(np.random.default_rng(0).poisson(rates).astype(np.float32))
+    types = pd.Series(codes, adata.obs_names)
+    table = markers(adata, types, n_markers=1)
+    assert table["feature"].astype(int).tolist() == list(range(40, 120))
+    profiles = marker_profiles(adata, types, table, among=["3", "70"])
+    assert profiles[["type", "marks"]].sum(axis=1).tolist() == ["33", "370", "703", "7070"]

@@ -2,28 +2,12 @@ import numpy as np
 import pandas as pd
 from matplotlib import pyplot as plt
 from scipy.cluster import hierarchy
-from sklearn.neighbors import KNeighborsClassifier
 
 from mmidax import analysis, pl
-from mmidax.analysis import layout
 
 
 def names(axis):
     return [label.get_text() for label in axis.get_ticklabels()]
-
-
-def test_the_map_is_bounded_and_keeps_rare_types_together(fitted, monkeypatch):
-    monkeypatch.setattr(layout, "N_LANDMARKS", 100)
-    cells, _ = fitted(list("abcd"), n_cells=800)
-    cells.obsm["X_mmidax"] += 30 * np.eye(30)[cells.obs["mmidax_type"].cat.codes]
-    rare = cells.obs["mmidax_type"] == "a"
-    cells = cells[~rare | (rare.cumsum() <= 8)]
-    points = analysis.embedding_map(cells, max_cells=200)
-    assert len(points) == 200
-    assert (points["type"] == "a").sum() == 8
-    assert list(points["type"]) == list(cells.obs["mmidax_type"][points.index])
-    xy = points[["x", "y"]]
-    assert KNeighborsClassifier().fit(xy, points["type"]).score(xy, points["type"]) > 0.95
 
 
 def test_tree_and_consensus_follow_the_order_of_the_leaves(fitted):

@@ -9,6 +9,7 @@ import pandas as pd
 from scipy import sparse, stats
 
 from mmidax.analysis.annotations import Annotated, as_labels, labels_of
+from mmidax.analysis.study import q_values
 from mmidax.data.labels import read_column, read_labels
 from mmidax.data.names import examples
 from mmidax.errors import InputError
@@ -148,16 +149,14 @@ def _welch(early: np.ndarray, late: np.ndarray) -> pd.DataFrame:
         warnings.simplefilter("ignore", RuntimeWarning)
         t, p = stats.ttest_ind(late, early, equal_var=False)
         change = late.mean(axis=0) / early.mean(axis=0) - 1
-    tested = np.isfinite(t)
-    q = np.full(len(p), np.nan)
-    q[tested] = stats.false_discovery_control(p[tested])
+    p = np.where(np.isfinite(t), p, np.nan)
     return pd.DataFrame(
         {
             "share_early": early.mean(axis=0),
             "share_late": late.mean(axis=0),
             "relative_change": change,
             "t": t,
-            "p_value": np.where(tested, p, np.nan),
-            "q_value": q,
+            "p_value": p,
+            "q_value": q_values(p),
         }
     )

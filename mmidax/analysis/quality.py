@@ -1,0 +1,77 @@
+"""How far the state follows what is seldom the biology in question: depth, damage and batch."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mmidax.analysis.annotations import Annotated, batch_keys, labels_of, states_by_type
+from mmidax.analysis.expression import first_modality, is_expression, row_blocks
+from mmidax.analysis.traversal import all_axes, bounded, directions, standard_ranks
+from mmidax.data.cells import Modality
+from mmidax.preprocess.programmes import programme_genes
+
+PROGRAMMES = ("mitochondrial", "ribosomal", "cell_cycle", "stress")
+METRICS = ("depth", *PROGRAMMES)
+
+
+def quality(
+    adata: Annotated,
+    *,
+    batch_key: str | None = None,
+    source: Any = None,
+    layer: str | None = None,
+    key: str = "mmidax",
+    modality: str | None = None,
+) -> pd.DataFrame:
+    """How far each axis of each type's state follows depth, known programmes and the batch.
+
+    Returns a row for each `type` and `axis`: "main", along which that type's cells vary most, and
+    each column of the state from "1". `depth` is Spearman's correlation with a cell's total count,
+    or for logs with its number of genes. `mitochondrial`, `ribosomal`, `cell_cycle` and `stress`
+    are those with the share of such genes. `batch` is the correlation ratio, less what chance
+    gives, for `batch_key` or else the fit's own. What the data cannot tell is NaN.
+    """
+    states, groups = states_by_type(adata, key, modality)
+    batch_key = batch_key or next(iter(batch_keys(adata, key)), None)
+    batches = np.full(len(states), -1) if batch_key is None else labels_of(adata, batch_key).codes
+    axes, sample = all_axes(states), bounded(groups)
+    read = np.sort(np.concatenate(list(sample.values())))
+    expression, places = first_modality(adata, source, layer)
+    metrics, parts = _metrics(expression, places[read]), []
+    for name, rows in sample.items():
+        along = standard_ranks(states[rows] @ directions(states[groups[name]], axes).T)
+        ranks = standard_ranks(metrics[read.searchsorted(rows)])
+        correlation = np.where(ranks.any(axis=0), along.T @ ranks / len(rows), np.nan)
+        parts.append(np.column_stack([correlation, _correlation_ratio(along, batches[rows])]))
+    index = pd.MultiIndex.from_product([sample, map(str, axes)], names=["type", "axis"])
+    table = pd.DataFrame(np.concatenate(parts), index, [*METRICS, "batch"]).reset_index()
+    return table.assign(n_cells=np.repeat([len(rows) for rows in sample.values()], len(axes)))
+
+
+def _metrics(modality: Modality, rows: np.ndarray) -> np.ndarray:
+    """[cells, METRICS], all zero for values that are not expression."""
+    measured = modality.measured
+    if not is_expression(measured):
+        return np.zeros((len(rows), len(METRICS)))
+    genes = programme_genes(modality.features)
+    masks = np.column_stack([genes[name] for name in PROGRAMMES]).astype(float)
+    parts = []
+    for block in row_blocks(measured, rows):
+        amounts = block if measured.scale == "counts" else block.expm1()
+        totals = amounts.astype(float).sum(axis=1)
+        depth = totals if measured.scale == "counts" else np.diff(block.indptr)
+        parts.append(np.column_stack([depth, amounts @ masks / totals.clip(1e-30)[:, None]]))
+    return np.concatenate(parts)
+
+
+def _correlation_ratio(values: np.ndarray, batches: np.ndarray) -> np.ndarray:
+    """[columns] the root of the share of variance between batches, adjusted as R² is."""
+    values, batches = values[batches >= 0], batches[batches >= 0]
+    n_batches = len(np.unique(batches))
+    if not 1 < n_batches < len(values):
+        return np.full(values.shape[1], np.nan)
+    residuals = values - pd.DataFrame(values).groupby(batches).transform("mean").to_numpy()
+    within = (residuals**2).sum(axis=0) / (len(values) - n_batches)
+    total = values.var(axis=0, ddof=1)
+    return np.sqrt((total - within).clip(0) / total.clip(1e-30))

@@ -1,0 +1,185 @@
+"""Which types run into each other, and the order of cells along such a path.
+
+Both read the expression. The model's z alone does not serve: it is trained to pull types apart, and
+then joins them by whatever is left, such as the cell cycle.
+"""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
+from scipy.sparse.linalg import eigsh
+from sklearn.neighbors import KNeighborsRegressor, NearestNeighbors
+
+from mmidax.analysis.annotations import (
+    Annotated,
+    as_labels,
+    batch_keys,
+    members,
+    types_of,
+)
+from mmidax.analysis.expression import first_modality, principal_components
+from mmidax.analysis.sampling import at_most, sample_with_rare
+from mmidax.analysis.umap import N_NEIGHBOURS, fuzzy_graph, sampled_embedding
+from mmidax.data.names import examples
+from mmidax.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+N_PCS = 30
+N_COMPONENTS = 10
+_CELLS_FOR_PCA = 5_000
+
+
+def connectivity(
+    adata: Annotated,
+    *,
+    source: Any = None,
+    layer: str | None = None,
+    max_cells: int = 30_000,
+    key: str = "mmidax",
+    seed: int = 0,
+) -> pd.DataFrame:
+    """The pairs of types whose cells are among each other's nearest neighbours, closest first.
+
+    Neighbours are near both in z and in the principal components of the expression. Returns a row
+    for each such `type` and `other`, with the `n_links` between them. `connectivity` is PAGA's: the
+    links over those that random wiring would give, up to 1. It saturates among many types, and
+    `shared` does not: it is the links' share of all that the smaller type's cells have.
+    """
+    rng = np.random.default_rng(seed)
+    rows, z, types = sampled_embedding(adata, key, max_cells, rng)
+    spaces = z, _components(adata, source, layer, rows, key, rng)
+    points = np.hstack([space / (np.sqrt(space.var(axis=0).sum()) or 1) for space in spaces])
+    return links_between(points, types)
+
+
+def links_between(points: np.ndarray, types: pd.Categorical) -> pd.DataFrame:
+    k, sizes = min(N_NEIGHBOURS, len(points)) - 1, np.bincount(types.codes)
+    ends = np.empty((2, 0), int)
+    if k:
+        neighbours = NearestNeighbors(n_neighbors=k).fit(points).kneighbors(return_distance=False)
+        ends = np.sort([types.codes.repeat(k), types.codes[neighbours.ravel()]], axis=0)
+    (one, other), links = np.unique(ends[:, ends[0] != ends[1]], axis=1, return_counts=True)
+    by_chance = 2 * k * sizes[one] * sizes[other] / max(len(points) - 1, 1)
+    degree = np.bincount(ends.ravel())
+    columns = {
+        "type": types.categories[one],
+        "other": types.categories[other],
+        "n_links": links,
+        "connectivity": np.minimum(links / by_chance, 1),
+        "shared": links / np.minimum(degree[one], degree[other]),
+    }
+    return pd.DataFrame(columns).sort_values("shared", ascending=False, ignore_index=True)
+
+
+def pseudotime(
+    adata: Annotated,
+    root: str,
+    *,
+    types: Sequence[str] | None = None,
+    source: Any = None,
+    layer: str | None = None,
+    max_cells: int = 30_000,
+    key: str = "mmidax",
+    seed: int = 0,
+) -> pd.DataFrame:
+    """The `type` and diffusion `pseudotime` of every cell, from 0 at the root to 1, by cell name.
+
+    `root` names a cell, or a type, whose cell farthest from the other types is then taken. `types`
+    keeps the path to those. A cell outside them, or with no chain of neighbours to the root, has
+    NaN. Cells beyond a sample of `max_cells` take the mean of their nearest neighbours in it.
+    """
+    labels, root, rng = types_of(adata, key), str(root), np.random.default_rng(seed)
+    chosen = list(labels.categories if types is None else map(str, types))
+    if unknown := [name for name in chosen if name not in labels.categories]:
+        raise InputError(f"No type {examples(unknown)}. There are {examples(labels.categories)}.")
+    usable = labels.isin(chosen)
+    rows = np.flatnonzero(usable)
+    starts = (labels == root if root in labels.categories else adata.obs.index == root)[rows]
+    if not starts.any():
+        raise InputError(
+            f"The root {root!r} is none of the types {examples(chosen, 10)}, nor a cell of one."
+        )
+    sample = sample_with_rare(members(labels[rows]).values(), max_cells, rng)
+    sample = np.union1d(sample, starts.argmax())
+    points, time = _components(adata, source, layer, rows, key, rng), np.full(len(labels), np.nan)
+    time[rows[sample]] = known = _diffusion_pseudotime(points[sample], starts[sample])
+    if len(others := np.setdiff1d(np.arange(len(rows)), sample)):
+        time[rows[others]] = _interpolated(points[sample], known, points[others])
+    if (apart := usable & np.isnan(time)).any():
+        logger.warning(
+            "%s cells are not joined to the root, and get no pseudotime. Their types: %s.",
+            *(f"{apart.sum():,}", examples(labels[apart].unique(), 8)),
+        )
+    return pd.DataFrame({"type": labels, "pseudotime": time}, index=adata.obs.index)
+
+
+def _components(
+    adata: Annotated,
+    source: Any,
+    layer: str | None,
+    rows: np.ndarray,
+    key: str,
+    rng: np.random.Generator,
+) -> np.ndarray:
+    """The principal components of these cells, less each batch's shift within the types."""
+    modality, places = first_modality(adata, source, layer)
+    basis = places[at_most(rows, _CELLS_FOR_PCA, rng)]
+    points = pd.DataFrame(principal_components(modality.measured, basis, places[rows], N_PCS))
+    types = types_of(adata, key).codes[rows]
+    for name in batch_keys(adata, key):
+        batches = as_labels(adata.obs[name]).codes[rows]
+        for _ in range(5):  # Batches hold the types in unequal shares, so the two means alternate.
+            within = points - points.groupby(types).transform("mean")
+            points -= within.groupby(batches).transform("mean")
+    return points.to_numpy()
+
+
+def _diffusion_pseudotime(points: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """Haghverdi et al. (2016), over the piece of the graph that has most of the `starts`."""
+    if len(points) <= N_NEIGHBOURS:
+        raise InputError(f"An order needs over {N_NEIGHBOURS} cells, not {len(points)}.")
+    graph = fuzzy_graph(points)
+    graph.eliminate_zeros()
+    pieces = connected_components(graph)[1]
+    joined = np.flatnonzero(pieces == np.bincount(pieces[starts]).argmax())
+    time = np.full(len(points), np.nan)
+    diffused = diffusion_map(graph[joined][:, joined])
+    time[joined] = np.linalg.norm(diffused - diffused[far_end(diffused, starts[joined])], axis=1)
+    return time / np.nanmax(time)
+
+
+def diffusion_map(graph: sparse.csr_array) -> np.ndarray:
+    """[cells, components] coordinates of a connected graph, in which distance is pseudotime.
+
+    scanpy's `dpt` takes eigenvalues above 0.9994 for separate pieces, and so loses a long path.
+    """
+    density = sparse.diags_array(1 / graph.sum(axis=1))
+    kernel = density @ graph @ density
+    degree = sparse.diags_array(kernel.sum(axis=1) ** -0.5)
+    start = np.random.default_rng(0).normal(size=graph.shape[0])
+    n = min(N_COMPONENTS, len(start) - 1)
+    values, vectors = eigsh(degree @ kernel @ degree, n, which="LA", v0=start, tol=1e-8)
+    values, vectors = values[-2::-1], vectors[:, -2::-1]  # The highest is the stationary state.
+    return vectors * values / np.maximum(1 - values, 1e-12)
+
+
+def far_end(points: np.ndarray, starts: np.ndarray) -> int:
+    """The cell among `starts` that lies farthest out on a diffusion map, away from the others."""
+    # Along one direction: the cell at the greatest distance would be any outlier.
+    outward = np.eye(points.shape[1])[0]
+    if not starts.all():
+        outward = points[starts].mean(axis=0) - points[~starts].mean(axis=0)
+    return int(np.flatnonzero(starts)[(points[starts] @ outward).argmax()])
+
+
+def _interpolated(known: np.ndarray, time: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """The mean time of the five nearest known points, or NaN if most of them have none."""
+    targets = np.column_stack([np.nan_to_num(time), np.isfinite(time)])
+    total, share = KNeighborsRegressor(5).fit(known, targets).predict(points).T
+    return total / np.where(share > 0.5, share, np.nan)

@@ -1,0 +1,117 @@
+import numpy as np
+import pandas as pd
+import pytest
+from anndata import AnnData
+from scipy import sparse, special, stats
+
+from mmidax import analysis
+from mmidax.data import rows
+from mmidax.errors import InputError
+
+COLUMNS = {"condition_key": "group", "sample_key": "donor"}
+TESTS = [analysis.differential_expression, analysis.differential_abundance, analysis.state_shift]
+
+
+@pytest.fixture
+def cells():
+    """In the cases, type a has five genes tripled and a shifted state, and b has more cells."""
+    rng = np.random.default_rng(0)
+    donor = np.repeat(np.arange(8), 150)
+    case = donor >= 4
+    shares = np.where(case, 0.45, 0.15) * rng.lognormal(0, 0.2, 8)[donor]
+    types = np.where(rng.random(1200) < shares, "b", "a").astype(object)
+    types[::200] = "rare"
+    rates = rng.uniform(0.5, 3, 60) * rng.lognormal(0, 0.08, (8, 60))[donor]
+    rates[case & (types == "a"), :5] *= 3
+    states = rng.normal(size=(1200, 3)) + rng.normal(0, 0.3, (8, 3))[donor]
+    states[case & (types == "a"), 1] += 3
+    obs = {"mmidax_type": types, "donor": donor, "group": np.where(case, "case", "control")}
+    obs = pd.DataFrame(obs | {"age": 30.0 + donor % 3}, index=map(str, range(1200)))
+    counts = sparse.csr_matrix(rng.poisson(rates).astype(np.float32))
+    return AnnData(counts, obs, obsm={"X_mmidax_state": states})
+
+
+def test_pseudobulk_sums_each_type_in_each_sample_across_blocks(cells, monkeypatch):
+    monkeypatch.setattr(rows, "block_size", lambda _: 64)
+    cells.obs.loc["1", "mmidax_type"] = None
+    groups = cells.to_df().groupby([cells.obs["mmidax_type"], cells.obs["donor"]])
+    bare = AnnData(obs=cells.obs.iloc[::-1].assign(noise=np.arange(1200)))
+    bulk = analysis.pseudobulk(bare, sample_key="donor", source=cells)
+    np.testing.assert_array_equal(bulk.X.toarray(), groups.sum())
+    assert list(zip(bulk.obs["type"], bulk.obs["donor"], strict=True)) == list(groups.size().index)
+    assert list(bulk.obs["n_cells"]) == list(groups.size())
+    assert set(bulk.obs) == {*cells.obs, "type", "n_cells"}
+
+
+def test_pseudobulk_refuses_logs_and_names_the_counts(cells):
+    cells.layers["umis"], cells.X = cells.X, cells.X.log1p()
+    with pytest.raises(InputError, match=r"sums counts.*'umis'"):
+        analysis.pseudobulk(cells, sample_key="donor")
+
+
+def test_planted_genes_are_found_in_their_type_alone(cells, caplog):
+    table = analysis.differential_expression(cells, **COLUMNS, covariates="age")
+    found = table.query("q_value < 0.05")
+    assert set(found["type"]) == {"a"} and set(found["feature"][:5]) == set("01234")
+    assert len(found) <= 6
+    np.testing.assert_allclose(found["log2_fold_change"][:5], np.log2(3), atol=0.3)
+    assert set(table["type"]) == {"a", "b"} and "'rare'" in caplog.text
+    assert set(table["reference"]) == {"control"}
+
+
+def test_a_donor_in_both_conditions_is_its_own_control(cells):
+    """Donors differ tenfold in the planted genes, which only the pairing sees through."""
+    cells = cells[cells.obs["mmidax_type"] == "a"].copy()
+    cells.obs["sample"], cells.obs["donor"] = cells.obs["donor"], cells.obs["donor"] % 4
+    counts = cells.X.toarray()
+    counts[:, :5] *= np.array([1, 3, 10, 30])[cells.obs["donor"], None]
+    cells.X = counts
+    paired = analysis.differential_expression(cells, **COLUMNS)
+    assert set(paired.query("q_value < 1e-6")["feature"]) == set("01234")
+    apart = {"condition_key": "group", "sample_key": "sample"}
+    assert analysis.differential_expression(cells, **apart)["q_value"].min() > 0.05
+    named = analysis.differential_expression(cells, **apart, pair_key="donor")
+    np.testing.assert_allclose(named["p_value"], paired["p_value"], rtol=1e-3, atol=1e-9)
+
+
+def test_abundance_is_a_t_test_of_the_samples_log_odds(cells):
+    table = analysis.differential_abundance(cells, **COLUMNS, reference="case").set_index("type")
+    counts = pd.crosstab(cells.obs["donor"], cells.obs["mmidax_type"])["b"].to_numpy()
+    odds = special.logit((counts + 0.5) / 151)
+    assert table["p_value"]["b"] == pytest.approx(stats.ttest_ind(odds[:4], odds[4:]).pvalue)
+    assert table["log2_odds_ratio"]["b"] * np.log(2) == pytest.approx((odds[:4] - odds[4:]).mean())
+    assert table["share"]["b"] == pytest.approx(counts[:4].mean() / 150)
+    assert table["q_value"]["b"] < 0.05 < table["q_value"]["rare"]
+
+
+def test_the_state_shifts_in_the_changed_type_and_not_in_the_one_that_grew(cells):
+    table = analysis.state_shift(cells, **COLUMNS).set_index("type")
+    assert table["q_value"]["a"] < 0.001 and table["q_value"]["b"] > 0.05
+    assert table["axis"]["a"] == 2 and table["shift"]["a"] == pytest.approx(3, abs=0.6)
+    own = cells[cells.obs["mmidax_type"] == "a"]
+    means = pd.Series(own.obsm["X_mmidax_state"][:, 1]).groupby(own.obs["donor"].to_numpy()).mean()
+    assert table["p_value"]["a"] == pytest.approx(3 * stats.ttest_ind(means[:4], means[4:]).pvalue)
+
+
+def test_each_condition_is_compared_with_the_reference_even_one_named_none(cells):
+    cells.obs["group"] = np.array(["none", "none", "low", "high"])[cells.obs["donor"] // 2]
+    table = analysis.differential_abundance(cells, **COLUMNS, reference="none")
+    assert table.groupby("condition")["n_samples"].first().to_dict() == {"high": 6, "low": 6}
+
+
+@pytest.mark.parametrize("test", TESTS)
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"sample_key": "group"}, "1 of 'control' and 1 of 'case'"),
+        ({"sample_key": "barcode"}, "10 cells or more, there are 0"),
+        ({"covariates": ["site"]}, "covariates alone tell"),
+        ({"covariates": ["barcode"]}, "one value for each sample"),
+        ({"pair_key": "site"}, "not independent replicates"),
+        ({"reference": "ctrl"}, "Choose among 'case', 'control'"),
+    ],
+)
+def test_designs_that_cannot_be_tested_are_refused(cells, test, options, message):
+    cells.obs["barcode"], cells.obs["site"] = cells.obs_names, cells.obs["group"].str[:2]
+    with pytest.raises(InputError, match=message):
+        test(cells, **COLUMNS | options)
