@@ -80,6 +80,8 @@ def run_fit(
     reading: Reading,
 ) -> Model:
     """Fit `data`, opened with `reading`. No file of theirs, nor `config`, is ever replaced."""
+    if unknown := [name for name in reading if name not in Reading.__annotations__]:
+        raise TypeError(f"fit() got an unexpected keyword argument {unknown[0]!r}")
     if resume and overwrite:
         raise InputError("Give --resume or --overwrite, not both.")
     if (resume or overwrite) and out is None:

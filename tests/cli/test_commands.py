@@ -17,6 +17,7 @@ import mmidax as mx
 from mmidax.cli import flags
 from mmidax.mmidas import method
 from mmidax.report import results
+from mmidax.run.fit import Reading
 
 FILES = {"cells.csv", "cells.h5ad", "markers.csv", "report.html", "summary.json"}
 FILES |= {"model/arrays.npz", "model/model.json"}
@@ -191,7 +192,9 @@ def test_python_shows_each_line_once(tiny, run, monkeypatch, capsys, caplog, con
 def test_every_keyword_of_fit_is_a_flag():
     groups = flags.Fitting, flags.Modelling, flags.Reading, flags.Hardware
     names = {field.name for group in groups for field in fields(group)}
-    assert set(inspect.signature(mx.fit).parameters) - names == {
+    keywords = set(inspect.signature(mx.fit).parameters) - {"reading"}
+    assert Reading.__annotations__.keys() <= names
+    assert keywords - names == {
         "data",
         "out",
         "resume",
