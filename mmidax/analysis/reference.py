@@ -109,8 +109,7 @@ def read_taxonomy(taxonomy: Taxonomy) -> pd.DataFrame:
 
 
 def _read_csv(path: str | PathLike[str]) -> pd.DataFrame:
-    table = open_delimited(Path(path))
-    return pd.DataFrame([fields for _, fields in table.rows()], columns=table.header)
+    return open_delimited(Path(path)).text()
 
 
 def merge_taxonomy(

@@ -138,8 +138,7 @@ def report(
         cells.obs = join_metadata(cells.obs, reading.obs)
     if inputs:
         space = model.space if key == "inclust" else next(iter(model.spaces.values()))
-        options |= {"default_layer": space.layer, "panels": key == "inclust"}
-        source = open_cells(inputs, known_genes=space.names, **options)
+        source = open_cells(inputs, panels=key == "inclust", **space.expectations(), **options)
     chosen["metadata_keys"] = chosen.pop("metadata_key")
     write_report(run / REPORT, cells, markers, model=model, source=source, key=key, **chosen)
     print(f"Report: {(run / REPORT).resolve()}")

@@ -6,20 +6,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import pandas as pd
 
 from mmidax.data.formats import open_path, reading
-from mmidax.data.gene_lists import GeneList
+from mmidax.data.genes import GeneList, KnownGenes, gene_names
 from mmidax.data.metadata import join_metadata
-from mmidax.data.modality import Choices, Modality, read_modality
+from mmidax.data.modality import Modality, read_modality
 from mmidax.data.names import examples, positions
 from mmidax.data.rows import select_rows
 from mmidax.data.scale import Scale
-from mmidax.data.stored import OnDemand, Stored, from_object
-from mmidax.data.tables import Orientation
+from mmidax.data.stored import Choices, OnDemand, Orientation, Preference, Stored, from_object
 from mmidax.errors import InputError
 
 __all__ = ["RNA", "Cells", "Modality", "Orientation", "open_cells"]
@@ -52,11 +51,13 @@ def open_cells(
     obs: str | Path | pd.DataFrame | None = None,
     orientation: Orientation | None = None,
     genome: str | None = None,
-    known_genes: Iterable[str] | None = None,
+    known_genes: KnownGenes | Iterable[str] | None = None,
     known_others: Iterable[str] = (),
     default_layer: str | None = None,
     default_scale: Scale | None = None,
+    prefer: Preference = "counts",
     panels: bool = False,
+    distinct: bool = False,
 ) -> Cells:
     """Check cells and make them ready to be read in blocks. The source is never changed.
 
@@ -67,48 +68,70 @@ def open_cells(
         genes: The only genes to keep: names, shell patterns, or a text file of them.
         exclude_genes: Genes to leave out, given in the same way.
         obs: A table of metadata to join by barcode.
-        orientation: Which way round a CSV or TSV table is.
+        orientation: Which way round a table or an mtx file is.
         genome: Which genome of a 10x file to read.
-        known_genes: A model's genes, which settle a table's orientation.
+        known_genes: A model's genes, or their ids by name. The input's genes take these names.
         known_others: The features of its other modalities. A matrix of those is not read as RNA.
         default_layer: A model's layer, read if the source has it and `layer` is not given.
         default_scale: The scale named for a model's input, taken unless the values rule it out.
+        prefer: Which matrix to read if neither layer is given.
         panels: Read NaN as 0 where it marks the genes that a whole group of cells lacks.
+        distinct: Refuse cells of which many are exact repeats, as a fit must.
 
     In a MuData the options on the matrix apply to the RNA modality, or else to the first.
     """
+    if orientation not in (None, *get_args(Orientation)):
+        raise InputError(
+            f"Unknown orientation {orientation!r}. Use {examples(get_args(Orientation))}."
+        )
+    if not isinstance(known_genes, Mapping):
+        known_genes = dict.fromkeys(() if known_genes is None else known_genes, "")
+    others = {name: "" for name in known_others if name not in known_genes}
     choices = Choices(
-        layer, default_layer, scale, genes, exclude_genes, genome, default_scale, panels
+        layer=layer,
+        scale=scale,
+        genes=genes,
+        exclude_genes=exclude_genes,
+        orientation=orientation,
+        genome=genome,
+        known=known_genes,
+        default_layer=default_layer,
+        default_scale=default_scale,
+        prefer=prefer,
+        panels=panels,
+        distinct=distinct,
     )
-    known = frozenset(() if known_genes is None else known_genes)
-    others = frozenset(known_others) - known
     sources = source if isinstance(source, list | tuple) else [source]
-    parts = [_stored(each, orientation, genome, known | others) for each in sources]
+    any_modality = replace(choices, known={**known_genes, **others})
+    parts = [part for each in sources for part in _stored(each, any_modality)]
     if not parts or (len(parts) > 1 and any(part.modalities for part in parts)):
         raise InputError("Give one MuData, or one or more inputs of a single modality.")
     with reading(" or ".join(part.name for part in parts)):
         if parts[0].modalities:
-            cells = _multimodal(parts[0], choices)
+            cells = _multimodal(parts[0], choices, others)
+        elif _is_other(parts[0], known_genes, others):
+            cells = _single(parts, replace(choices, known=others, default_scale=None), is_rna=False)
         else:
-            is_rna = _matches(parts[0], known) >= _matches(parts[0], others)
-            own = choices if is_rna else replace(choices, default_scale=None)
-            cells = _single(parts, own, is_rna)
+            cells = _single(parts, choices, is_rna=True)
     _report_empty(cells)
     return cells if obs is None else replace(cells, obs=join_metadata(cells.obs, obs))
 
 
-def _stored(
-    source: Any, orientation: Orientation | None, genome: str | None, known: frozenset[str]
-) -> Stored:
+def _stored(source: Any, choices: Choices) -> list[Stored]:
     if isinstance(source, str | Path):
-        return open_path(Path(source).expanduser(), orientation, genome, known)
+        return open_path(Path(source).expanduser(), choices)
     if not hasattr(source, "obsm"):
         raise InputError(f"Expected an AnnData, a MuData or a path, not {type(source).__name__}.")
-    return from_object(source, f"the {type(source).__name__}")
+    return [from_object(source, f"the {type(source).__name__}")]
 
 
-def _matches(stored: Stored, names: frozenset[str]) -> int:
-    return sum(matrix.features.isin(names).sum() for matrix in stored.matrices.values())
+def _is_other(stored: Stored, known: KnownGenes, others: KnownGenes) -> bool:
+    """Whether its features are those of a model's other modalities, more than of its first."""
+
+    def matches(names: KnownGenes) -> int:
+        return sum(gene_names(m.var, names).isin(names).sum() for m in stored.matrices.values())
+
+    return bool(others) and matches(others) > matches(known)
 
 
 def _single(parts: Sequence[Stored], choices: Choices, is_rna: bool) -> Cells:
@@ -127,12 +150,13 @@ def _single(parts: Sequence[Stored], choices: Choices, is_rna: bool) -> Cells:
     return Cells(obs, modalities, OnDemand({key: partial(stacked, key) for key in shared}))
 
 
-def _multimodal(stored: Stored, choices: Choices) -> Cells:
+def _multimodal(stored: Stored, choices: Choices, others: KnownGenes) -> Cells:
     main = next(filter(_RNA_NAMES.search, stored.modalities), next(iter(stored.modalities)))
     obs, modalities = stored.obs, {}
     for name, part in stored.modalities.items():
         places = positions(obs.index, part.obs.index)
-        own = choices if name == main else Choices()
+        known = others if _is_other(part, choices.known, others) else choices.known
+        own = replace(choices if name == main else Choices(prefer=choices.prefer), known=known)
         modality = read_modality([part], own, is_rna=bool(_RNA_NAMES.search(name)))
         measured = replace(
             modality.measured,

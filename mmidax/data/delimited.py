@@ -1,35 +1,55 @@
-"""The header and rows of a CSV or TSV file, as R, pandas and spreadsheets save it."""
+"""Where a CSV or TSV file's header is and what parts its fields. pandas reads the rest."""
 
 import csv
 import gzip
 import logging
+import re
 import zlib
-from collections.abc import Container, Iterator
+from collections import Counter
+from collections.abc import Collection, Container, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from statistics import median_high
+from typing import IO
+
+import pandas as pd
 
 from mmidax.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-_SAMPLE_ROWS = 40
+TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".tab")
+MISSING = ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null"]
+NUMBER = re.compile(r"[-+]?[\d.,'’\s]*\d[.,]?(e[-+]?\d+)?|-?inf", re.IGNORECASE)
+"""A number in any locale."""
+_BLOCK_VALUES = 2**24
 
-Row = tuple[int, list[str]]
-"""A line number and the fields on that line."""
 
-
-def text_lines(path: Path) -> Iterator[str]:
-    """The lines of a UTF-8 text file, which may be gzipped."""
+@contextmanager
+def open_text(path: Path) -> Iterator[IO[str]]:
+    """A UTF-8 text file, which may be gzipped."""
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     try:
-        with opener(path, "rt", encoding="utf-8-sig", newline="") as file:
-            yield from file
+        with opener(path, "rt", encoding="utf-8-sig") as file:
+            yield file
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text. Save it as CSV in UTF-8.") from error
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"Could not read {path}: {error}. Check the path and the file.") from error
+
+
+def text_lines(path: Path) -> Iterator[str]:
+    with open_text(path) as file:
+        yield from file
+
+
+def ungrouped(text: pd.Series) -> pd.Series:
+    """Without spaces or apostrophes between thousands, which no locale uses for a fraction."""
+    text = text.str.normalize("NFKC").str.strip()
+    grouped = text.str.fullmatch(r"[-+]?\d{1,3}([ '’]\d{3})+([.,]\d*)?").astype(bool)
+    return text.mask(grouped, text.str.replace(r"[ '’]", "", regex=True))
 
 
 @dataclass(frozen=True)
@@ -40,89 +60,123 @@ class Delimited:
     delimiter: str
     header: list[str]
     header_line: int
+    sample: list[list[str]]
+    """The fields of the first rows under the header."""
 
-    def rows(self) -> Iterator[Row]:
-        """The rows under the header, each as wide as it."""
+    def chunks(self, text: Collection[int], decimal: str = ".") -> Iterator[pd.DataFrame]:
+        """Blocks of rows, indexed by line, with numbered columns. Those in `text` stay text."""
         width = len(self.header)
-        for line, fields in _rows(self.path, self.delimiter):
-            if line <= self.header_line or fields in (self.header, self.header[1:]):
-                continue
-            if "\n" in fields[-1] and fields[-1].count(self.delimiter) >= width:
-                raise InputError(
-                    f"A quote in {self.path} is never closed, at {fields[-1][:30]!r}. Remove it."
-                )
-            if len(fields) > width:
-                raise InputError(
-                    f"Line {line} of {self.path} has {len(fields)} fields, but the header on line "
-                    f"{self.header_line} has {width}. Mend that line, or name every column."
-                )
-            yield line, fields + [""] * (width - len(fields))
+        spare = range(width, max(width, *map(len, self.sample)) + 1)
+        swallowed = rf"\n(?:.*?{self.delimiter}){{{min(width - 1, 5)}}}"
+        with open_text(self.path) as file:
+            list(islice(file, self.header_line))
+            try:
+                for chunk in pd.read_csv(
+                    file,
+                    sep=self.delimiter,
+                    names=range(spare.stop),
+                    dtype=dict.fromkeys([*text, *spare], object),
+                    decimal=decimal,
+                    na_filter=False,
+                    skipinitialspace=True,
+                    skip_blank_lines=False,
+                    low_memory=False,
+                    chunksize=max(_BLOCK_VALUES // width, 1),
+                ):
+                    chunk.index += self.header_line + 1
+                    for i in (*text, *spare):
+                        chunk[i] = chunk[i].str.strip().str.normalize("NFC")
+                    broken = (chunk[list(spare)] != "").any(axis=1)
+                    for i in text:  # Two stray quotes make one field of the lines between them.
+                        broken |= chunk[i].str.contains(swallowed)
+                    if broken.any():
+                        raise self._broken(broken.idxmax())
+                    yield chunk.iloc[:, :width]
+            except pd.errors.ParserError as error:
+                place = re.search(r"(line|row) (\d+)", str(error))
+                if place is None:
+                    raise
+                raise self._broken(
+                    self.header_line + int(place[2]) + (place[1] == "row")
+                ) from error
+
+    def _broken(self, line: int) -> InputError:
+        text = next(islice(text_lines(self.path), line - 1, None), "")
+        if text.count('"') % 2:
+            return InputError(
+                f"Line {line} of {self.path} has a quote that is never closed: {text[:30]!r}. "
+                "Check its quotes."
+            )
+        return InputError(
+            f"Line {line} of {self.path} has {text.count(self.delimiter) + 1} fields, but the "
+            f"header on line {self.header_line} has {len(self.header)}. Mend that line, or name "
+            "every column."
+        )
+
+    def text(self) -> pd.DataFrame:
+        """Every field as text, without empty rows, repeats of the header or unused columns."""
+        frame = pd.concat(self.chunks(range(len(self.header)))).set_axis(self.header, axis=1)
+        frame = frame[(frame != "").any(axis=1) & (frame != self.header).any(axis=1)]
+        used = (frame.columns != "") | (frame != "").any().to_numpy()
+        return frame.loc[:, used].reset_index(drop=True)
 
 
 def open_delimited(path: Path, row_names: Container[str] = ()) -> Delimited:
-    """Find the delimiter and the header, passing over blank lines and titles.
+    """Take the delimiter that splits most lines alike, and the first line as wide as the rows.
 
-    `row_names` that are known to occur tell a title from R's header above a single column.
+    R's header is one field short. `row_names` that are known to occur tell it from a title.
     """
-    samples = {each: list(islice(_rows(path, each, trying=True), _SAMPLE_ROWS)) for each in "\t;, "}
-    delimiter = max(samples, key=lambda each: _fit(samples[each], each))
-    sample = samples[delimiter]
-    if len(sample) < 2 or (width := _width(sample)) < 2:
+    lines = list(islice(text_lines(path), 60))
+    splits = {delimiter: _split(lines, delimiter) for delimiter in "\t;, "}
+    delimiter = max(splits, key=lambda each: _n_alike(splits[each]) / (2 if each == " " else 1))
+    numbers, rows = list(splits[delimiter]), list(splits[delimiter].values())
+    if len(rows) < 2 or not _n_alike(splits[delimiter]):
         raise InputError(
             f"{path} is not a table. It needs a header and rows of values, parted by commas, "
             "semicolons or tabs."
         )
-    start = next(i for i, (_, fields) in enumerate(sample) if _filled(fields) >= width - 1)
-    while width <= 3 and _is_title(sample[start:], width, row_names):
-        start += 1
-    line, header = sample[start]
+    longest = max(len(_trimmed(row)) for row in rows)
+    width = max(2, min(median_high(map(len, rows[len(rows) // 3 :])), longest))
+    start = _header(rows, width, row_names)
     if start:
-        logger.info("The header of %s is taken to be line %d.", path, line)
-    body = [len(fields) for _, fields in sample[start + 1 :]]
-    is_short = bool(body) and median_high(body) == len(header) + 1
-    return Delimited(path, delimiter, [""] * is_short + header, line)
+        logger.info("The header of %s is line %d. Those above are left out.", path, numbers[start])
+    header, body = _trimmed(rows[start]), rows[start + 1 :]
+    if not body:
+        raise InputError(f"{path} has a header but no rows. Export it again.")
+    return Delimited(
+        path, delimiter, [""] * (len(header) == width - 1) + header, numbers[start], body
+    )
 
 
-def _rows(path: Path, delimiter: str, trying: bool = False) -> Iterator[Row]:
-    """Every row that holds anything, without padding or empty fields at its end."""
-    reader = csv.reader(text_lines(path), delimiter=delimiter, skipinitialspace=True)
-    try:
-        for raw in reader:
-            fields = list(map(str.strip, raw))
-            while fields and not fields[-1]:
-                fields.pop()
-            if fields:
-                yield reader.line_num, fields
-    except csv.Error as error:
-        # Under the wrong delimiter a wide line is one overlong field.
-        if not trying:
-            raise InputError(f"Line {reader.line_num} of {path}: {error}. Check quotes.") from error
+def _split(lines: list[str], delimiter: str) -> dict[int, list[str]]:
+    """The fields of each row that holds anything, by the number of its last line."""
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    rows = {}
+    with suppress(csv.Error):  # Under the wrong delimiter a wide line is one overlong field.
+        for row in reader:
+            rows[reader.line_num] = [field.strip() for field in row]
+    return {line: row for line, row in rows.items() if any(row)}
 
 
-def _width(sample: list[Row]) -> int:
-    """The usual number of fields, judged away from any titles."""
-    usual = median_high([len(fields) for _, fields in sample[len(sample) // 3 :]] or [0])
-    # Labels for a few of the cells leave most rows with a barcode alone.
-    return 2 if usual == 1 and len(sample[0][1]) == 2 else usual
+def _n_alike(rows: dict[int, list[str]]) -> int:
+    widths = Counter(len(row) for row in rows.values() if len(row) > 1)
+    return max((n + (width - 1 in widths) for width, n in widths.items()), default=0)
 
 
-def _filled(fields: list[str]) -> int:
-    return len(fields) - fields.count("")
+def _trimmed(row: list[str]) -> list[str]:
+    return row[: max(i for i, field in enumerate(row) if field) + 1]
 
 
-def _fit(sample: list[Row], delimiter: str) -> tuple[bool, bool]:
-    """Whether a delimiter splits the rows, and whether some row could be their header.
-
-    Ties go to the delimiter less likely to stand inside a field.
-    """
-    width = _width(sample)
-    return width > 1, delimiter != " " and any(_filled(f) >= width - 1 for _, f in sample)
-
-
-def _is_title(sample: list[Row], width: int, row_names: Container[str]) -> bool:
-    """In a narrow table a title is as wide as R's header, but no data comes straight after it."""
-    if len(sample) < 3 or len(sample[0][1]) >= width:
-        return False
-    below = sample[1][1]
-    has_number = any(field[:1].isdigit() for field in below[1:])
-    return len(below) < width or not (has_number or below[0] in row_names)
+def _header(rows: list[list[str]], width: int, row_names: Container[str]) -> int:
+    wide = [i for i, row in enumerate(rows) if len(row) - row.count("") >= width - 1] or [0]
+    if width > 3:
+        return wide[0]
+    # In a narrow table a title is as wide as R's header, so look upwards from the first values.
+    for above, i in zip([None, *wide], wide, strict=False):
+        row = rows[i]
+        has_values = any(map(NUMBER.fullmatch, row[1:])) or any(f in row_names for f in row)
+        if len(row) >= width and has_values:
+            return i if above is None else above
+        if len(_trimmed(row)) >= width:
+            return i
+    return wide[0]

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,8 @@ from mmidax.data.rows import (
     transformed,
     with_values,
 )
-from mmidax.data.scale import Scale
+from mmidax.data.scale import Reading, Scale
+from mmidax.data.stored import Preference
 from mmidax.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -46,9 +48,14 @@ class FeatureSpace:
     """The base of the training input's logs."""
     given_scale: Scale | None = None
     """The scale that the user named for the training input."""
+    ids: tuple[str, ...] = ()
+    """Each feature's id, if the training input gave ids beside the names."""
+    prefer: Preference = "unscaled"
+    """Which matrix of a query is read."""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "names", tuple(self.names))  # JSON gives back a list.
+        for name in ("names", "ids"):  # JSON gives back lists.
+            object.__setattr__(self, name, tuple(getattr(self, name)))
 
     @classmethod
     def of(
@@ -62,6 +69,8 @@ class FeatureSpace:
             totals = spaced_sample(select_columns(measured.rows, columns)).expm1().sum(axis=1)
             typical = float(np.median(totals[totals > 0])) if totals.any() else None
         names = tuple(map(str, modality.features[columns]))
+        ids = tuple(modality.ids.get(name, "") for name in names)
+        prefer: Preference = "counts" if measured.scale == "counts" else "unscaled"
         return cls(
             names,
             measured.scale,
@@ -70,6 +79,8 @@ class FeatureSpace:
             typical,
             modality.log_base,
             modality.given_scale,
+            ids if any(ids) else (),
+            "X" if modality.given_scale else prefer,
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -79,7 +90,19 @@ class FeatureSpace:
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "FeatureSpace":
         """The inverse of `to_dict`."""
-        return cls(**values)
+        # Format 1 took any positive fractions for logs, and its model may have learnt them so.
+        unmarked = values["scale"] == "log" and not values.get("log_total")
+        prefer = "X" if unmarked or values.get("given_scale") else "unscaled"
+        return cls(**{"prefer": prefer, **values})
+
+    def expectations(self) -> dict[str, Any]:
+        """The keywords with which `open_cells` reads a query for these features."""
+        return {
+            "known_genes": dict(zip_longest(self.names, self.ids, fillvalue="")),
+            "default_layer": self.layer,
+            "default_scale": self.given_scale,
+            "prefer": self.prefer,
+        }
 
     def align(self, modality: Modality, *, panel: bool = False) -> Measured:
         """A query's values on these features, matched by name, on the training scale.
@@ -139,8 +162,9 @@ class FeatureSpace:
     def _other_scale(self, modality: Modality, remedy: str) -> InputError:
         return InputError(
             f"The model was trained on the scale {self.scale!r}, but the input is on the scale "
-            f"{modality.measured.scale!r}, and one cannot be made from the other. Prepare the "
-            f"input as the training data was, or use {remedy}."
+            f"{modality.measured.scale!r} ({Reading(modality.measured.scale, np.e)}), and one "
+            "cannot be made from the other. Prepare the input as the training data was, or use "
+            f"{remedy}."
         )
 
 

@@ -1,5 +1,7 @@
-"""Choose the reader for a path."""
+"""Find the matrix in a pipeline's output, and choose the reader for a file."""
 
+import logging
+import re
 import warnings
 import zlib
 from collections.abc import Iterator
@@ -9,14 +11,17 @@ from pathlib import Path
 import anndata
 import h5py
 
-from mmidax.data import tenx
-from mmidax.data.stored import Stored, from_group, from_object
-from mmidax.data.tables import Orientation, read_table
+from mmidax.data.delimited import TEXT_SUFFIXES
+from mmidax.data.mtx import read_mtx, refuse_list_of_names
+from mmidax.data.names import examples
+from mmidax.data.stored import Choices, Stored, from_group, from_object
+from mmidax.data.tables import read_table
 from mmidax.errors import InputError
 
-_TABLES = (".csv", ".tsv", ".txt", ".tab")
+logger = logging.getLogger(__name__)
+
 _HDF5 = (".h5ad", ".h5mu", ".h5", ".hdf5", ".loom")
-_SUPPORTED = "h5ad, zarr, h5mu, loom, CSV or TSV, or a 10x h5 file or mtx folder"
+_SUPPORTED = "h5ad, zarr, h5mu, loom, CSV or TSV, a 10x h5 file, or a pipeline's output folder"
 _LOOM_CELLS = ("CellID", "obs_names", "cell_names")
 _FROM_R = "In R, save its counts with DropletUtils::write10xCounts and its metadata with write.csv."
 _REMEDIES = {
@@ -24,6 +29,21 @@ _REMEDIES = {
     **dict.fromkeys((".rds", ".rda", ".rdata", ".robj", ".qs", ".h5seurat"), _FROM_R),
     **dict.fromkeys((".xlsx", ".xls", ".ods"), "Save it as CSV in UTF-8."),
 }
+_MATRIX_FILE = re.compile(
+    r"[^.].*(\.mtx|(feature_bc|feature_cell|cell_feature)_matrix\.h5)(\.gz)?"
+    r"|(?!\.).*(exprMat_file|cell_by_gene|_MolsPerCell).*\.csv(\.gz)?"
+)
+_PREFERRED = (
+    r"^[^/]*\.mtx",  # An mtx folder itself.
+    r"^(?!(.*[^a-z])?(raw|unfiltered))",
+    r"^(?!.*(unspliced|ambiguous|nascent|UniqueAndMult|Velocyto/|SJ/|_tier_|_(peak|tf)_bc_))",
+    r"\.total\.mtx",  # kallisto | bustools
+    r"_RSEC_",  # BD Rhapsody
+    r"all-(sample|well)/",  # Parse
+    r"square_008um/",  # Visium HD
+)
+"""Of several matrices in a folder, each pattern in turn keeps those that match it, if any do."""
+_SAMPLE = re.compile(r"(.*)per_sample_outs/([^/]+)/")
 
 
 @contextmanager
@@ -44,27 +64,57 @@ def reading(name: str) -> Iterator[None]:
         ) from error
 
 
-def open_path(
-    path: Path, orientation: Orientation | None, genome: str | None, known_genes: frozenset[str]
-) -> Stored:
-    """Open a file or folder. Only h5ad, h5mu and zarr are left on disk."""
+def open_path(path: Path, choices: Choices) -> list[Stored]:
+    """Open a file, or each sample in a folder. Only h5ad, h5mu and zarr are left on disk."""
     if not path.exists():
         raise InputError(f"{path} does not exist. Check the path.")
+    if not path.is_dir() or (path / "zarr.json").exists() or (path / ".zgroup").exists():
+        return [_open_file(path, choices)]
+    parts = []
+    for file in _find_matrices(path):
+        parts.append(_open_file(file, choices))
+        if (sample := _SAMPLE.match(file.as_posix())) and "sample" not in parts[-1].obs:
+            parts[-1].obs["sample"] = sample[2]
+    return parts
+
+
+def _find_matrices(folder: Path) -> list[Path]:
+    """The one matrix of cells in a folder, or one for each sample of `cellranger multi`."""
+    files = [path for depth in range(6) for path in sorted(folder.glob("*/" * depth + "*"))]
+    names = [p.relative_to(folder).as_posix() for p in files if _MATRIX_FILE.fullmatch(p.name)]
+    # A matrix is the same one packed or unpacked, and as an h5 file or a folder.
+    alike = {re.sub(r"(\.h5|/matrix\.mtx)?(\.gz)?$", "", name): name for name in reversed(names)}
+    found = offered = sorted(alike.values())
+    if not found:
+        raise InputError(
+            f"{folder} is neither a zarr store nor a pipeline's folder with a matrix, such as "
+            "matrix.mtx. Name a file in it."
+        )
+    for pattern in _PREFERRED:
+        found = [name for name in found if re.search(pattern, name, re.IGNORECASE)] or found
+    samples = [_SAMPLE.match((folder / name).as_posix()) for name in found]
+    one_run = all(samples) and len({sample[1] for sample in samples if sample}) == 1
+    if len(found) > (len({sample[2] for sample in samples if sample}) if one_run else 1):
+        raise InputError(f"{folder} holds several matrices: {examples(found)}. Name those to read.")
+    if passed := [name for name in offered if name not in found]:
+        logger.info("Reading %s in %s, and not %s.", examples(found), folder, examples(passed))
+    return [folder / name for name in found]
+
+
+def _open_file(path: Path, choices: Choices) -> Stored:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     with reading(str(path)):
-        if (path / "zarr.json").exists() or (path / ".zgroup").exists():
+        if path.is_dir():
             import zarr
 
             return from_group(zarr.open_group(path, mode="r"), str(path))
-        if path.is_dir():
-            return open_path(tenx.find_matrix(path), orientation, genome, known_genes)
         if suffix == ".mtx":
-            return from_object(tenx.read_mtx(path), str(path))
-        if suffix in _TABLES:
-            tenx.refuse_list_of_names(path)
-            return from_object(read_table(path, orientation, known_genes), str(path))
+            return from_object(read_mtx(path, choices), str(path))
+        if suffix in TEXT_SUFFIXES:
+            refuse_list_of_names(path)
+            return from_object(read_table(path, choices), str(path))
         if path.suffix.lower() in _HDF5 or (suffix not in _REMEDIES and h5py.is_hdf5(path)):
-            return _open_hdf5(path, genome)
+            return _open_hdf5(path, choices.genome)
     remedy = _REMEDIES.get(suffix, f"Use {_SUPPORTED}.")
     raise InputError(f"The format of {path} is not one that can be read. {remedy}")
 
@@ -80,9 +130,22 @@ def _open_hdf5(path: Path, genome: str | None) -> Stored:
             adata = anndata.read_h5ad(path)  # The layout before anndata 0.7.
         elif "row_attrs" in file:
             names = next((key for key in _LOOM_CELLS if key in file["col_attrs"]), "CellID")
-            adata = anndata.io.read_loom(path, obs_names=names, validate=False)
-        elif genomes := tenx.matrix_groups(file):
-            adata = tenx.read_h5(path, genomes, genome)
+            adata = anndata.io.read_loom(path, X_name="", obs_names=names, validate=False)
+        elif groups := [
+            k for k, v in file.items() if isinstance(v, h5py.Group) and "barcodes" in v
+        ]:
+            adata = _read_10x_h5(path, groups, genome)
         else:
             raise InputError(f"{path} holds no cells in a known layout. Use {_SUPPORTED}.")
     return from_object(adata, str(path))
+
+
+def _read_10x_h5(path: Path, groups: list[str], genome: str | None) -> anndata.AnnData:
+    """With all its features. The group is "matrix", or in version 2 one for each genome."""
+    import scanpy
+
+    if "matrix" in groups:
+        return scanpy.read_10x_h5(path, gex_only=False)
+    if genome not in groups and (genome is not None or len(groups) > 1):
+        raise InputError(f"{path} holds the genomes {', '.join(groups)}. Choose one with --genome.")
+    return scanpy.read_10x_h5(path, genome=genome or groups[0])

@@ -6,14 +6,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from mmidax.data.delimited import Delimited, open_delimited
+from mmidax.data.delimited import MISSING, Delimited, open_delimited, ungrouped
 from mmidax.data.names import examples
-from mmidax.data.vocabulary import are_numbers
 from mmidax.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-_MISSING = ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null"]
 _PLAIN_NUMBER = r"[-+]?((0|[1-9]\d{0,14})([.,]\d*)?|\.\d+)([eE][-+]?\d+)?"  # "007" is a name.
 
 
@@ -25,6 +23,8 @@ def join_metadata(obs: pd.DataFrame, metadata: str | Path | pd.DataFrame) -> pd.
     else:
         file = open_delimited(Path(metadata).expanduser(), row_names=cells)
         table, delimiter = _read(file, cells), file.delimiter
+    if (names := cosmx_names(table)) is not None:
+        table = table.assign(**{"": names})
     key = max(table, key=lambda name: _bare(cells).isin(_bare(table[name])).sum())
     places = _places(cells, pd.Index(table[key].astype(str)), table)
     table = table.drop(columns=[key, "barcode (index)", ""], errors="ignore")
@@ -44,6 +44,13 @@ def typed(text: pd.DataFrame, delimiter: str) -> pd.DataFrame:
     return pd.DataFrame({name: _typed(each, marks).array for name, each in columns}, text.index)
 
 
+def cosmx_names(table: pd.DataFrame) -> pd.Series | None:
+    """CosMx numbers the cells anew in each field of view. Its newer files name them like this."""
+    if "fov" not in table or "cell_ID" not in table or "" in table:
+        return None
+    return "c_1_" + table["fov"].astype(str) + "_" + table["cell_ID"].astype(str)
+
+
 def _read(table: Delimited, cells: pd.Index) -> pd.DataFrame:
     path = table.path
     if any(name in cells for name in table.header):
@@ -51,8 +58,7 @@ def _read(table: Delimited, cells: pd.Index) -> pd.DataFrame:
             f"The first row of {path} holds a barcode. The metadata needs a header that names its "
             "columns, and a row for each cell."
         )
-    frame = pd.DataFrame([fields for _, fields in table.rows()], columns=table.header, dtype=object)
-    frame = frame.loc[:, (frame.columns != "") | (frame != "").any().to_numpy()]
+    frame = table.text()
     if frame.columns.has_duplicates:
         repeated = examples(frame.columns[frame.columns.duplicated()])
         raise InputError(f"{path} has several columns named {repeated}. Rename them.")
@@ -102,18 +108,34 @@ def _refuse_chance_matches(cells: pd.Index, barcodes: pd.Index, n_matched: int) 
             f"{matching} of the metadata can be found among the cells. {both} Use the metadata of "
             "this sample, with the same names."
         )
-    numbered = are_numbers(cells) and are_numbers(barcodes) and len(cells) == len(barcodes)
-    if numbered and n_matched == len(cells) - 1 and ("0" in cells) != ("0" in barcodes):
+    if _is_shifted(cells, barcodes):
         raise InputError(
-            f"One side is numbered from 0 and the other from 1. {both} Give both the same names."
+            f"One side seems to be numbered from 0 and the other from 1. {both} Give both the same "
+            "names, with an empty row for a first cell that has no metadata."
         )
+
+
+def _is_shifted(cells: pd.Index, barcodes: pd.Index) -> bool:
+    """Whether names that differ only by a number count from 0 on one side and 1 on the other."""
+    sides = [names[names != ""].str.extract(r"^(\D*)(\d{1,15})$") for names in (cells, barcodes)]
+    prefixes = pd.concat(sides)[0]
+    if prefixes.isna().any() or prefixes.nunique() > 1:
+        return False
+    own, given = (side[1].astype(int) for side in sides)
+    if (own.min() == 0) == (given.min() == 0):
+        return False
+    from_zero, other = (own, given) if own.min() == 0 else (given, own)
+    # Bare numbers that run on from 1 are R's or a spreadsheet's, even if the last are missing.
+    counted = not prefixes.iloc[0] and given.min() == 1 and len(given) > given.max() / 2
+    return bool(counted or other.max() > from_zero.max())
 
 
 def _typed(column: pd.Series, thousands_marks: str) -> pd.Series:
     # Labels that look the same must be the same, whatever spaces and accents they were typed with.
-    text = column.mask(column.isin(_MISSING)).dropna().astype(str)
+    text = column.mask(column.isin(MISSING)).dropna().astype(str)
     text = text.str.normalize("NFC").str.replace("\xa0", " ")
-    plain = text.str.fullmatch(_PLAIN_NUMBER).astype(bool)
+    digits = ungrouped(text)
+    plain = digits.str.fullmatch(_PLAIN_NUMBER).astype(bool)
     mostly_numbers = plain.mean() > 0.5
     marked = {mark: text.str.contains(mark, regex=False).astype(bool) for mark in ",."}
     if marked[","].any() and marked["."].any():
@@ -122,7 +144,7 @@ def _typed(column: pd.Series, thousands_marks: str) -> pd.Series:
         if text[marked[mark]].str.fullmatch(r"-?[1-9]\d{0,2}[,.]\d{3}").all():
             plain &= ~marked[mark]
     if plain.all():
-        numbers = pd.to_numeric(text.str.replace(",", "."))
+        numbers = pd.to_numeric(digits.str.replace(",", "."))
         if numbers.nunique() == text.nunique():  # The clusters 1.1 and 1.10 are not one number.
             return numbers.reindex(column.index)
     elif mostly_numbers:

@@ -1,24 +1,54 @@
 """From stored matrices to one checked modality: which values, on what scale, of which genes."""
 
 import logging
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import partial, reduce
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from mmidax.data.gene_lists import GeneList, kept_genes
-from mmidax.data.joining import joined, merge_repeats
-from mmidax.data.measured import Measured, Survey, on_scale, present_cells, read_scale, survey
-from mmidax.data.rows import LOG_TOTAL, Rows, select_columns, transformed, with_values
-from mmidax.data.scale import Reading, Scale, recognise
-from mmidax.data.stored import MAIN, RAW, Stored
-from mmidax.data.vocabulary import DNA_BARCODE
+from mmidax.data.genes import (
+    KnownGenes,
+    gene_columns,
+    gene_ids,
+    gene_names,
+    kept_genes,
+    without_controls,
+)
+from mmidax.data.measured import (
+    Measured,
+    Survey,
+    on_scale,
+    present_cells,
+    read_scale,
+    refuse_mixed_scales,
+    refuse_repeats,
+    survey,
+)
+from mmidax.data.names import DNA_BARCODE, are_cells, are_genes, examples, positions
+from mmidax.data.rows import (
+    LOG_TOTAL,
+    Rows,
+    concatenate,
+    select_columns,
+    spaced_sample,
+    transformed,
+    with_values,
+)
+from mmidax.data.scale import Reading, Scale, is_scaled, recognise
+from mmidax.data.stored import MAIN, Choices, Stored, place
 from mmidax.errors import InputError
 
 logger = logging.getLogger(__name__)
+
+LOAD_BYTES = 2**29
+"""Matrices that together take more memory than this stay on disk."""
+
+_DATE = re.compile(r"\d\d?[-. ](Mar|Mrz|Mär|Sep|Dec|Dez)\w?|(Mar|Mrz|Sep|Dec|Dez)[-. ]\d\d")
+"""What a spreadsheet makes of MARCH1, SEPT2 and DEC1."""
 
 
 @dataclass(frozen=True)
@@ -41,30 +71,18 @@ class Modality:
     given_scale: Scale | None = None
     n_unmeasured: np.ndarray | None = None
     """[cells] how many genes were NaN, and read as 0, in the outer join of gene panels."""
-
-
-@dataclass(frozen=True)
-class Choices:
-    """What the user said about the expression matrix."""
-
-    layer: str | None = None
-    default_layer: str | None = None
-    scale: Scale | None = None
-    genes: GeneList | None = None
-    exclude_genes: GeneList | None = None
-    genome: str | None = None
-    default_scale: Scale | None = None
-    panels: bool = False
+    ids: KnownGenes = field(default_factory=dict)
+    """Each feature's id by its name, where the input gives both."""
 
 
 def read_modality(parts: Sequence[Stored], choices: Choices, *, is_rna: bool = True) -> Modality:
     """Check the cells of `parts`, one after another, in one pass over their values."""
-    keys = [_choose_matrix(part, choices, is_rna) for part in parts]
+    keys = [part.choose(choices, is_rna) for part in parts]
     if len(parts) > 1 and choices.scale is None:
         _require_one_scale(parts, keys)
-    rows, features = joined(parts, keys, choices.genome)
+    rows, features, var = _joined(parts, keys, choices, is_rna)
     cells = parts[0].obs.index.append([part.obs.index for part in parts[1:]])
-    kept = kept_genes(features, choices.genes, choices.exclude_genes)
+    kept = kept_genes(features, var, choices.genes, choices.exclude_genes)
     check = partial(
         survey,
         kept=kept,
@@ -77,26 +95,117 @@ def read_modality(parts: Sequence[Stored], choices: Choices, *, is_rna: bool = T
             rows, n_unmeasured = transformed(rows, _without_nan), found.n_missing
         found = check(rows)
     reading = _reading(rows, found, choices.scale, is_rna)
+    with_counts = () if found.extent.whole else parts[0].holding("counts", keys[0])
+    if is_rna and choices.scale is None and choices.prefer != "X":
+        remedy = f", as in --layer {with_counts[0]}" if with_counts else ""
+        remedy = f"Give counts for all the cells{remedy}. If they are on one scale, set --scale."
+        refuse_mixed_scales(rows, found, cells, remedy)
+        if not reading.certain and is_scaled(spaced_sample(rows)):
+            reading = Reading("real", certain=False)
     if choices.scale is None and _yields_to(reading, choices.default_scale):
         choices = replace(choices, scale=choices.default_scale)
         reading = _reading(rows, found, choices.scale, is_rna)
     if is_rna and reading.scale == "counts" and choices.scale is None:
         _refuse_empty_droplets(found.totals, cells)
+    if choices.distinct:
+        refuse_repeats(found, reading.scale, cells)
     _log_reading(parts, keys[0], rows, reading, given=choices.scale is not None)
     present = present_cells(found, reading.scale, int(kept.sum()))
     rows = select_columns(on_scale(rows, reading), np.flatnonzero(kept))
-    rows, unique = merge_repeats(rows, features[kept], reading.scale)
+    rows, unique = _pooled(rows, features[kept], reading.scale)
     return Modality(
         Measured(rows, reading.scale, present, int(found.n_stored.sum())),
         unique,
         log_total=LOG_TOTAL if reading.total and not reading.base else reading.total,
-        counts_layers=() if reading.scale == "counts" else _holding(parts[0], "counts", keys[0]),
+        counts_layers=() if reading.scale == "counts" else with_counts,
         layer=None if keys[0] == MAIN else keys[0],
         log_base=reading.base,
         certain=reading.certain,
         given_scale=choices.scale,
         n_unmeasured=n_unmeasured,
+        ids=gene_ids(var, features),
     )
+
+
+def _joined(
+    parts: Sequence[Stored], keys: list[str], choices: Choices, is_rna: bool
+) -> tuple[Rows, pd.Index, pd.DataFrame]:
+    """All the parts' rows on the genes that they share, with those genes' names and table."""
+    pieces, names, tables = [], [], []
+    known = choices.known
+    for part, key in zip(parts, keys, strict=True):
+        matrix = part.matrices[key]
+        columns = gene_columns(matrix.var, choices.genome)
+        if not len(columns):
+            raise InputError(f"There are no genes in {part.name}. Give the counts file.")
+        rows = matrix.rows(LOAD_BYTES // len(parts))
+        if rows.shape != (len(part.obs), len(matrix.var)):
+            raise InputError(
+                f"The matrix of {part.name} has the shape {rows.shape}, but {len(part.obs):,} "
+                f"cells and {len(matrix.var):,} genes are named. Export it again."
+            )
+        features = gene_names(matrix.var.iloc[columns], known)
+        _check_names(part, features)
+        _log_renaming(features, matrix.var.index[columns])
+        genes = without_controls(features, choices.known) if is_rna else np.arange(len(columns))
+        pieces.append(select_columns(rows, columns[genes]))
+        names.append(features[genes])
+        tables.append(matrix.var.iloc[columns[genes]])
+        if len(names) == 1 < len(parts):  # The other files follow the first.
+            known = {**gene_ids(tables[0], names[0]), **known}
+    shared = reduce(lambda left, right: left[positions(left, right) >= 0], names)
+    if len(shared) < min(map(len, names)) / 2:
+        held = "; ".join(f"{p.name} has {examples(n)}" for p, n in zip(parts, names, strict=True))
+        raise InputError(
+            f"The files share only {len(shared):,} genes: {held}. Name the genes in the same way."
+        )
+    if len(shared) < max(map(len, names)):
+        logger.warning("Using the %s genes that are in every file.", f"{len(shared):,}")
+    places = [positions(shared, own) for own in names]
+    return concatenate(list(map(select_columns, pieces, places))), shared, tables[0].iloc[places[0]]
+
+
+def _log_renaming(features: pd.Index, index: pd.Index) -> None:
+    pairs = zip(map(str, index), features, strict=True)
+    if changed := [f"{old} as {new}" for old, new in pairs if old != new]:
+        logger.info("Reading %s gene name(s) anew: %s", f"{len(changed):,}", examples(changed))
+
+
+def _check_names(part: Stored, features: pd.Index) -> None:
+    if are_cells(features) and are_genes(part.obs.index.astype(str)):
+        raise InputError(
+            f"The cells of {part.name} are named like genes ({examples(part.obs.index)}) and its "
+            f"genes like cells ({examples(features)}). Transpose it with adata.T, or for a table "
+            "change --orientation."
+        )
+    if features.nunique() < len(features) / 4:
+        raise InputError(
+            f"The {len(features):,} genes of {part.name} have only {features.nunique():,} "
+            f"different names ({examples(features.unique())}). Give each gene its own."
+        )
+    if dates := list(filter(_DATE.fullmatch, features)):
+        logger.warning(
+            "A spreadsheet has turned gene names into dates: %s. They will match no other data.",
+            examples(dates),
+        )
+
+
+def _pooled(rows: Rows, features: pd.Index, scale: Scale) -> tuple[Rows, pd.Index]:
+    """Pool the columns that share a name: numbering them would depend on their order."""
+    if features.is_unique:
+        return rows, features
+    repeated = features[features.duplicated()].unique()
+    logger.info("Pooling the columns of %d repeated name(s): %s", len(repeated), examples(repeated))
+    codes, unique = pd.factorize(features)
+    weights = np.ones(len(codes)) if scale in ("counts", "log") else 1 / np.bincount(codes)[codes]
+    pool = sparse.csr_array((weights, (np.arange(len(codes)), codes)))
+
+    def merge(block: sparse.csr_array) -> sparse.csr_array:
+        block = block.astype(np.float64)
+        pooled = (block.expm1() @ pool).log1p() if scale == "log" else block @ pool
+        return pooled.astype(np.float32)
+
+    return transformed(rows, merge, len(unique)), unique
 
 
 def _are_panels(found: Survey) -> bool:
@@ -115,49 +224,6 @@ def _yields_to(reading: Reading, default: Scale | None) -> bool:
     if default in ("counts", "log"):
         return not reading.certain and reading.scale in ("counts", "log")
     return default is not None
-
-
-def _choose_matrix(stored: Stored, choices: Choices, is_rna: bool) -> str:
-    offered = f"Choose with --layer from: {', '.join(stored.matrices)}."
-    if not stored.matrices:
-        raise InputError(f"There is no expression matrix in {stored.name}. Give the counts file.")
-    if not len(stored.obs):
-        raise InputError(f"There are no cells in {stored.name}. Check how it was filtered.")
-    if choices.layer is not None:
-        if choices.layer not in stored.matrices:
-            raise InputError(f"There is no layer {choices.layer!r} in {stored.name}. {offered}")
-        return choices.layer
-    if choices.default_layer in stored.matrices:
-        return str(choices.default_layer)
-    main = stored.matrices.get(MAIN)
-    if main and (choices.scale or not is_rna or not (main.glimpse().data < 0).any()):
-        return MAIN
-    others = _holding(stored, "counts", MAIN) or _holding(stored, "log", MAIN)
-    if others:
-        state = "holds scaled values" if main else "is empty"
-        logger.warning(
-            "X of %s %s, so %s is used. %s", stored.name, state, _place(others[0]), offered
-        )
-        return others[0]
-    if not main:
-        raise InputError(f"There is no X in {stored.name}. {offered}")
-    return MAIN
-
-
-def _holding(stored: Stored, scale: Scale, apart_from: str) -> tuple[str, ...]:
-    """The other matrices on this scale, the likeliest to hold whole-cell expression first."""
-    keys = [
-        key
-        for key, matrix in stored.matrices.items()
-        if key not in (apart_from, "unspliced", "ambiguous")
-        and (sample := matrix.glimpse()).nnz
-        and recognise(sample).scale == scale
-    ]
-    return tuple(sorted(keys, key=lambda key: ("count" not in key.lower(), key != RAW, key)))
-
-
-def _place(key: str) -> str:
-    return {MAIN: "X", RAW: ".raw"}.get(key, f"layer {key!r}")
 
 
 def _require_one_scale(parts: Sequence[Stored], keys: list[str]) -> None:
@@ -198,7 +264,7 @@ def _log_reading(
     name = parts[0].name if len(parts) == 1 else f"{len(parts)} files"
     size = f"{rows.shape[0]:,} cells and {rows.shape[1]:,} "
     size += "genes" if reading.scale in ("counts", "log") else "features"
-    logger.info("Read %s from %s: %s in %s.", size, name, reading, _place(key))
+    logger.info("Read %s from %s: %s in %s.", size, name, reading, place(key))
     if not reading.certain and not given:
         logger.warning(
             "The values are fractions, taken to be %s. If they are not, set --scale.", reading

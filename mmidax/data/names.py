@@ -1,10 +1,35 @@
-"""Match and show the names of cells and genes."""
+"""Recognise, match and show the names of cells and genes."""
 
-from collections.abc import Iterable
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
 from itertools import islice
 
 import numpy as np
 import pandas as pd
+
+DNA_BARCODE = re.compile(r"[ACGT]{12,}")
+GENE_ID = re.compile(r"(ENS[A-Z]*G|FBgn|WBGene)\d+|AT[1-5]G\d{5}")
+NAME_HEADING = re.compile(
+    r"(?!ids$)(.*[._ ])?(cell|gene|feature|entity|entrez)?(id|name|symbol|barcode|index|wells)s?"
+    r"|(cell|gene|feature|spot|entrez)s?|Unnamed: 0|\.\.\.1|",
+    re.IGNORECASE,
+)
+"""What stands above a column of names."""
+
+_GENE = re.compile(
+    rf"({GENE_ID.pattern}).*|(gene|feature)[-_. ]?\d+|MT[-.][A-Z]{{2,4}}\d?|\w+Rik"
+    r"|M?RP[LS]\d+[A-Z]?|SLC\d+A\d+|COL\d+A\d|(ZNF|ZFP|TMEM|CCDC|LINC|KRT|CXCL|CCL|SOX|CDH)\d+[A-Z]?"
+    r"|ACTB|GAPDH|MALAT1|B2M|PTPRC|CD3[DEG]|CD79A|MS4A1|NKG7|LYZ2?|S100A\d+|EPCAM|PECAM1|VIM"
+    r"|GAD[12]|SST|PVALB|VIP|SNAP25|GFAP|AQP4|MBP|INS[12]?|GCG",
+    re.IGNORECASE,
+)
+_CELL = re.compile(rf"{DNA_BARCODE.pattern}|(?i:cell|spot)[-_. ]?\d|^(GSM|[SE]RR)\d+")
+_SPECIES = {
+    "human": re.compile(r"HLA\..+|ZNF\d+|LINC\d+|C\d+ORF\d+"),
+    "mouse": re.compile(r"H2\.[A-Z]{1,3}\d*|ZFP\d{3}|GM\d{3,}|\w+RIK"),
+}
+"""Families of symbols that only one of the two has."""
 
 
 def examples(names: Iterable[object], limit: int = 4) -> str:
@@ -23,3 +48,73 @@ def positions(wanted: pd.Index, within: pd.Index) -> np.ndarray:
 def _numbered(names: pd.Index) -> pd.MultiIndex:
     repeats = pd.Series(0, index=names).groupby(level=0, sort=False).cumcount()
     return pd.MultiIndex.from_arrays([names, repeats.to_numpy()])
+
+
+def are_genes(names: Collection[str]) -> bool:
+    # The pattern covers a few large families, which make up some percent of any list of genes.
+    return sum(bool(_GENE.fullmatch(name)) for name in names) >= max(2, 0.01 * len(names))
+
+
+def are_cells(names: Collection[str]) -> bool:
+    return sum(bool(_CELL.search(name)) for name in names) > len(names) / 2
+
+
+def are_ids(names: Collection[str]) -> bool:
+    return sum(bool(GENE_ID.search(name)) for name in names) > len(names) / 2
+
+
+def are_numbers(names: Collection[str]) -> bool:
+    return all(map(str.isdecimal, names))
+
+
+def are_distinct(names: Collection[str]) -> bool:
+    """Names may repeat, but not as labels do."""
+    return len(set(names)) > 0.8 * len(names)
+
+
+def plain(gene: str) -> str:
+    """A gene's name without an Ensembl version, and with R's dots for any punctuation."""
+    gene = re.sub(r"^(ENS[A-Z]*\d+)\.\d+$", r"\1", gene.strip(), flags=re.IGNORECASE)
+    return re.sub(r"[\W_]", ".", re.sub(r"^[Xx](?=\d)", "", gene))
+
+
+def caseless(gene: str) -> str:
+    return plain(gene).upper()
+
+
+def match_genes(genes: Collection[str], known: Collection[str]) -> dict[str, str]:
+    """The name in `known` of each of `genes` that has one.
+
+    Names match exactly, or else one to one by `plain`, or else by `caseless`. Case is kept where it
+    tells genes apart, as in flies, or is all that parts a mouse's gene from a human's.
+    """
+    own, wanted = set(genes), set(known)
+    found = {gene: gene for gene in own & wanted}
+    if len(found) == min(len(own), len(wanted)):
+        return found
+    keys = [plain]
+    if (
+        len({gene.upper() for gene in own}) == len(own)
+        and len(_species(own) | _species(wanted)) < 2
+    ):
+        keys.append(caseless)
+    for key in keys:
+        left, right = _by_key(own - set(found), key), _by_key(wanted - set(found.values()), key)
+        found |= {left[shared]: right[shared] for shared in left.keys() & right.keys()}
+    return found
+
+
+def _by_key(genes: set[str], key: Callable[[str], str]) -> dict[str, str]:
+    keys = {gene: key(gene) for gene in genes}
+    counts = Counter(keys.values())
+    return {each: gene for gene, each in keys.items() if counts[each] == 1}
+
+
+def _species(genes: set[str]) -> set[str]:
+    """The species whose families are the most among these genes, or none."""
+    names = list(map(caseless, genes))
+    counts = {
+        species: sum(bool(families.fullmatch(name)) for name in names)
+        for species, families in _SPECIES.items()
+    }
+    return {species for species, n in counts.items() if n > sum(counts.values()) / 2}

@@ -31,7 +31,9 @@ class Reading:
 
     def __str__(self) -> str:
         if self.scale != "log":
-            return {"counts": "counts", "real": "real values"}.get(self.scale, "mixed units")
+            return {"counts": "counts", "real": "scaled or other real values"}.get(
+                self.scale, "mixed units"
+            )
         if self.base is None:
             return "normalised values that are not logged"
         return "log-normalised values" + ("" if self.base == np.e else f" (base {self.base:g})")
@@ -74,6 +76,50 @@ def recognise(sample: sparse.csr_array, extent: Extent | None = None) -> Reading
     if multiples and base != _LINEAR:
         return Reading("log", base)
     return _likeliest(sample.data, extent.highest, multiples)
+
+
+def is_scaled(sample: sparse.csr_array) -> bool:
+    """Whether each gene was divided by its spread and not centred, which leaves no negative value.
+
+    The genes then have a deviation of 1, so the rarer a gene, the larger its values. In counts and
+    logs the rare genes have the smallest values. That still shows in some of the scaled cells.
+    """
+    n_cells = np.count_nonzero(np.diff(sample.indptr))
+    reading = recognise(sample)
+    if n_cells < 10 or reading.certain or reading.scale == "real":
+        return False
+    top = sample.data.max()
+    if top == round(top) and len(np.unique(sample.indices[sample.data == top])) >= 10:
+        return bool(np.mean(sample.data == 1) < 0.01)  # A cap, unless these are shallow counts.
+    detected = np.bincount(sample.indices, minlength=sample.shape[1]) / n_cells
+    means, squares = (
+        np.bincount(sample.indices, sample.data**k, len(detected)) / n_cells for k in (1, 2)
+    )
+    deviations = np.sqrt((squares - means**2).clip(0))[detected > 0.1]
+    if len(deviations) >= 10 and np.mean(abs(deviations - 1) < 0.15) > 0.8:
+        return True
+    rare = (detected > 0) & (detected < 0.5)
+    if len(np.unique(detected[rare])) < 4 or rare.sum() < 30:
+        return False
+    slope = np.polyfit(np.log(detected[rare]), np.log(squares[rare] / detected[rare]), 1)[0]
+    return bool(slope < -0.6 and np.mean(sample.data[rare[sample.indices]] <= 1) < 0.1)
+
+
+def normalisations(sample: sparse.csr_array) -> dict[Reading, int]:
+    """How many of the cells are scaled, and how many share each total under each kind of log."""
+    cells = [sample.data[a:b].astype(float) for a, b in pairwise(sample.indptr) if b - a >= 10]
+    found = {Reading("real"): sum(cell.min() < 0 for cell in cells)}
+    for base in (_LINEAR, *_BASES):
+        largest = LARGEST_LOG if base else np.inf
+        possible = [cell for cell in cells if cell.min() > 0 and cell.max() < largest]
+        totals = np.array([_unlogged(cell, base).sum() for cell in possible])
+        sizes = np.array([len(cell) for cell in possible])
+        for total in totals:
+            # Neither copies of a cell nor chance give one total to many cells of different sizes.
+            sharing = sizes[abs(totals / total - 1) < 2e-5]
+            if len(np.unique(sharing)) >= 6:
+                found[Reading("log", base or None, float(f"{total:.3g}"))] = len(sharing)
+    return {reading: n for reading, n in found.items() if n}
 
 
 def _likeliest(values: np.ndarray, highest: float, multiples: bool) -> Reading:

@@ -1,11 +1,10 @@
-"""The tables and matrices of one AnnData, in memory or in a file, with nothing read yet."""
+"""The tables and matrices of one AnnData, in memory or in a file, and which matrix to read."""
 
 import logging
-import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 import anndata
 import numpy as np
@@ -13,17 +12,40 @@ import pandas as pd
 from anndata.abc import CSCDataset, CSRDataset
 from scipy import sparse
 
+from mmidax.data.genes import SYMBOL_HEADING, GeneList, KnownGenes
+from mmidax.data.names import are_ids
 from mmidax.data.rows import Rows, as_rows, compressed_rows, spaced_sample
-from mmidax.data.vocabulary import are_numbers
+from mmidax.data.scale import Scale, is_scaled, recognise
+from mmidax.errors import InputError
 
 logger = logging.getLogger(__name__)
 
 MAIN = "X"
 RAW = "raw"
 
-_NAME_COLUMN = re.compile(
-    r"_?index|var_names|symbols?|(genes?|features?)([._ ]?(short_)?(names?|symbols?))?", re.I
-)
+Orientation = Literal["cells-by-genes", "genes-by-cells"]
+"""What is in the rows, by what is in the columns."""
+Preference = Literal["counts", "unscaled", "X"]
+"""What to read by default: counts that are kept beside logs; X unless it was scaled; or X unless it
+has negative values, and with no doubt about how it was made."""
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What the user said about the input, and what a model expects of it. See `open_cells`."""
+
+    layer: str | None = None
+    scale: Scale | None = None
+    genes: GeneList | None = None
+    exclude_genes: GeneList | None = None
+    orientation: Orientation | None = None
+    genome: str | None = None
+    known: KnownGenes = field(default_factory=dict)
+    default_layer: str | None = None
+    default_scale: Scale | None = None
+    prefer: Preference = "counts"
+    panels: bool = False
+    distinct: bool = False
 
 
 class OnDemand(Mapping[str, Any]):
@@ -51,16 +73,6 @@ class Matrix:
 
     open: Callable[[], Any]
     var: pd.DataFrame
-
-    @cached_property
-    def features(self) -> pd.Index:
-        """The columns' names. Converters often number the genes and leave their names aside."""
-        names = list(map(str, self.var.index))
-        named = [key for key in self.var if _NAME_COLUMN.fullmatch(str(key))]
-        if named and are_numbers(names):
-            given = self.var[named[0]].astype(object)
-            names = list(map(str, np.where(given.isna() | given.eq(""), names, given)))
-        return pd.Index(names)
 
     def rows(self, load_bytes: int) -> Rows:
         """The rows, which stay on disk if they are there and take more than `load_bytes`."""
@@ -110,6 +122,62 @@ class Stored:
     matrices: dict[str, Matrix] = field(default_factory=dict)
     modalities: dict[str, "Stored"] = field(default_factory=dict)
 
+    def choose(self, choices: Choices, is_rna: bool) -> str:
+        """The key of the matrix to read."""
+        offered = f"Choose with --layer from: {', '.join(self.matrices)}."
+        if not self.matrices:
+            raise InputError(f"There is no expression matrix in {self.name}. Give the counts file.")
+        if not len(self.obs):
+            raise InputError(f"There are no cells in {self.name}. Check how it was filtered.")
+        if choices.layer is not None:
+            if choices.layer not in self.matrices:
+                raise InputError(f"There is no layer {choices.layer!r} in {self.name}. {offered}")
+            return choices.layer
+        if choices.default_layer in self.matrices:
+            return str(choices.default_layer)
+        if MAIN in self.matrices and (choices.scale or not is_rna or len(self.matrices) == 1):
+            return MAIN
+        state, others = self._better_than_x(choices.prefer)
+        if others:
+            logger.warning(
+                "X of %s %s, so %s is used. %s", self.name, state, place(others[0]), offered
+            )
+            return others[0]
+        if MAIN not in self.matrices:
+            raise InputError(f"There is no X in {self.name}. {offered}")
+        return MAIN
+
+    def _better_than_x(self, prefer: Preference) -> tuple[str, Sequence[str]]:
+        """What is amiss with X, and the matrices to read in its place."""
+        if MAIN not in self.matrices:
+            return "is empty", self.holding("counts") or self.holding("log")
+        sample = self.matrices[MAIN].glimpse()
+        if (sample.data < 0).any() or (prefer != "X" and is_scaled(sample)):
+            return "holds scaled values", self.holding("counts") or self.holding("log")
+        if prefer != "counts" or (reading := recognise(sample)).scale != "log":
+            return "", ()
+        # CELLxGENE keeps the counts in .raw. Values that only may be logs yield to a layer too.
+        keys = [k for k in self.holding("counts") if k == RAW or not reading.certain]
+        keys = [k for k in keys if recognise(self.matrices[k].glimpse()).certain]
+        return "holds normalised values", [k for k in keys if k == RAW or "count" in k.lower()]
+
+    def holding(self, scale: Scale, apart_from: str = MAIN) -> tuple[str, ...]:
+        """The other matrices on this scale, the likeliest to hold whole-cell expression first."""
+        keys = [
+            key
+            for key, matrix in self.matrices.items()
+            if key not in (apart_from, "unspliced", "ambiguous")
+            and (sample := matrix.glimpse()).nnz
+            and recognise(sample).scale == scale
+            and not is_scaled(sample)
+        ]
+        return tuple(sorted(keys, key=lambda key: ("count" not in key.lower(), key != RAW, key)))
+
+
+def place(key: str) -> str:
+    """What messages call a matrix."""
+    return {MAIN: "X", RAW: ".raw"}.get(key, f"layer {key!r}")
+
 
 def from_object(data: Any, name: str) -> Stored:
     """Of an AnnData, which may be a view or backed, or of a MuData."""
@@ -120,7 +188,7 @@ def from_object(data: Any, name: str) -> Stored:
     has_main = "X" in data.file if data.isbacked else data.X is not None
     matrices = {MAIN: Matrix(lambda: data.X, data.var)} if has_main else {}
     if data.raw is not None:
-        matrices[RAW] = Matrix(lambda: data.raw.X, data.raw.var)
+        matrices[RAW] = Matrix(lambda: data.raw.X, _with_names(data.raw.var, data.var))
     for key in filter(None, data.layers):
         if key != MAIN or not has_main:
             matrices[key] = Matrix(partial(data.layers.__getitem__, key), data.var)
@@ -143,11 +211,20 @@ def from_group(group: Any, name: str) -> Stored:
     var = _table(group["var"])
     matrices = {MAIN: Matrix(partial(_on_disk, group["X"]), var)} if _holds(group, "X") else {}
     if _holds(group, "raw") and _holds(group["raw"], "X"):
-        matrices[RAW] = Matrix(partial(_on_disk, group["raw/X"]), _table(group["raw/var"]))
+        raw_var = _with_names(_table(group["raw/var"]), var)
+        matrices[RAW] = Matrix(partial(_on_disk, group["raw/X"]), raw_var)
     for key in group.get("layers", ()):
         if key != MAIN or not _holds(group, "X"):
             matrices[key] = Matrix(partial(_on_disk, group["layers"][key]), var)
     return Stored(name, obs, obsm, matrices)
+
+
+def _with_names(raw: pd.DataFrame, var: pd.DataFrame) -> pd.DataFrame:
+    """The genes of `.raw`, with any symbols that were given to the same ids afterwards."""
+    if not var.index.is_unique or not are_ids(raw.index.astype(str)):
+        return raw
+    added = [key for key in var if key not in raw and SYMBOL_HEADING.fullmatch(str(key))]
+    return raw.assign(**{key: var[key].reindex(raw.index).array for key in added})
 
 
 def _table(element: Any) -> pd.DataFrame:

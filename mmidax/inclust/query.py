@@ -44,8 +44,7 @@ def open_query(
     design: Design,
     **reading: Any,
 ) -> Query:
-    defaults = {"default_layer": space.layer, "default_scale": space.given_scale}
-    cells = open_cells(source, known_genes=space.names, panels=True, **defaults, **reading)  # type: ignore[arg-type]
+    cells = open_cells(source, panels=True, **space.expectations(), **reading)
     modality, obs = expression(cells), completed(design, cells.obs)
     panel = is_expression(space.scale)
     data = space.align(modality, panel=panel)

@@ -210,14 +210,8 @@ class Model(FittedModel):
 
     def _open(self, data: Any, reading: dict[str, Any]) -> Cells:
         first, *others = self.spaces.values()
-        return open_cells(
-            data,
-            known_genes=first.names,
-            known_others=[name for space in others for name in space.names],
-            default_layer=first.layer,
-            default_scale=first.given_scale,
-            **reading,
-        )
+        known_others = [name for space in others for name in space.names]
+        return open_cells(data, known_others=known_others, **first.expectations(), **reading)
 
     def _coordinates(self, found: Assignment, key: str) -> dict[str, np.ndarray]:
         present = [name for name in self.spaces if name in found.states]

@@ -18,7 +18,7 @@ from anndata import AnnData
 from jax.experimental import multihost_utils
 
 from mmidax.data.cells import Cells, Orientation, open_cells
-from mmidax.data.gene_lists import GeneList
+from mmidax.data.genes import GeneList
 from mmidax.data.rows import blocks
 from mmidax.data.scale import Scale
 from mmidax.engine import Devices
@@ -86,7 +86,7 @@ def run_fit(
         raise InputError("Give --resume or --overwrite, not both.")
     if (resume or overwrite) and out is None:
         raise InputError("resume and overwrite act on a run folder. Give it as out.")
-    read = partial(open_cells, data, panels=method.reads_panels, **reading)
+    read = partial(open_cells, data, panels=method.reads_panels, distinct=True, **reading)
     with ExitStack() as stack:
         if not console.logger.hasHandlers():
             stack.enter_context(console.logging_to_stderr())

@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 
+from mmidax.data.cells import open_cells
+from mmidax.data.features import FeatureSpace
 from mmidax.data.simulate import simulate
 
 
@@ -30,3 +32,27 @@ def logged():
         return result
 
     return transform
+
+
+@pytest.fixture
+def blood(adata):
+    """The same counts under barcodes and human symbols, with Ensembl ids in `var`."""
+    symbols = ["HLA-DRA", "MT-CO1", "IDS", "C1orf54", "7SK", "RP11-34P13.7", "Y_RNA", "ACTB", "LYZ"]
+    adata.var_names = [*symbols, *(f"ZNF{i}" for i in range(adata.n_vars - len(symbols)))]
+    adata.var = adata.var[[]].assign(gene_ids=[f"ENSG{i:011}" for i in range(adata.n_vars)])
+    letters = np.random.default_rng(0).choice(list("ACGT"), (adata.n_obs, 16))
+    adata.obs_names = ["".join(row) + "-1" for row in letters]
+    return adata
+
+
+@pytest.fixture
+def as_query(values):
+    """The values that a model fitted on `training`, or one with that space, sees of a query."""
+
+    def align(training, query, **options):
+        if not isinstance(training, FeatureSpace):
+            training = FeatureSpace.of(open_cells(training).modalities["rna"])
+        cells = open_cells(query, **training.expectations(), **options)
+        return values(training.align(cells.modalities["rna"]))
+
+    return align

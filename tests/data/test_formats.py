@@ -9,7 +9,7 @@ import scipy.io
 from numpy.testing import assert_array_equal
 from scipy import sparse
 
-from mmidax.data import joining
+from mmidax.data import modality
 from mmidax.data.cells import open_cells
 from mmidax.errors import InputError
 
@@ -19,7 +19,7 @@ from mmidax.errors import InputError
 @pytest.mark.parametrize("kind", ["h5ad", "zarr", "backed"])
 @pytest.mark.filterwarnings("ignore:.*zarr")
 def test_stores(adata, values, tmp_path, monkeypatch, kind, form, on_disk):
-    monkeypatch.setattr(joining, "LOAD_BYTES", 0 if on_disk else 2**29)
+    monkeypatch.setattr(modality, "LOAD_BYTES", 0 if on_disk else 2**29)
     expected, path = adata.X.toarray(), tmp_path / ("a.zarr" if kind == "zarr" else "a.h5ad")
     adata.X, adata.layers["double"] = form(adata.X), form(2 * adata.X)
     adata.obsm["spatial"] = expected[:, :2]
@@ -35,7 +35,7 @@ def test_stores(adata, values, tmp_path, monkeypatch, kind, form, on_disk):
 
 
 def test_a_streamed_file_is_not_locked_or_loaded(adata, values, tmp_path, monkeypatch):
-    monkeypatch.setattr(joining, "LOAD_BYTES", 0)
+    monkeypatch.setattr(modality, "LOAD_BYTES", 0)
     monkeypatch.setattr("anndata._core.sparse_dataset.BaseCompressedSparseDataset.to_memory", None)
     adata.write_h5ad(path := tmp_path / "a.h5ad")
     before = path.read_bytes()
@@ -146,7 +146,7 @@ def test_a_zarr_store_that_was_copied_in_part_is_refused(adata, tmp_path):
 @pytest.mark.parametrize("part", ["indices", "indptr"])
 @pytest.mark.parametrize("form", [sparse.csr_matrix, sparse.csc_matrix])
 def test_a_damaged_index_is_refused(adata, tmp_path, monkeypatch, form, part, on_disk):
-    monkeypatch.setattr(joining, "LOAD_BYTES", 0 if on_disk else 2**29)
+    monkeypatch.setattr(modality, "LOAD_BYTES", 0 if on_disk else 2**29)
     adata.X = form(adata.X)
     adata.write_h5ad(path := tmp_path / "a.h5ad")
     with h5py.File(path, "r+") as file:
@@ -160,7 +160,10 @@ def test_loom(adata, values, tmp_path, genes, cells):
     import loompy
 
     names = {genes: np.array(adata.var_names)}, {cells: np.array(adata.obs_names)}
-    loompy.create(str(path := tmp_path / "a.loom"), adata.X.T.toarray(), *names)
+    counts = adata.X.T.toarray()
+    layers = {"": counts, "spliced": counts // 2, "unspliced": counts // 3}
+    loompy.create(str(path := tmp_path / "a.loom"), layers, *names)
+    assert_array_equal(values(open_cells(path, layer="spliced")), counts.T // 2)
     read = open_cells(path)
     assert_array_equal(values(read), adata.X.toarray())
     assert list(read.obs.index) == list(adata.obs_names)

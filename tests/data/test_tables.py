@@ -225,3 +225,64 @@ def test_a_column_of_metadata_may_be_mostly_empty(tmp_path):
     labels.to_csv(tmp_path / "labels.csv", index_label="cell")
     joined = join_metadata(labels[[]], tmp_path / "labels.csv")
     assert joined["given label"].dropna().to_dict() == {"cell39": "T cell"}
+
+
+@pytest.mark.parametrize("genes_in_rows", [False, True])
+def test_names_that_look_like_notes_are_kept(saved, values, blood, genes_in_rows):
+    like_notes = ["cluster", "sample", "leiden_1", "percent.a", "day", "n_genes_2", "umap1"]
+    blood.obs_names = [*like_notes, *(f"PCT_{i}" for i in range(blood.n_obs - len(like_notes)))]
+    blood.var_names = [*blood.var_names[:-4], "PCT_1a", "y", "Length", "start"]
+    table = blood.to_df().astype(int)
+    cells = open_cells(saved((table.T if genes_in_rows else table).to_csv()))
+    np.testing.assert_array_equal(values(cells), table)
+    assert list(cells.obs.index) == list(table.index) and cells.obs.columns.empty
+    assert list(cells.modalities["rna"].features) == list(table)
+
+
+def test_a_gene_that_the_model_knows_is_no_note(saved, blood, as_query):
+    blood.var_names = [*blood.var_names[:-2], "Volume", "class"]
+    np.testing.assert_array_equal(as_query(blood, saved(blood.to_df().to_csv())), blood.to_df())
+
+
+@pytest.mark.parametrize("space", ["\u00a0", "\u202f", " ", "'"])
+def test_spaced_thousands_are_counts(saved, values, counts, space):
+    counts[["g3", "g40", "g59"]] += 1000
+    text = counts.map(lambda n: f"{n:,}".replace(",", space)).to_csv(sep=";")
+    np.testing.assert_array_equal(values(open_cells(saved(text))), counts)
+
+
+def test_what_may_be_a_total_is_asked_about(saved, values, counts):
+    path = saved(counts.assign(reads=3 * counts.sum(axis=1) + 1).to_csv())
+    with pytest.raises(InputError, match=r"'reads' could be.*--exclude-genes.*--scale counts"):
+        open_cells(path)
+    np.testing.assert_array_equal(values(open_cells(path, exclude_genes="reads")), counts)
+    assert values(open_cells(path, scale="counts")).shape == (40, 61)
+
+
+def test_a_table_of_many_blocks(saved, values, counts, monkeypatch):
+    monkeypatch.setattr("mmidax.data.delimited._BLOCK_VALUES", 500)
+    text = counts.to_csv()
+    np.testing.assert_array_equal(values(open_cells(saved(text))), counts)
+    for fault, message in ("cell_32,x", "'x.*' under 'g0'"), ("cell_32,1,1,1,", "64 fields"):
+        with pytest.raises(InputError, match=f"Line 34.*{message}"):
+            open_cells(saved(text.replace("cell_32,", fault)))
+
+
+@pytest.mark.parametrize("rows", [range(1, 60), range(1, 41), [5, 60]])
+def test_metadata_numbered_from_one_is_refused_even_in_part(saved, adata, rows):
+    adata.obs_names = list(map(str, range(60)))
+    with pytest.raises(InputError, match="from 0 and the other from 1"):
+        open_cells(adata, obs=saved(pd.DataFrame({"kind": "T"}, rows).to_csv()))
+    some = open_cells(adata, obs=saved(pd.DataFrame({"kind": "T"}, [5, 59]).to_csv())).obs
+    assert list(some["kind"].dropna().index) == ["5", "59"]
+
+
+@pytest.mark.parametrize("empty", [",,", ""])
+@pytest.mark.parametrize("first", [0, 3])
+def test_partly_filled_metadata_is_joined(saved, blood, empty, first):
+    labelled = blood.obs_names[first::4]
+    lines = [name + (",T,d1" if name in labelled else empty) for name in blood.obs_names]
+    obs = open_cells(blood, obs=saved("\n".join(["barcode,label,donor", *lines]))).obs
+    assert obs[["label", "donor"]].dropna(how="all").to_dict("index") == {
+        name: {"label": "T", "donor": "d1"} for name in labelled
+    }

@@ -1,0 +1,169 @@
+"""A Matrix Market file and the lists of cells and genes beside it, as any pipeline names them."""
+
+import logging
+import re
+from functools import cache
+from pathlib import Path
+
+import anndata
+import pandas as pd
+from scipy import io, sparse
+
+from mmidax.data.delimited import TEXT_SUFFIXES, open_text, text_lines
+from mmidax.data.genes import SYMBOL_HEADING
+from mmidax.data.metadata import typed
+from mmidax.data.names import NAME_HEADING, examples
+from mmidax.data.stored import Choices
+from mmidax.data.tables import genes_in_rows, with_names
+from mmidax.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+_ROLES = {
+    "genes": r"(all)?(gene|feature|var)s?(names|ids|list|info)?",
+    "cells": r"(cell|barcode|obs|spot)s?(names|ids|list|info)?",
+    "rows": r"rows?(names|data)?",
+    "columns": r"col(umn)?s?(names|data)?",
+}
+"""The words in a list's file name that say what it names."""
+_OTHER_WORDS = r"all|names?|ids?|meta(data)?|annotations?|info|list|mtx|tsv|csv|txt|tab|gz"
+_CELLS_IN_ROWS = re.compile(r"cells_x_|quants_mat|count_matrix|DGE|spliced")
+"""The matrices of kallisto | bustools, alevin and Parse."""
+_LARGEST_LIST = 2**30
+
+
+def refuse_list_of_names(path: Path) -> None:
+    """A shell's `folder/*` gives all three files of a matrix."""
+    is_list = path.name.removesuffix(".gz") in ("barcodes.tsv", "features.tsv", "genes.tsv")
+    if is_list and any(path.parent.glob("matrix.mtx*")):
+        raise InputError(f"{path} is one part of a 10x matrix. Give its folder, {path.parent}.")
+
+
+def read_mtx(path: Path, choices: Choices) -> anndata.AnnData:
+    """The lists are the text files beside it that are as long as its two sides."""
+    matrix = sparse.csr_matrix(io.mmread(path), dtype="float32")
+    (first, rows), (second, columns) = _lists(path, matrix.shape).items()
+    logger.info("The names for %s are in %s and %s.", path, first.name, second.name)
+    if _role(first) in ("genes", "cells") or _role(second) in ("genes", "cells"):
+        first_is_genes = _role(first) == "genes" or _role(second) == "cells"
+    else:
+        first_is_genes = genes_in_rows(
+            path, with_names(rows).index, with_names(columns).index, choices
+        )
+    genes, cells = (rows, columns) if first_is_genes else (columns, rows)
+    transposed = first_is_genes
+    if len(genes) == len(cells) and _role(first) != "rows":
+        transposed = _square_has_genes_in_rows(path, choices)
+    obs, var = with_names(cells).drop(columns="", errors="ignore"), _var(genes)
+    symbols = Path(
+        re.sub(r"\.genes\.txt$", ".genes.names.txt", str(first if first_is_genes else second))
+    )
+    if symbols.name.endswith(".names.txt") and symbols.exists():  # kallisto | bustools
+        var["gene_name"] = _read_list(symbols).iloc[:, 0].to_numpy()
+    return anndata.AnnData(matrix.T.tocsr() if transposed else matrix, typed(obs, ","), var)
+
+
+def _words(path: Path) -> list[str]:
+    return re.findall(r"[a-z\d]+", path.name.lower())
+
+
+def _role(path: Path) -> str | None:
+    """By the last word that gives one: `cells_x_genes.barcodes.txt` lists cells."""
+    roles = [role for word in _words(path) for role in _ROLES if re.fullmatch(_ROLES[role], word)]
+    return roles[-1] if roles else None
+
+
+def _beside(matrix: Path) -> list[Path]:
+    """The text files that may belong to a matrix, the likeliest first."""
+    own, usual = set(_words(matrix)), re.compile("|".join([*_ROLES.values(), _OTHER_WORDS]))
+    files = [path for path in sorted(matrix.parent.glob("[!.]*")) if path.is_file()]
+    names = {path: path.name.lower().removesuffix(".gz") for path in files}
+    alone = len({name for name in names.values() if name.endswith(".mtx")}) == 1
+    merits = {}
+    for path, name in names.items():
+        if (
+            name.endswith((*TEXT_SUFFIXES, "_rows", "_cols"))
+            and path.stat().st_size < _LARGEST_LIST
+        ):
+            sample = {word for word in _words(path) if not usual.fullmatch(word)}
+            # Among the files of several samples, a word that the matrix lacks marks another's.
+            if alone or sample <= own:
+                is_10x = bool({"barcodes", "features"} & set(_words(path)))
+                merits[path] = bool(_role(path)), sample <= own, len(sample), is_10x, -len(name)
+    return sorted(merits, key=merits.__getitem__, reverse=True)
+
+
+def _lists(matrix: Path, shape: tuple[int, int]) -> dict[Path, pd.DataFrame]:
+    """The list that names the rows, and the one that names the columns."""
+    read, files = cache(_read_list), _beside(matrix)
+    found: dict[Path, pd.DataFrame] = {}
+    for length, other_side in zip(shape, ("columns", "rows"), strict=True):
+        taken = {other_side, *filter(None, map(_role, found))}
+        free = [path for path in files if path not in found and _role(path) not in taken]
+        # A list that says what it is must fit: no other file may stand in for it.
+        free = (
+            [path for path in free if _role(path)]
+            if len(set(filter(None, map(_role, files)))) > 1
+            else free
+        )
+        if not (path := next((path for path in free if len(read(path)) == length), None)):
+            held = examples(f"{path.name}: {len(read(path)):,}" for path in files) or "none"
+            raise InputError(
+                f"{matrix} has {shape[0]:,} rows and {shape[1]:,} columns, but beside it is no "
+                f"list of {length:,} names, such as barcodes.tsv or features.tsv. The lists there "
+                f"are {held}. Put the three files of one sample together."
+            )
+        found[path] = read(path)
+    return found
+
+
+def _read_list(path: Path) -> pd.DataFrame:
+    """A list as text. Its first line is a header if it has a heading for names."""
+    lines = text_lines(path)
+    top, below = next(lines, ""), next(lines, "")
+    marks = ["\t", '" "', *(",;" if ".csv" in path.suffixes else "")]
+    delimiter = next((mark.strip('"') for mark in marks if mark in top + below), "\t")
+    columns = range(max(top.count(delimiter), below.count(delimiter)) + 1)
+    with open_text(path) as file:
+        table = pd.read_csv(
+            file, sep=delimiter, names=columns, usecols=columns, dtype=object, na_filter=False
+        )
+    first = table.iloc[0].tolist() if len(table) else ["?"]
+    if top.count(delimiter) < below.count(delimiter) and not first[-1] and '"' in top:
+        return table[1:].set_axis(["", *first[:-1]], axis=1)  # R has no heading for row names.
+    headed = any(NAME_HEADING.fullmatch(name) for name in (first[0], *filter(None, first)))
+    # R and pandas head a lone column with these.
+    if headed or first[0] in ("x", "V1") or (first[0] == "0" and not below[:1].isdigit()):
+        return table[1:].set_axis([*first[:-1], re.sub(r"^(x|0)$", "name", first[-1])], axis=1)
+    return table.rename(columns=lambda i: f"column_{i + 1}")
+
+
+def _var(genes: pd.DataFrame) -> pd.DataFrame:
+    """The genes under their symbols. Without a header, the columns are in Cell Ranger's order."""
+    if "column_2" in genes:
+        genes = genes.rename(
+            columns={"column_1": "gene_ids", "column_2": "gene_name", "column_3": "feature_types"}
+        )
+        # With several genomes, Cell Ranger puts each one's name before its ids.
+        if (genomes := genes["gene_ids"].str.extract(r"^(.+?)_+ENS")[0]).nunique() > 1:
+            genes["genome"] = genomes.fillna("other")
+    var = with_names(genes)
+    if symbols := [key for key in var if SYMBOL_HEADING.fullmatch(key)]:
+        names = var[symbols[0]].where(var[symbols[0]] != "", var.index.to_numpy())
+        var = var.assign(gene_ids=var.index).set_axis(names.to_numpy())
+    # alevin-fry lists the genes three times over: spliced, unspliced and ambiguous.
+    spliced = var.index[: len(var) // 3]
+    if var.index.equals(spliced.append([spliced + "-U", spliced + "-A"])):
+        var.index = spliced.append([spliced, spliced])
+    return var
+
+
+def _square_has_genes_in_rows(path: Path, choices: Choices) -> bool:
+    if choices.orientation:
+        return choices.orientation == "genes-by-cells"
+    if _CELLS_IN_ROWS.search(path.name) or "matrix" in path.name:
+        return not _CELLS_IN_ROWS.search(path.name)
+    raise InputError(
+        f"{path} has as many cells as genes. Use --orientation cells-by-genes if its rows are the "
+        "cells, or --orientation genes-by-cells."
+    )
