@@ -23,9 +23,11 @@ import pandas as pd
 from matmul_floor import Product, Run, fastest_of
 from throughput import seconds_of, take_turns, turn_length
 
-from mmidax.engine import Devices, Trainer, init_state
+from mmidax.batch import AXIS
+from mmidax.engine import Devices, Trainer, step
 from mmidax.engine.batches import SampleSource
-from mmidax.inclust import objective, training
+from mmidax.inclust import training
+from mmidax.inclust.algorithm import Algorithm
 from mmidax.inclust.metadata import Table
 from mmidax.inclust.network import Sizes, build_objective
 from mmidax.inclust.objective import Context, Objective, Weights
@@ -62,14 +64,14 @@ class EngineStep:
 
     def __init__(self, settings: Settings, sample: Table) -> None:
         (model, context), devices = workload(settings, sample), Devices.use(1)
-        tasks = [training.task(model, optax.adam(settings.training.learning_rate))]
-        params = {training.GROUP: objective.init(jax.random.key(0), model.vae)}
-        self.state = init_state(params, {}, tasks, jax.random.key(1))
-        self.inputs = devices.replicate(
-            engine_inputs(sample, training.chances(sample.labels, 0), context)
-        )
+        adam = optax.adam(settings.training.learning_rate)
+        algorithm = Algorithm(model, adam, context, axis_name=AXIS)
+        self.state = step.Run(algorithm.init(jax.random.key(0)), 0, jax.random.key(1))
+        self.inputs = devices.replicate(engine_inputs(sample, training.chances(sample.labels, 0)))
         self.trainer = Trainer(
-            tasks, SampleSource(settings.training.batch_size, with_neighbours=False), devices
+            algorithm.step,
+            SampleSource(settings.training.batch_size, with_neighbours=False),
+            devices,
         )
 
     def __call__(self, n_steps: int) -> None:

@@ -9,11 +9,12 @@ import numpy as np
 import optax
 from jax.tree_util import Partial
 
-from mmidax.engine import Devices, Trainer, init_state
-from mmidax.engine.batches import CellArrays, Draws, Inputs, SampleSource, on_inputs
-from mmidax.mmidas import objective
+from mmidax.batch import AXIS
+from mmidax.engine import Devices, Run, Trainer
+from mmidax.engine.batches import CellArrays, Draws, Inputs, SampleSource
+from mmidax.mmidas.algorithm import Algorithm
 from mmidax.mmidas.augmenters import swap_with_neighbour
-from mmidax.mmidas.objective import GROUP, Context, Modality, Weights
+from mmidax.mmidas.objective import Context, Modality, Weights
 from mmidax.mmidas.settings import Loss, Settings
 from mmidax.nn.arm import Architecture
 from mmidax.nn.likelihoods import LIKELIHOODS, Gaussian
@@ -98,12 +99,11 @@ class EngineStep:
     def __init__(self, workload: Workload, cells: np.ndarray, devices: Devices) -> None:
         modalities = {"rna": workload.modality}
         adam = optax.inject_hyperparams(optax.adam)(workload.learning_rate)
-        tasks = [on_inputs(objective.task(modalities, adam))]
-        params, statistics = objective.init(jax.random.key(0), modalities)
+        algorithm = Algorithm(modalities, adam, loss_context(workload), axis_name=AXIS)
         source = SampleSource(workload.batch, with_neighbours=not workload.is_paper)
-        self.state = init_state({GROUP: params}, statistics, tasks, jax.random.key(1))
+        self.state = Run(algorithm.init(jax.random.key(0)), 0, jax.random.key(1))
         self.inputs = devices.replicate(_inputs(workload, cells))
-        self.trainer = Trainer(tasks, source, devices)
+        self.trainer = Trainer(algorithm.step, source, devices)
 
     def trace(self) -> jax.stages.Traced:
         return self.trainer.trace(self.state, self.inputs)
@@ -124,4 +124,4 @@ def _inputs(workload: Workload, cells: np.ndarray) -> Inputs:
         anchored=np.full(n, 0.0 if workload.is_paper else 0.5),
         importance=np.ones(n),
     )
-    return Inputs(resident, draws, loss_context(workload))
+    return Inputs(resident, draws)

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from mmidax import analysis, inclust, pl
+    from mmidax import analysis, inclust, mmidas, pl
     from mmidax.api import fit, load
     from mmidax.data.simulate import simulate
     from mmidax.errors import InputError
@@ -19,6 +19,7 @@ __all__ = [
     "fit",
     "inclust",
     "load",
+    "mmidas",
     "pl",
     "simulate",
 ]

@@ -4,7 +4,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
+import flax.linen as nn
+import optax
+
 from mmidax.engine import Devices
+from mmidax.errors import InputError
 from mmidax.inclust import model as inclust_model
 from mmidax.inclust import settings as inclust_settings
 from mmidax.inclust.covariates import Keys
@@ -12,6 +16,9 @@ from mmidax.inclust.method import inclust_method
 from mmidax.mmidas import model as mmidas_model
 from mmidax.mmidas import settings as mmidas_settings
 from mmidax.mmidas.method import mmidas_method
+from mmidax.mmidas.objective import Distance, ExtraLoss
+from mmidax.mmidas.parts import Parts
+from mmidax.nn.likelihoods import Likelihood
 from mmidax.run.fit import Reading, run_fit
 from mmidax.run.saved import model_kind
 from mmidax.run.settings import Config, without_none
@@ -28,7 +35,7 @@ def fit(
     seed: int | None = None,
     max_types: int | None = None,
     n_types: int | None = None,
-    likelihood: str | None = None,
+    likelihood: str | Likelihood | None = None,
     arms: int | None = None,
     n_genes: int | None = None,
     augmenter: str | Callable[..., Any] | None = None,
@@ -36,6 +43,11 @@ def fit(
     learning_rate: float | None = None,
     label_key: str | None = None,
     batch_key: str | None = None,
+    encoder: nn.Module | None = None,
+    decoder: nn.Module | None = None,
+    distance: Distance | None = None,
+    extra_loss: ExtraLoss | None = None,
+    optimiser: optax.GradientTransformation | None = None,
     devices: int | None = None,
     **reading: Unpack[Reading],
 ) -> mmidas_model.Model:
@@ -56,6 +68,7 @@ def fit(
         max_types: The most types to find.
         n_types: Find exactly this many types, whatever the evidence.
         likelihood: "gaussian", "nb" or "zinb". "auto" takes "nb" for counts, else "gaussian".
+            Or an object, as for `mmidas.algorithm`.
         arms: The number of coupled autoencoders for each modality.
         n_genes: The most genes that the model uses.
         augmenter: How the arms' copies of a cell are made: "neighbour", "gan", "none", or a
@@ -64,6 +77,8 @@ def fit(
         learning_rate: Adam's learning rate.
         label_key: A column of `obs` with the known types of some or all cells.
         batch_key: A column of `obs` whose differences are taken out before types are found.
+        encoder, decoder, distance, extra_loss, optimiser: Parts of your own, as for
+            `mmidas.algorithm`. Code is not saved: give `load` the encoder, decoder and likelihood.
         layer: The layer to read in place of X, or "raw" for `.raw`.
         scale: "counts", "log", "real" or "units", if that should not be judged from the values.
         genes: The only genes to use: names, shell patterns, or a text file of them.
@@ -79,12 +94,16 @@ def fit(
     Raises:
         InputError: The data, the settings or `out` cannot be used. Nothing has been lost.
     """
-    custom = augmenter if callable(augmenter) else None
-    chosen = without_none(seed=seed, max_types=max_types, n_types=n_types, likelihood=likelihood)
-    chosen |= without_none(arms=arms, n_genes=n_genes, augmenter=None if custom else augmenter)
+    either: dict[str, Any] = without_none(likelihood=likelihood, augmenter=augmenter)
+    own = {keyword: part for keyword, part in either.items() if not isinstance(part, str)}
+    parts = Parts(encoder, decoder, distance=distance, extra_loss=extra_loss, optimiser=optimiser)
+    if optimiser is not None and learning_rate is not None:
+        raise InputError("An optimiser has its own learning rate. Leave out learning_rate.")
+    chosen = without_none(seed=seed, max_types=max_types, n_types=n_types, arms=arms)
+    chosen |= without_none(n_genes=n_genes) | {k: v for k, v in either.items() if k not in own}
     chosen["training"] = without_none(batch_size=batch_size, learning_rate=learning_rate)
     settings, hardware = mmidas_settings.load_settings(preset, config, chosen), Devices.use(devices)
-    method = mmidas_method(settings, hardware, label_key, batch_key, custom)
+    method = mmidas_method(settings, hardware, label_key, batch_key, parts._replace(**own))
     return run_fit(
         method,
         data,
@@ -164,9 +183,13 @@ def fit_inclust(
     )
 
 
-def load(folder: str | Path) -> Any:
-    """Open a saved model, or the model of a run folder: a `Model` or an `inclust.Model`."""
-    return (inclust_model if model_kind(folder) == "inclust" else mmidas_model).Model.load(folder)
+def load(folder: str | Path, **parts: Any) -> Any:
+    """Open a saved model, or the model of a run folder: a `Model` or an `inclust.Model`.
+
+    `parts` are the `encoder`, `decoder` or `likelihood` of your own that it was fitted with.
+    """
+    method = inclust_model if model_kind(folder) == "inclust" else mmidas_model
+    return method.Model.load(folder, **parts)
 
 
 def _write_results(*results: Any) -> None:

@@ -28,7 +28,7 @@ class Batch(NamedTuple):
     slots: jax.Array
     """[cells] each cell's place in the global batch. Noise depends on it, not on the device."""
     labels: jax.Array | None = None
-    """[cells] a known category, or -1."""
+    """[cells] a known category, or -1. MMIDAS also takes [cells, arms], for each arm its own."""
     covariates: jax.Array | None = None
     """[cells, covariates]"""
     importance: jax.Array | None = None

@@ -81,6 +81,16 @@ def test_the_cores_examples_fit_and_give_every_arm_a_gradient(adata):
     assert np.abs(kernel).max(axis=(1, 2)).min() > 0
 
 
+def test_the_functional_cores_experiments_learn():
+    rng, truth, batches = np.random.default_rng(0), np.arange(256) % 3, np.arange(256) % 2
+    counts = rng.poisson(np.exp(rng.normal(size=50) + rng.normal(size=(3, 50)))[truth])
+    labels = np.where(np.arange(256) < 60, truth, -1)
+    names = run("core.md", counts=counts, labels=labels, batches=np.eye(2)[batches])
+    assert names["penalty"][-1] < 0.2 * names["penalty"][0]
+    for found in ("types", "spread_types", "transferred"):
+        assert adjusted_rand_score(truth, names[found]) > 0.9, found
+
+
 def test_every_setting_is_documented():
     page = (DOCS / "settings.md").read_text("utf-8")
     paths = jax.tree.leaves_with_path(to_dict(Settings()), is_leaf=lambda value: value is None)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
-    {"errors", "batch"},
+    {"errors", "batch", "signals"},
     {"nn"},
     {"data"},
     {"engine"},

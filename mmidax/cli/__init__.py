@@ -8,6 +8,7 @@ from importlib.metadata import version
 
 from cyclopts import App, CycloptsError, Parameter
 
+from mmidax import signals
 from mmidax.cli import commands, failures
 from mmidax.run import console
 
@@ -32,14 +33,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status."""
     clock = console.command_began.set(time.monotonic())
     try:
-        with console.logging_to_stderr(), warnings.catch_warnings(), failures.signals_raising():
+        with console.logging_to_stderr(), warnings.catch_warnings(), signals.raising_stopped():
             if not sys.warnoptions:
                 warnings.simplefilter("ignore")  # Libraries' warnings are for programmers.
             app(arguments, exit_on_error=False, print_error=False)
     except CycloptsError as error:
         print(f"Error: {error} See --help.", file=sys.stderr)
         return 2
-    except (Exception, failures.Stopped) as error:
+    except (Exception, signals.Stopped) as error:
         return failures.explain(error)
     finally:
         console.command_began.reset(clock)

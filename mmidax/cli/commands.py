@@ -8,7 +8,7 @@ from cyclopts import Parameter
 
 import mmidax as mx
 from mmidax.cli.flags import Fitting, Hardware, Information, Modelling, Reading, Sections
-from mmidax.errors import InputError
+from mmidax.errors import InputError, local_path
 
 if TYPE_CHECKING:
     from mmidax.mmidas.model import Model
@@ -265,16 +265,16 @@ def start_jax(hardware: Hardware = HARDWARE) -> bool:
         raise InputError("--coordinator, --processes and --process-index need --distributed.")
     from mmidax.engine import Devices, enable_compilation_cache, start_distributed
 
-    enable_compilation_cache()
     if hardware.distributed:
         start_distributed(*place)
+    enable_compilation_cache()
     return Devices.use().is_leader
 
 
 def new_h5ad(out: Path, overwrite: bool, inputs: list[Path]) -> Path:
     from mmidax.run.folder import refuse_to_replace
 
-    out = out.expanduser()
+    out = local_path(out)
     if out.is_dir() or out.suffix.lower() != ".h5ad":
         raise InputError(f"Give --out the name of a file that ends in .h5ad, not {out}.")
     refuse_to_replace([path.expanduser() for path in inputs], [out])

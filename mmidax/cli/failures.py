@@ -1,55 +1,11 @@
 """Turn a failure that the user can act on into one message and an exit status."""
 
 import os
-import signal
 import sys
-import threading
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
-from types import FrameType
-from typing import Any
 
 from mmidax.errors import MmidaxError, StoppedTogether
-
-
-class Stopped(BaseException):
-    """Ctrl-C, or SIGTERM from a scheduler. Its argument is the signal's number."""
-
-
-@contextmanager
-def signals_raising() -> Iterator[None]:
-    """Unwind on a stop signal, so that half-written files are removed."""
-    received: list[int] = []
-    retries: list[threading.Timer] = []
-
-    def stop(number: int, _frame: FrameType | None) -> None:
-        received.append(number)
-        raise Stopped(number)
-
-    def try_again(lost: Any) -> None:
-        # Python drops an exception that lands in a collector's callback, and JAX installs one.
-        if isinstance(lost.exc_value, Stopped):
-            retries.append(threading.Timer(0.05, signal.raise_signal, lost.exc_value.args))
-            retries[-1].start()
-        elif sys.warnoptions:  # Like warnings, the others are for programmers.
-            hook(lost)
-
-    heeded = [n for n in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(n) != signal.SIG_IGN]
-    earlier = {number: signal.signal(number, stop) for number in heeded}
-    hook, sys.unraisablehook = sys.unraisablehook, try_again
-    try:
-        yield
-    except Exception as error:
-        if received:  # An extension that is stopped while it loads raises an ImportError.
-            raise Stopped(received[0]) from error
-        raise
-    finally:
-        sys.unraisablehook = hook
-        for retry in retries:
-            retry.cancel()
-        for number, handler in earlier.items():
-            signal.signal(number, handler)
+from mmidax.signals import Stopped
 
 
 def explain(error: BaseException) -> int:

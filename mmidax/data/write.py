@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from mmidax.errors import InputError
+from mmidax.errors import InputError, local_path
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
@@ -22,7 +22,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 @contextmanager
 def replacing(path: str | Path) -> Iterator[Path]:
     """Give a temporary path that takes the place of `path` if the block ends without error."""
-    path = Path(path)
+    path = local_path(path)
     temporary = path.with_name(f".{uuid.uuid4().hex[:8]}.{path.name}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

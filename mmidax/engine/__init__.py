@@ -1,10 +1,9 @@
 """One training loop for every model: devices, the compiled step, checkpoints and progress."""
 
 from mmidax.engine.checkpoints import Checkpoints
-from mmidax.engine.devices import Devices
-from mmidax.engine.progress import Progress
-from mmidax.engine.runtime import enable_compilation_cache, start_distributed
-from mmidax.engine.step import LossFn, Source, Task, TrainState, init_state, make_step
+from mmidax.engine.devices import Devices, enable_compilation_cache, start_distributed
+from mmidax.engine.progress import Progress, timed, timing_stages
+from mmidax.engine.step import LossFn, Run, Source, Task, TrainState, init_state, make_step
 from mmidax.engine.trainer import Trainer
 
 __all__ = [
@@ -12,6 +11,7 @@ __all__ = [
     "Devices",
     "LossFn",
     "Progress",
+    "Run",
     "Source",
     "Task",
     "TrainState",
@@ -20,4 +20,6 @@ __all__ = [
     "init_state",
     "make_step",
     "start_distributed",
+    "timed",
+    "timing_stages",
 ]

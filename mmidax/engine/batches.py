@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -47,11 +48,11 @@ class Draws(NamedTuple):
 
 
 class Inputs(NamedTuple):
-    """The engine's context: what the source needs, and what the loss needs."""
+    """The engine's context: what the source needs, and what a task's loss needs."""
 
     resident: CellArrays
     draws: Draws
-    loss: Any
+    loss: Any = None
 
 
 def on_inputs(task: Task) -> Task:
@@ -78,7 +79,13 @@ class SampleSource:
         sample, draws = inputs.resident, inputs.draws
         arms = jnp.arange(draws.visible.shape[1])
         chance = noise.uniform(noise.derive(key, slots), 2 + len(arms))
-        cells = jnp.searchsorted(draws.cumulative, chance[:, 0] * draws.cumulative[-1])
+        places = chance[:, 0] * draws.cumulative[-1]
+        cells = jax.lax.platform_dependent(
+            draws.cumulative,
+            places,
+            cpu=jnp.searchsorted,
+            default=partial(jnp.searchsorted, method="scan_unrolled"),  # One kernel, not a loop.
+        )
         labels = jnp.where(chance[:, 1] < draws.anchored[cells], draws.labels[cells], -1)
 
         def view(values: jax.Array, present: jax.Array) -> View:

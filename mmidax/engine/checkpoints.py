@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import re
-import shutil
 import time
 import zlib
 from functools import cached_property
@@ -13,13 +12,13 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.experimental import multihost_utils
 
-from mmidax.engine.arrays import pack, unpack
 from mmidax.engine.devices import is_key
-from mmidax.engine.signals import HeldSignals
-from mmidax.engine.step import TrainState
-from mmidax.errors import InputError, TrainingError
+from mmidax.engine.step import PyTree
+from mmidax.errors import InputError, TrainingError, local_path
+from mmidax.signals import HeldSignals
 
 logger = logging.getLogger(__name__)
 
@@ -27,9 +26,9 @@ SECONDS_BETWEEN_SAVES = 30.0
 
 
 class _Contents(NamedTuple):
-    state: dict[str, np.ndarray]
-    """The leaves of the state, by their path in it."""
-    extras: dict[str, np.ndarray]
+    state: dict[str, Any]
+    """The state's arrays, in nested dicts."""
+    extras: dict[str, Any]
     record: dict[str, Any]
     fingerprint: str
 
@@ -45,11 +44,11 @@ class Checkpoints:
     """
 
     def __init__(self, folder: str | Path | None, fingerprint: str) -> None:
-        self.folder = None if folder is None else Path(folder).resolve()
+        self.folder = None if folder is None else local_path(folder).resolve()
         self.fingerprint = fingerprint
         self._signals = HeldSignals()
         self._saved_at = time.monotonic()
-        self._newest: tuple[int, _Contents] | None = None
+        self._newest: _Contents | None = None
 
     def __enter__(self) -> Self:
         if self.folder is not None:
@@ -71,48 +70,52 @@ class Checkpoints:
         late = time.monotonic() - self._saved_at >= SECONDS_BETWEEN_SAVES
         return bool(_largest_of_processes(late or self._signals.received))
 
-    def save(
-        self, state: TrainState | None, extras: dict[str, np.ndarray], record: dict[str, Any]
-    ) -> None:
-        """Write a checkpoint, then delete all but it and the last sound one before it."""
+    def save(self, state: PyTree, extras: dict[str, Any], record: dict[str, Any]) -> None:
+        """Write any pytree or None, nested dicts of numeric arrays, and a record for JSON."""
         if self.folder is None:
             return
-        previous = self._find_newest()
-        number = _largest_of_processes(max(self._numbers(), default=0) + 1)
-        contents = _Contents(_leaves_by_path(state), extras, record, self.fingerprint)
-        parts = _encode(contents)
+        import orbax.checkpoint as ocp
+
+        self.latest()  # Refuses another fit's folder, and deletes what is damaged.
+        arrays = {"state": _as_dicts(state), "extras": jax.tree.map(np.array, extras)}
+        notes = json.loads(json.dumps({"record": record, "fingerprint": self.fingerprint}))
+        stored, layout = _without_empty(arrays)
+        items = ocp.args.Composite(
+            arrays=ocp.args.PyTreeSave(stored | {"checksum": _checksum(arrays, notes)}),
+            notes=ocp.args.JsonSave(notes | {"empty": layout}),
+        )
         try:
-            self._orbax.save(self.folder / str(number), parts)
+            self._manager.save((self._manager.latest_step() or 0) + 1, args=items, force=True)
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
+            vars(self).pop("_manager", None)  # It counts the failed checkpoint as made.
             raise TrainingError(
                 f"Cannot write a checkpoint in {self.folder} ({_reason(error)}). Make room or fix "
                 "the folder's permissions, then use --resume: earlier checkpoints are whole."
             ) from error
-        self._newest = number, _decode(parts)
-        self._delete_all_but({number, previous[0] if previous else number})
-        self._saved_at = time.monotonic()
+        self._newest, self._saved_at = _Contents(**arrays, **notes), time.monotonic()
         if stop := _largest_of_processes(self._signals.received):
             logger.warning("Saved a checkpoint. Use --resume to go on from here.")
             self._signals.received = stop
             self._signals.release()
 
-    def latest(self) -> tuple[dict[str, np.ndarray], dict[str, Any]] | None:
+    def latest(self) -> tuple[dict[str, Any], dict[str, Any]] | None:
         """The extras and record of the newest sound checkpoint, or None before the first."""
-        newest = self._find_newest()
-        return None if newest is None else (newest[1].extras, newest[1].record)
+        if self._newest is None and self.folder is not None and self._manager.all_steps():
+            self._newest = self._read_newest()
+        return None if self._newest is None else (self._newest.extras, self._newest.record)
 
-    def restore(self, like: TrainState) -> TrainState:
+    def restore(self, like: PyTree) -> PyTree:
         """The state that goes with `latest`, in the structure of `like`, for any devices."""
-        newest = self._find_newest()
-        saved = newest[1].state if newest else {}
-        if _shapes(saved) != _shapes(_leaves_by_path(like)):
+        saved = self._newest.state if self.latest() and self._newest else {}
+        if jax.tree.map(np.shape, saved) != jax.tree.map(np.shape, _as_dicts(like)):
             raise InputError(
                 f"{self.folder} holds no checkpoint of this model. Resume with the version of "
                 "mmidax that began the run, or start again with --overwrite."
             )
+        by_path = flatten_dict(saved)
 
         def fill(path: Any, leaf: Any) -> jax.Array:
-            array = jax.device_put(saved[jax.tree_util.keystr(path)])
+            array = jax.device_put(by_path[_names(path)])
             if is_key(leaf):
                 return jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf))
             return array
@@ -120,77 +123,76 @@ class Checkpoints:
         return jax.tree.map_with_path(fill, like)
 
     @cached_property
-    def _orbax(self) -> Any:
+    def _manager(self) -> Any:
         import orbax.checkpoint as ocp  # Slow to import, and a fit with no folder never needs it.
 
-        return ocp.PyTreeCheckpointer()
+        options = ocp.CheckpointManagerOptions(
+            max_to_keep=2, cleanup_tmp_directories=True, enable_async_checkpointing=False
+        )
+        return ocp.CheckpointManager(self.folder, options=options)
 
-    def _numbers(self) -> list[int]:
-        """Finished checkpoints, newest first. Orbax gives one its bare number only when whole."""
-        paths = [] if self.folder is None else self.folder.glob("*")
-        return sorted((int(path.name) for path in paths if path.name.isdecimal()), reverse=True)
-
-    def _find_newest(self) -> tuple[int, _Contents] | None:
-        if self._newest is None and self.folder is not None and self._numbers():
-            number, contents = self._read_newest(self.folder)
+    def _read_newest(self) -> _Contents:
+        numbers = sorted(self._manager.all_steps(), reverse=True)
+        for i, number in enumerate(numbers):
+            try:
+                contents = self._read(number)
+            except Exception as error:  # What Orbax raises depends on which file is damaged.
+                path = f"{self.folder}/{number}"
+                logger.warning("Passing over the damaged checkpoint %s (%s).", path, _reason(error))
+                continue
             if contents.fingerprint != self.fingerprint:
                 raise InputError(
                     f"The checkpoints in {self.folder} were made with other data or settings. "
                     "Resume with the same input and settings, or start again with --overwrite."
                 )
-            self._newest = number, contents
-        return self._newest
-
-    def _read_newest(self, folder: Path) -> tuple[int, _Contents]:
-        orbax = self._orbax
-        for number in self._numbers():
-            path = folder / str(number)
-            try:
-                return number, _decode(orbax.restore(path))
-            except Exception as error:  # What Orbax raises depends on which file is damaged.
-                logger.warning("Passing over the damaged checkpoint %s (%s).", path, _reason(error))
+            for damaged in numbers[:i]:
+                self._manager.delete(damaged)
+            return contents
         raise InputError(
-            f"Every checkpoint in {folder} is damaged. Restore the folder from a backup, or "
-            "start again with --overwrite."
+            f"Every checkpoint in {self.folder} is damaged, or from another version of mmidax. "
+            "Restore the folder from a backup, or start again with --overwrite."
         )
 
-    def _delete_all_but(self, keep: set[int]) -> None:
-        if self.folder is not None and jax.process_index() == 0:
-            for number in set(self._numbers()) - keep:
-                shutil.rmtree(self.folder / str(number), ignore_errors=True)
+    def _read(self, number: int) -> _Contents:
+        import orbax.checkpoint as ocp
+
+        items = ocp.args.Composite(arrays=ocp.args.PyTreeRestore(), notes=ocp.args.JsonRestore())
+        read = self._manager.restore(number, args=items)
+        checksum, notes = read.arrays.pop("checksum"), read.notes
+        flat = flatten_dict(jax.tree.map(np.asarray, read.arrays), keep_empty_nodes=True)
+        flat |= {tuple(path): np.empty(shape, dtype) for path, shape, dtype in notes.pop("empty")}
+        arrays = unflatten_dict(flat)
+        if _checksum(arrays, notes) != checksum:
+            raise ValueError("wrong checksum")
+        return _Contents(**arrays, **notes)
 
 
-def _encode(contents: _Contents) -> dict[str, np.ndarray]:
-    """Two byte arrays and their checksums.
-
-    Orbax refuses empty and string arrays, pays for each array it writes, and does not notice
-    changed bytes; packing the arrays together answers all three.
-    """
-    arrays = pack({"state": contents.state, "extras": contents.extras})
-    text = json.dumps({"record": contents.record, "fingerprint": contents.fingerprint}).encode()
-    return {
-        "arrays": np.frombuffer(arrays, np.uint8),
-        "text": np.frombuffer(text, np.uint8),
-        "checksums": np.array([zlib.crc32(arrays), zlib.crc32(text)], np.uint32),
-    }
+def _names(path: Any) -> tuple[str, ...]:
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
 
 
-def _decode(parts: dict[str, np.ndarray]) -> _Contents:
-    arrays, text = parts["arrays"].tobytes(), parts["text"].tobytes()
-    if [zlib.crc32(arrays), zlib.crc32(text)] != parts["checksums"].tolist():
-        raise ValueError("wrong checksum")
-    return _Contents(**unpack(arrays), **json.loads(text))
-
-
-def _leaves_by_path(state: TrainState | None) -> dict[str, np.ndarray]:
-    return {
-        jax.tree_util.keystr(path): np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
+def _as_dicts(state: PyTree) -> dict[str, Any]:
+    """NumPy copies of the leaves, which can be read back without the state's classes or devices."""
+    leaves = {
+        _names(path): np.array(jax.random.key_data(leaf) if is_key(leaf) else leaf)
         for path, leaf in jax.tree.leaves_with_path(state)
     }
+    return unflatten_dict(leaves)
 
 
-def _shapes(arrays: dict[str, np.ndarray]) -> dict[str, tuple[int, ...]]:
-    return {name: array.shape for name, array in arrays.items()}
+def _without_empty(arrays: dict[str, Any]) -> tuple[dict[str, Any], list[Any]]:
+    """Orbax refuses an array without elements, so the path, shape and type of each are noted."""
+    leaves = jax.tree.leaves_with_path(arrays)
+    empty = [(_names(path), x.shape, x.dtype.str) for path, x in leaves if not x.size]
+    return jax.tree.map(lambda x: x if x.size else None, arrays), empty
+
+
+def _checksum(arrays: dict[str, Any], notes: dict[str, Any]) -> int:
+    """Orbax does not notice changed bytes."""
+    total = zlib.crc32(json.dumps(notes, sort_keys=True).encode())
+    for leaf in jax.tree.leaves(arrays):
+        total = zlib.crc32(leaf.tobytes(), total)
+    return total
 
 
 def _largest_of_processes(value: int) -> int:

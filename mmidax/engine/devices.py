@@ -1,7 +1,10 @@
-"""The devices of a run, across all its processes, and moving arrays to and from them."""
+"""The devices of a run: joining its processes, and moving arrays to and from them."""
 
+import os
 import pickle
+import socket
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 import jax
@@ -45,6 +48,21 @@ class Devices:
     @property
     def count(self) -> int:
         return self.mesh.size
+
+    @property
+    def platform(self) -> str:
+        """JAX's name for the back end: "cpu", "gpu" or "tpu"."""
+        return self.mesh.devices.flat[0].platform
+
+    @property
+    def kind(self) -> str:
+        """The model of device, such as "NVIDIA H100 80GB HBM3"."""
+        return self.mesh.devices.flat[0].device_kind
+
+    def __str__(self) -> str:
+        text = f"{self.count} {self.platform.upper()} device{'s' * (self.count > 1)}"
+        text += "" if self.kind == self.platform else f" ({self.kind})"
+        return text + (f" in {self.process_count} processes" if self.process_count > 1 else "")
 
     @property
     def everywhere(self) -> NamedSharding:
@@ -128,3 +146,74 @@ def _fetch(leaf: Any) -> Any:
         data = jax.device_put(np.array(jax.random.key_data(leaf)))
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
     return np.array(leaf)
+
+
+def start_distributed(
+    coordinator: str | None = None,
+    n_processes: int | None = None,
+    process_index: int | None = None,
+) -> None:
+    """Join the other processes of a run. Call it before anything else uses JAX.
+
+    Give all three arguments, `coordinator` being the HOST:PORT at which process 0 will listen,
+    or none, in which case JAX reads them from SLURM, Open MPI or the TPU pod.
+    """
+    options = _options(coordinator, n_processes, process_index)
+    # JAX would otherwise swallow SIGTERM, and a scheduler could not ask the run to stop.
+    jax.config.update("jax_enable_preemption_service", False)
+    try:
+        jax.distributed.initialize(**options)
+    except (ValueError, RuntimeError) as error:
+        raise InputError(
+            f"Cannot join the other processes ({error}). Outside SLURM, Open MPI or a TPU pod, "
+            "give each one --coordinator HOST:PORT, --processes and --process-index."
+        ) from error
+
+
+def _options(coordinator: str | None, n_processes: int | None, index: int | None) -> dict[str, Any]:
+    if coordinator is None and n_processes is None and index is None:
+        return {}
+    if coordinator is None or n_processes is None or index is None:
+        raise InputError("Give all of --coordinator, --processes and --process-index, or none.")
+    host, _, port = coordinator.rpartition(":")
+    if not (host and port.isdecimal() and 0 < int(port) < 2**16):
+        raise InputError(f"The coordinator must be written HOST:PORT, not {coordinator!r}.")
+    if not 0 <= index < n_processes:
+        raise InputError(
+            f"There is no process {index} among {n_processes}. Number the processes from 0."
+        )
+    if index == 0:
+        _refuse_unless_free(host, int(port))
+    return {
+        "coordinator_address": coordinator,
+        "coordinator_bind_address": coordinator,  # The default listens on every interface.
+        "num_processes": n_processes,
+        "process_id": index,
+        "cluster_detection_method": "deactivate",
+    }
+
+
+def _refuse_unless_free(host: str, port: int) -> None:
+    """JAX crashes where it cannot listen."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        socket.create_server((host.strip("[]"), port), family=family).close()
+    except OSError as error:
+        raise InputError(
+            f"Process 0 cannot listen at {host}:{port} ({error.strerror}). Give --coordinator "
+            "an address of its own host, and a port that is free."
+        ) from error
+
+
+def enable_compilation_cache() -> None:
+    """Keep compiled programs in the user's cache folder, unless JAX has been given another.
+
+    Call it after `start_distributed`. Several processes get no cache of this kind: their folders
+    may differ, and one that misses would wait for the tuning that another has skipped.
+    """
+    if jax.config.values["jax_compilation_cache_dir"] or jax.distributed.is_initialized():
+        return
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    jax.config.update("jax_compilation_cache_dir", str(cache / "mmidax" / "jax"))
+    # A fit compiles many programs that each take less than JAX's threshold of one second.
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

@@ -3,6 +3,9 @@
 import logging
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any, Self
 
@@ -11,6 +14,29 @@ import jax
 logger = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_LINES = 10.0
+
+_stage_seconds: ContextVar[dict[str, float]] = ContextVar("stage_seconds")
+
+
+@contextmanager
+def timing_stages() -> Iterator[dict[str, float]]:
+    """The seconds of each stage in the block, by its name. A stage that recurs is added up."""
+    seconds: dict[str, float] = {}
+    token = _stage_seconds.set(seconds)
+    try:
+        yield seconds
+    finally:
+        _stage_seconds.reset(token)
+
+
+@contextmanager
+def timed(stage: str) -> Iterator[None]:
+    """Count the block as a stage. `Progress` does so for each of its own."""
+    seconds, began = _stage_seconds.get({}), time.monotonic()
+    try:
+        yield
+    finally:
+        seconds[stage] = seconds.get(stage, 0.0) + time.monotonic() - began
 
 
 class Progress:
@@ -28,6 +54,7 @@ class Progress:
         self._done = 0
         self._logged_at = time.monotonic()
         self._first_advance = (self._logged_at, 0)
+        self._timer = ExitStack()
 
     def __enter__(self) -> Self:
         if sys.stderr.isatty() and jax.process_index() == 0:
@@ -36,12 +63,15 @@ class Progress:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self._timer.close()
         if self._bar is not None:
             self._bar.stop()
         self._bar = self._task = None
 
     def stage(self, name: str, total_steps: int | None = None) -> None:
         """Begin a stage, of unknown length if `total_steps` is None."""
+        self._timer.close()
+        self._timer.enter_context(timed(name))
         self._name, self._total, self._done = name, total_steps, 0
         if self._bar is None:
             self._log()

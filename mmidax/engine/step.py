@@ -1,4 +1,4 @@
-"""One training step, as a pure function over the named device axis."""
+"""One training step, as a pure function: draw a batch, and descend the gradient."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -23,9 +23,26 @@ function sums over `AXIS` itself. `key` is the same on every device, so noise fo
 derived from `batch.slots`.
 """
 
+Update: TypeAlias = Callable[[Any, Batch, jax.Array], tuple[Any, Metrics]]
+"""An algorithm's `step(state, batch, key)`, over `AXIS`. Its state has `params`."""
+
+
+class Run(NamedTuple):
+    """An algorithm's state, and how far it has come. It is the same on every device."""
+
+    state: Any
+    step: Any
+    """The number of steps taken, which is also the position in the data."""
+    key: jax.Array
+    """Never changes; each step folds its own number into it."""
+
+    @property
+    def params(self) -> PyTree:
+        return self.state.params
+
 
 class TrainState(NamedTuple):
-    """Everything that training carries from step to step. It is the same on every device."""
+    """Takes the place of a `Run` for tasks, which each have an optimiser, as a GAN's two do."""
 
     params: dict[str, PyTree]
     """Weights, by group. A group that no task names stays as it is."""
@@ -34,9 +51,7 @@ class TrainState(NamedTuple):
     optimiser: dict[str, PyTree]
     """Each task's optimiser state, by group."""
     step: jax.Array
-    """The number of steps taken, which is also the position in the data."""
     key: jax.Array
-    """Never changes; each step folds its own number into it."""
 
 
 class Task(NamedTuple):
@@ -65,7 +80,7 @@ class Source(Protocol):
         """This device's batch, from its `slots` [cells] and its share `fed` [cells, ...]."""
 
 
-Step: TypeAlias = Callable[[TrainState, PyTree, PyTree], tuple[TrainState, Metrics]]
+Step: TypeAlias = Callable[[Any, PyTree, PyTree], tuple[Any, Metrics]]
 
 
 def init_state(
@@ -80,38 +95,80 @@ def init_state(
     return TrainState(params, statistics, init_optimisers(params), jnp.int32(0), key)
 
 
-def make_step(tasks: Sequence[Task], source: Source) -> Step:
-    """Build `step(state, context, fed) -> (state, metrics)`, to be mapped over `AXIS`.
+def descend(
+    loss: Callable[[PyTree], tuple[jax.Array, Any]],
+    params: PyTree,
+    optimiser: optax.GradientTransformation,
+    moments: optax.OptState,
+    axis_name: str | None = None,
+) -> tuple[PyTree, optax.OptState, tuple[jax.Array, Any]]:
+    """One update against the gradient of `loss(params) -> (global loss, anything)`.
 
-    Tasks run in order on one batch, each seeing the updates of those before it. `metrics` holds
-    the tasks' own metrics, the sum of their losses as `loss` and, if there are several tasks,
-    each one's as `<group>_loss`.
+    Returns the new parameters, the optimiser's new state, and the result of `loss`.
     """
 
-    def step(state: TrainState, context: PyTree, fed: PyTree) -> tuple[TrainState, Metrics]:
-        keys = jax.random.split(jax.random.fold_in(state.key, state.step), 1 + len(tasks))
-        batch = source.draw(context, fed, _device_slots(source.batch_size), keys[0])
-        metrics: Metrics = {}
-        total = jnp.zeros(())
-        for task, key in zip(tasks, keys[1:], strict=True):
-            state, loss, task_metrics = _run_task(task, state, batch, context, key)
-            total += loss
-            metrics |= task_metrics
-            if len(tasks) > 1:
-                metrics[f"{task.group}_loss"] = loss
-        return state._replace(step=state.step + 1), metrics | {"loss": total}
+    def mean(tree: PyTree) -> PyTree:
+        return tree if axis_name is None else jax.lax.pmean(tree, axis_name)
+
+    result, grads = jax.value_and_grad(loss, has_aux=True)(params)
+    # Every device differentiates its own copy of the global loss, and psum's transpose adds the
+    # copies up. The mean over devices is therefore the gradient of one copy.
+    grads = mean(grads)
+    for_line_search = {"value": result[0], "grad": grads, "value_fn": lambda p: loss(mean(p))[0]}
+    update = optax.with_extra_args_support(optimiser).update
+    updates, moments = update(grads, moments, params, **for_line_search)
+    return optax.apply_updates(params, updates), moments, result
+
+
+def strongly_typed(state: PyTree) -> PyTree:
+    """Python's numbers as arrays of a fixed type, so that no second step is compiled anew."""
+    return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), state)
+
+
+def batch_slots(n_cells: int, axis_name: str | None = None) -> jax.Array:
+    """The places in the global batch of this device's `n_cells` cells."""
+    device = 0 if axis_name is None else jax.lax.axis_index(axis_name)
+    return device * n_cells + jnp.arange(n_cells)
+
+
+def make_step(update: Update | Sequence[Task], source: Source) -> Step:
+    """Build `step(run, context, fed) -> (run, metrics)`, to be mapped over `AXIS`.
+
+    It draws a batch, and hands it to an algorithm's step or to each task in turn. A task sees the
+    updates of those before it. The metrics are then the tasks' own, the sum of their losses as
+    `loss` and, if there are several, each one's as `<group>_loss`.
+    """
+
+    def step(run: Any, context: PyTree, fed: PyTree) -> tuple[Any, Metrics]:
+        share, remainder = divmod(source.batch_size, n_devices := jax.lax.axis_size(AXIS))
+        if remainder:
+            raise ValueError(
+                f"{n_devices} devices cannot share a batch of {source.batch_size}; "
+                "use Devices.round_batch."
+            )
+        n_keys = 2 if callable(update) else 1 + len(update)
+        keys = jax.random.split(jax.random.fold_in(run.key, run.step), n_keys)
+        batch = source.draw(context, fed, batch_slots(share, AXIS), keys[0])
+        if callable(update):
+            state, metrics = update(run.state, batch, keys[1])
+            run = run._replace(state=state)
+        else:
+            run, metrics = _run_tasks(update, run, batch, context, keys[1:])
+        return run._replace(step=run.step + 1), metrics
 
     return step
 
 
-def _device_slots(batch_size: int) -> jax.Array:
-    n_devices = jax.lax.axis_size(AXIS)
-    share, remainder = divmod(batch_size, n_devices)
-    if remainder:
-        raise ValueError(
-            f"{n_devices} devices cannot share a batch of {batch_size}; use Devices.round_batch."
-        )
-    return jax.lax.axis_index(AXIS) * share + jnp.arange(share)
+def _run_tasks(
+    tasks: Sequence[Task], state: TrainState, batch: Batch, context: PyTree, keys: jax.Array
+) -> tuple[TrainState, Metrics]:
+    metrics: Metrics = {}
+    losses = {}
+    for task, key in zip(tasks, keys, strict=True):
+        state, losses[f"{task.group}_loss"], own = _run_task(task, state, batch, context, key)
+        metrics |= own
+    total = {"loss": sum(losses.values(), jnp.zeros(()))}
+    return state, metrics | (losses if len(tasks) > 1 else {}) | total
 
 
 def _run_task(
@@ -121,14 +178,11 @@ def _run_task(
         params = {**state.params, task.group: weights}
         return task.loss(params, state.statistics, batch, context, key)
 
-    weights = state.params[task.group]
-    (loss, (statistics, metrics)), grads = jax.value_and_grad(loss_of_group, has_aux=True)(weights)
-    # Every device differentiates its own copy of the global loss, and psum's transpose adds the
-    # copies up. The mean over devices is therefore the gradient of one copy.
-    grads = jax.lax.pmean(grads, AXIS)
-    updates, moments = task.optimiser.update(grads, state.optimiser[task.group], weights)
+    weights, moments, (loss, (statistics, metrics)) = descend(
+        loss_of_group, state.params[task.group], task.optimiser, state.optimiser[task.group], AXIS
+    )
     state = state._replace(
-        params={**state.params, task.group: optax.apply_updates(weights, updates)},
+        params={**state.params, task.group: weights},
         statistics=statistics,
         optimiser={**state.optimiser, task.group: moments},
     )

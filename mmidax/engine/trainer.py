@@ -4,7 +4,7 @@ from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +13,24 @@ from jax.sharding import PartitionSpec
 
 from mmidax.batch import AXIS
 from mmidax.engine.devices import Devices
-from mmidax.engine.step import Metrics, PyTree, Source, Step, Task, TrainState, make_step
+from mmidax.engine.step import (
+    Metrics,
+    PyTree,
+    Run,
+    Source,
+    Step,
+    Task,
+    TrainState,
+    Update,
+    make_step,
+)
 from mmidax.errors import TrainingError
 
 # XLA keeps to 256-bit vectors unless told otherwise, which halves the likelihood's speed on a CPU
 # with wider ones. Its higher levels of optimisation take longer and give a step that is no faster.
 _CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 1}
+
+State = TypeVar("State", Run, TrainState)
 
 
 class _Report(NamedTuple):
@@ -30,37 +42,41 @@ class _Report(NamedTuple):
 
 
 class Trainer:
-    """Runs the tasks on the source's batches, data-parallel over the devices.
+    """Runs an algorithm's step, or tasks, on the source's batches, data-parallel over the devices.
 
     It compiles once, however the number of steps or the context's values vary between runs.
     """
 
     def __init__(
-        self, tasks: Sequence[Task], source: Source, devices: Devices, steps_per_dispatch: int = 25
+        self,
+        update: Update | Sequence[Task],
+        source: Source,
+        devices: Devices,
+        steps_per_dispatch: int = 25,
     ) -> None:
         self.source = source
         self.devices = devices
         self.steps_per_dispatch = steps_per_dispatch
-        whole = PartitionSpec()
+        whole, on_cpu = PartitionSpec(), devices.platform == "cpu"
         mapped = jax.shard_map(
             # The inner jit lets the loop and the look at its metrics share one trace.
-            partial(_repeat, jax.jit(make_step(tasks, source)), steps_per_dispatch),
+            partial(_repeat, jax.jit(make_step(update, source)), steps_per_dispatch, on_cpu),
             mesh=devices.mesh,
             in_specs=(whole, whole, PartitionSpec(None, AXIS), whole),
             out_specs=whole,
             check_vma=False,  # As under pmap, so that both differentiate the step alike.
         )
-        options = _CPU_OPTIONS if devices.mesh.devices.flat[0].platform == "cpu" else None
+        options = _CPU_OPTIONS if on_cpu else None
         self._dispatch = jax.jit(mapped, donate_argnums=0, compiler_options=options)
         self._copy = jax.jit(partial(jax.tree.map, jnp.copy), out_shardings=devices.everywhere)
 
     def run(
         self,
-        state: TrainState,
+        state: State,
         context: PyTree,
         n_steps: int,
         on_progress: Callable[[int], object] | None = None,
-    ) -> tuple[TrainState, dict[str, np.ndarray]]:
+    ) -> tuple[State, dict[str, np.ndarray]]:
         """Take `n_steps` steps. Return the new state and each metric as an array [n_steps].
 
         `on_progress` is given the number of steps that have just finished. The caller's `state`
@@ -89,7 +105,7 @@ class Trainer:
         finish(*running)
         return state, jax.tree.map(lambda *parts: np.concatenate(parts), *history)
 
-    def trace(self, state: TrainState, context: PyTree) -> jax.stages.Traced:
+    def trace(self, state: State, context: PyTree) -> jax.stages.Traced:
         """One dispatch, traced and not run.
 
         `.lower().compile()` gives its cost (which counts the loop's body once) and its memory;
@@ -122,20 +138,34 @@ class Trainer:
 
 
 def _repeat(
-    step: Step, capacity: int, state: TrainState, context: PyTree, fed: PyTree, n_steps: jax.Array
-) -> tuple[TrainState, _Report]:
-    """Take `n_steps <= capacity` steps. Unlike a scan's, the length is not compiled in."""
+    step: Step,
+    capacity: int,
+    stops_early: bool,
+    state: State,
+    context: PyTree,
+    fed: PyTree,
+    n_steps: jax.Array,
+) -> tuple[State, _Report]:
+    """Take `n_steps <= capacity` steps, a number that is not compiled in.
 
-    def advance(state: TrainState, index: jax.Array) -> tuple[TrainState, Metrics]:
+    A GPU's host waits for every turn of a loop of unknown length. So unless the loop `stops_early`,
+    it takes `capacity` steps and discards those too many.
+    """
+
+    def advance(state: State, index: jax.Array) -> tuple[State, Metrics]:
         return step(state, context, jax.tree.map(lambda x: x[index], fed))
 
-    def body(index: jax.Array, carry: tuple[TrainState, Metrics]) -> tuple[TrainState, Metrics]:
+    def body(index: jax.Array, carry: tuple[State, Metrics]) -> tuple[State, Metrics]:
         state, metrics = advance(carry[0], index)
+        if not stops_early:
+            state = jax.tree.map(partial(jnp.where, index < n_steps), state, carry[0])
         return state, jax.tree.map(lambda log, new: log.at[index].set(new), carry[1], metrics)
 
     _, shapes = jax.eval_shape(advance, state, n_steps)
     empty = jax.tree.map(lambda x: jnp.zeros((capacity, *x.shape), x.dtype), shapes)
-    state, metrics = jax.lax.fori_loop(0, n_steps, body, (state, empty))
+    state, metrics = jax.lax.fori_loop(
+        0, n_steps if stops_early else capacity, body, (state, empty)
+    )
     finite = jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(state.params)]).all()
     return state, _Report(metrics, finite)
 

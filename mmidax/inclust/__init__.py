@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from mmidax.inclust.algorithm import algorithm
+
 if TYPE_CHECKING:
     from mmidax.api import fit_inclust as fit
     from mmidax.inclust.histology import histology_colour
@@ -10,7 +12,7 @@ if TYPE_CHECKING:
     from mmidax.inclust.model import Model, load
     from mmidax.inclust.settings import Settings
 
-__all__ = ["Model", "Settings", "fit", "histology_colour", "load", "neighbour_mean"]
+__all__ = ["Model", "Settings", "algorithm", "fit", "histology_colour", "load", "neighbour_mean"]
 
 # Imported on first use, so that the objective and `recipe` load without AnnData.
 _HOMES = {

@@ -11,8 +11,8 @@ from scipy import sparse, special
 from mmidax.data.rows import Rows, dense_blocks, padded
 from mmidax.inclust.objective import Context, Objective, call, reconstruct
 from mmidax.inclust.settings import Settings
-from mmidax.nn.arithmetic import ArithmeticVae
 from mmidax.nn.layers import Tree
+from mmidax.nn.vae import ArithmeticVae
 from mmidax.preprocess.normalise import is_expression
 
 BLOCK = 256

@@ -1,24 +1,31 @@
-"""inClust's loss, as a pure function that can be jitted and differentiated."""
+"""inClust's loss: the negative ELBO of a Gaussian mixture VAE, and the labels' cross-entropy."""
 
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from mmidax.batch import Batch
 from mmidax.nn import noise
-from mmidax.nn.arithmetic import ArithmeticVae, Latent
-from mmidax.nn.layers import Tree
+from mmidax.nn.elementary import row_sum
+from mmidax.nn.layers import Tree, masked_mean
 from mmidax.nn.likelihoods import gaussian_log_prob
 from mmidax.nn.normalise import Normaliser
-from mmidax.nn.reduce import masked_mean, row_sum
+from mmidax.nn.vae import ArithmeticVae, Latent
 
 VIEW, AUXILIARY = "rna", "auxiliary"
 """The names of a batch's views."""
 UNLABELLED = -1
 ANY_KNOWN = -2
 """In place of a label: the cell is of one of the given types, but which is not known."""
+
+LogProb = Callable[[jax.Array, jax.Array], jax.Array]
+"""`(x, mean) -> [cells, features]`"""
+ExtraLoss = Callable[[Tree, Latent, Batch], jax.Array]
+"""`(params, latent, batch) -> [cells]`, or a scalar."""
 
 
 class Objective(NamedTuple):
@@ -29,6 +36,7 @@ class Objective(NamedTuple):
     input_dropout: float = 0.0
     n_known: int = 0
     """The first clusters stand for this many given labels."""
+    log_prob: LogProb = gaussian_log_prob
 
 
 class Weights(NamedTuple):
@@ -103,6 +111,7 @@ def loss(
     *,
     objective: Objective,
     axis_name: str | None = None,
+    extra_loss: ExtraLoss | None = None,
 ) -> tuple[jax.Array, dict[str, jax.Array]]:
     """The weighted sum of the terms, and each term, as means over the cells of all devices.
 
@@ -110,6 +119,7 @@ def loss(
     """
     assert batch.labels is not None
     vae, view, keys = objective.vae, batch.views[VIEW], noise.derive(key, batch.slots)
+    chex.assert_shape([view.values, batch.labels], [(len(keys), vae.n_features), (len(keys),)])
     target = context.normaliser.standardise(view.values)
     x = noise.dropout(
         noise.derive(keys, 0), context.encoder_input(view.values), objective.input_dropout
@@ -118,13 +128,17 @@ def loss(
     latent = call(vae, params, "infer", x, batch.covariates, auxiliary)
     jitter = jnp.exp(0.5 * latent.log_variance) * noise.normal(noise.derive(keys, 1), vae.latent)
     mean = reconstruct(objective, params, context.normaliser, latent.mean + jitter)
+    chex.assert_equal_shape([mean, target], custom_message="The decoder must give every feature.")
     by_cell = {
-        "reconstruction": -row_sum(gaussian_log_prob(target, mean)),
+        "reconstruction": -row_sum(objective.log_prob(target, mean)),
         "kl": mixture_kl(latent, call(vae, params, "cluster_means")),
         "entropy": -(jnp.exp(latent.log_y) * latent.log_y).sum(-1),
         "labels": cross_entropy(latent.log_y, batch.labels, objective.n_known),
     }
+    if extra_loss is not None:
+        by_cell["extra"] = jnp.broadcast_to(extra_loss(params, latent, batch), len(keys))
     terms = {name: masked_mean(x, view.mask[:, 0], axis_name) for name, x in by_cell.items()}
     w = context.weights
-    total = w.reconstruction * terms["reconstruction"] + w.kl * terms["kl"]
-    return total - w.entropy * terms["entropy"] + w.labels * terms["labels"], terms
+    negative_elbo = w.reconstruction * terms["reconstruction"] + w.kl * terms["kl"]
+    negative_elbo -= w.entropy * terms["entropy"]
+    return negative_elbo + w.labels * terms["labels"] + terms.get("extra", 0.0), terms

@@ -6,34 +6,19 @@ import jax
 import numpy as np
 import optax
 
-from mmidax.batch import AXIS, Batch
-from mmidax.engine import Checkpoints, Devices, Progress, Task, Trainer, init_state
-from mmidax.engine.batches import Inputs
+from mmidax.batch import AXIS
+from mmidax.engine import Checkpoints, Devices, Progress, Run, Trainer
+from mmidax.inclust.algorithm import Algorithm
 from mmidax.inclust.network import Network, build_objective
-from mmidax.inclust.objective import Objective, init, loss
 from mmidax.inclust.settings import Training
 from mmidax.inclust.training_set import TrainingSet, engine_inputs
-from mmidax.nn.layers import Tree
 
-GROUP = "vae"
 History = list[dict[str, float]]
 
 _CHUNK = 100
 """Steps between looks at the clock and the history."""
 _CLUSTERS_PER_SCHEDULE = 30
 _MOST_STREAMED_STEPS = 6000
-
-
-def task(objective: Objective, optimiser: optax.GradientTransformation) -> Task:
-    """The loss in the engine's terms, for a context of `Inputs`."""
-
-    def of_inputs(params: Tree, statistics: Any, batch: Batch, inputs: Inputs, key: Any) -> Any:
-        total, terms = loss(
-            params[GROUP], batch, inputs.loss, key, objective=objective, axis_name=AXIS
-        )
-        return total, (statistics, terms)
-
-    return Task(GROUP, of_inputs, optimiser)
 
 
 def count_steps(training: Training, n_cells: int, n_clusters: int, streams: bool) -> int:
@@ -64,26 +49,26 @@ def train(
     objective = build_objective(settings, training_set.data.scale, sizes)
     context = devices.broadcast(training_set.context())
     sample = training_set.sample._replace(labels=labels)
-    inputs = devices.replicate(engine_inputs(sample, chances(labels, training.balance), context))
+    inputs = devices.replicate(engine_inputs(sample, chances(labels, training.balance)))
     n_steps = count_steps(
         training, training_set.n_cells, sizes.clusters, training_set.n_cells > len(labels)
     )
     rate = training.learning_rate
     schedule = optax.cosine_decay_schedule(rate, n_steps) if training.decay else rate
-    tasks = [task(objective, optax.adam(schedule))]
+    algorithm = Algorithm(objective, optax.adam(schedule), context, axis_name=AXIS)
     first, second = jax.random.split(jax.random.key(settings.seed))
-    state = init_state({GROUP: init(first, objective.vae)}, {}, tasks, second)
+    run = Run(algorithm.init(first), 0, second)
     history: History = (checkpoints.latest() or ({}, {}))[1].get("history", [])
     if history:
-        state = checkpoints.restore(state)
-    progress.stage("Training", n_steps - int(state.step))
+        run = checkpoints.restore(run)
+    progress.stage("Training", n_steps - int(run.step))
     with training_set.source(labels, devices) as source, checkpoints:
-        trainer = Trainer(tasks, source, devices)
-        while left := n_steps - int(state.step):
-            state, metrics = trainer.run(state, inputs, min(_CHUNK, left), progress.advance)
+        trainer = Trainer(algorithm.step, source, devices)
+        while left := n_steps - int(run.step):
+            run, metrics = trainer.run(run, inputs, min(_CHUNK, left), progress.advance)
             means = {name: float(values.mean()) for name, values in metrics.items()}
-            history.append({"step": int(state.step), **means})
+            history.append({"step": int(run.step), **means})
             progress.show(loss=means["loss"])
             if left <= _CHUNK or checkpoints.due():
-                checkpoints.save(state, extras, {"history": history})
-    return Network(objective, devices.to_host(state.params[GROUP]), context), history
+                checkpoints.save(run, extras, {"history": history})
+    return Network(objective, devices.to_host(run.params), context), history

@@ -172,10 +172,10 @@ class TrainingSet:
         return [values] if self._depth > 0.9 else [values, at_depth(values, self._depth)]
 
 
-def engine_inputs(sample: Table, cumulative: np.ndarray, context: Context) -> Inputs:
+def engine_inputs(sample: Table, cumulative: np.ndarray) -> Inputs:
     """`cumulative` [cells] is the running sum of each sampled cell's chance to be drawn."""
     every, ones = np.ones(len(cumulative), bool), np.ones_like(cumulative)
     values = {VIEW: sample.values, AUXILIARY: sample.auxiliary}
     present = dict.fromkeys(values, every)
     cells = CellArrays(values, present, sample.rows, covariates=sample.covariates)
-    return Inputs(cells, Draws(cumulative, every[:, None], sample.labels, ones, ones), context)
+    return Inputs(cells, Draws(cumulative, every[:, None], sample.labels, ones, ones))

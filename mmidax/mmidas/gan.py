@@ -15,11 +15,11 @@ from jax.tree_util import Partial
 from mmidax.batch import AXIS, Batch
 from mmidax.engine.step import Metrics, Task
 from mmidax.nn import noise
+from mmidax.nn.elementary import row_sum
 from mmidax.nn.gan import Discriminator, GanSettings, Generated, Generator, binarise, repeated
-from mmidax.nn.layers import STATISTICS, Training, Tree
+from mmidax.nn.layers import STATISTICS, Training, Tree, masked_mean
 from mmidax.nn.likelihoods import gaussian_log_prob
 from mmidax.nn.normalise import Normaliser, fill_missing
-from mmidax.nn.reduce import masked_mean, row_sum
 
 _Result = tuple[jax.Array, tuple[Tree, Metrics]]
 

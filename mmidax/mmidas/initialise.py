@@ -13,9 +13,10 @@ from mmidax.errors import InputError
 from mmidax.mmidas import objective
 from mmidax.mmidas.network import Network, Variables
 from mmidax.mmidas.objective import Modality
+from mmidax.mmidas.parts import BUILT_IN, Parts
 from mmidax.mmidas.settings import Settings
 from mmidax.mmidas.training_set import TrainingSet
-from mmidax.nn.arms import with_start
+from mmidax.nn.arm import with_start
 from mmidax.nn.layers import Tree
 from mmidax.nn.likelihoods import LIKELIHOODS, Gaussian, Likelihood, NegativeBinomial
 from mmidax.nn.normalise import Normaliser
@@ -46,6 +47,7 @@ def build_modalities(
     shapes: Mapping[str, tuple[Scale, int]],
     n_categories: int,
     n_batches: int = 0,
+    parts: Parts = BUILT_IN,
 ) -> dict[str, Modality]:
     """From each modality's scale and number of features."""
     modalities: dict[str, Modality] = {}
@@ -53,20 +55,29 @@ def build_modalities(
         architecture = settings.other_architecture if modalities else settings.architecture
         likelihood = choose_likelihood(settings, scale, is_first=not modalities)
         architecture = replace(architecture, categories=n_categories)
+        own = BUILT_IN if modalities else parts
         modalities[name] = Modality(
-            architecture, settings.arms, n_features, likelihood, n_covariates=n_batches
+            architecture,
+            settings.arms,
+            n_features,
+            own.likelihood or likelihood,
+            own.encoder,
+            n_batches,
+            own.decoder,
         )
     return modalities
 
 
-def build_network(training_set: TrainingSet, settings: Settings) -> Network:
+def build_network(
+    training_set: TrainingSet, settings: Settings, parts: Parts = BUILT_IN
+) -> Network:
     """The simplex has a vertex for each of the start's types, or `max_types` without a start."""
     sample, labels = training_set.sample, training_set.start.labels
     n_categories = settings.n_types or settings.max_types
     if settings.start.enabled:
         n_categories = int(max(labels.max(), training_set.given.max())) + 1
     shapes = {name: (m.scale, m.rows.shape[1]) for name, m in training_set.data.items()}
-    modalities = build_modalities(settings, shapes, n_categories, training_set.n_batches)
+    modalities = build_modalities(settings, shapes, n_categories, training_set.n_batches, parts)
     params, statistics = jax.device_get(objective.init(jax.random.key(settings.seed), modalities))
     normalisers, shifts = {}, {}
     for name, modality in modalities.items():
@@ -80,7 +91,9 @@ def build_network(training_set: TrainingSet, settings: Settings) -> Network:
             shifts[name] = batch_shifts(standardised(known[0], normalisers[name]), *known[1:])
             gaussian = isinstance(modality.likelihood, Gaussian)
             effects = shifts[name] if gaussian else _log_ratios(*known)
-            if gaussian or isinstance(modality.likelihood, NegativeBinomial):
+            if not modality.decoder and isinstance(
+                modality.likelihood, Gaussian | NegativeBinomial
+            ):
                 params[name] = jax.device_get(with_start(params[name], covariate_profiles=effects))
     active = np.ones(n_categories, bool)
     return Network(modalities, Variables(params, statistics, normalisers, active, shifts))
@@ -137,7 +150,11 @@ def _started(
 ) -> Tree:
     """Each category begins by decoding to its mean. The encoders learn from scratch."""
     members = [used[labels[used] == k] for k in range(modality.architecture.categories)]
-    start = {"encoder_kernel": 0.1 * params["encoder"]["dense0"]["kernel"]}
+    start = {}
+    if modality.encoder is None:
+        start["encoder_kernel"] = 0.1 * params["encoder"]["dense0"]["kernel"]
+    if modality.decoder is not None:
+        return jax.device_get(with_start(params, **start))
     if isinstance(modality.likelihood, Gaussian):
         standard = (standardised(values[rows], normaliser) for rows in members)
         start["profiles"] = np.array([x.sum(0) / (len(x) + 1) for x in standard])

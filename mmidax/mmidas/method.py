@@ -19,7 +19,7 @@ from mmidax.engine import Devices
 from mmidax.errors import InputError
 from mmidax.mmidas.batches import Batches, read_batches
 from mmidax.mmidas.model import Model
-from mmidax.mmidas.objective import Augmenter
+from mmidax.mmidas.parts import BUILT_IN, Parts
 from mmidax.mmidas.recipe import Fit, check_fit, fit_arrays
 from mmidax.mmidas.settings import Settings, to_dict
 from mmidax.run.fit import Method, refuse_beyond_memory
@@ -33,18 +33,19 @@ def mmidas_method(
     devices: Devices,
     label_key: str | None,
     batch_key: str | None,
-    augmenter: Augmenter | None,
+    parts: Parts,
 ) -> Method[Model]:
     keys = {"label_key": label_key, "batch_key": batch_key}
-    named = None if augmenter is None else getattr(augmenter, "__name__", "custom")
+    parts.check()
     return Method(
         Model,
-        choices={"settings": to_dict(settings), "augmenter": named, **keys},
+        choices={"settings": to_dict(settings), "augmenter": None, **keys, **parts.names()},
         annotations=lambda cells: _columns(cells, label_key, batch_key),
         check=lambda cells: check_cells(cells, settings, label_key, batch_key),
         fit=lambda cells, folder: fit_cells(
-            cells, settings, devices, **keys, augmenter=augmenter, checkpoint_folder=folder
+            cells, settings, devices, **keys, parts=parts, checkpoint_folder=folder
         ),
+        parts=parts.given(),
     )
 
 
@@ -73,7 +74,7 @@ def fit_cells(
     *,
     label_key: str | None = None,
     batch_key: str | None = None,
-    augmenter: Augmenter | None = None,
+    parts: Parts = BUILT_IN,
     checkpoint_folder: Path | None = None,
 ) -> tuple[Model, AnnData]:
     """The model, and what its `predict` would give for these cells."""
@@ -86,9 +87,9 @@ def fit_cells(
         settings,
         labels=codes,
         batches=batch_codes,
-        augmenter=augmenter,
         devices=devices,
         checkpoint_folder=checkpoint_folder,
+        **parts.given(),
     )
     names = name_types(fit.categories, label_names)
     model = Model(

@@ -20,6 +20,7 @@ from mmidax.errors import InputError
 from mmidax.mmidas.batches import Batches, read_batches
 from mmidax.mmidas.initialise import build_modalities
 from mmidax.mmidas.network import Assignment, Network, Variables, with_new_batches
+from mmidax.mmidas.parts import Parts, require_parts
 from mmidax.mmidas.recipe import places
 from mmidax.mmidas.settings import Settings, load_settings, to_dict
 from mmidax.nn.layers import Tree
@@ -181,6 +182,8 @@ class Model(FittedModel):
             "n_trained_batches": next(iter(self.network.modalities.values())).n_covariates,
             "modalities": {name: space.to_dict() for name, space in self.spaces.items()},
         }
+        if own := Parts.of_model(next(iter(self.network.modalities.values()))).names():
+            description["parts"] = own
         arrays = {name: getattr(self, name) for name in _SAVED_AS_THEY_ARE}
         return description, {
             "variables": variables._asdict() | {"normalisers": normalisers},
@@ -189,7 +192,11 @@ class Model(FittedModel):
 
     @classmethod
     def _from_saved(
-        cls, description: dict[str, Any], arrays: dict[str, Any], results: dict[str, Any]
+        cls,
+        description: dict[str, Any],
+        arrays: dict[str, Any],
+        results: dict[str, Any],
+        **parts: Any,
     ) -> Self:
         settings, saved = load_settings(None, description["settings"]), arrays["variables"]
         spaces = {name: FeatureSpace.from_dict(s) for name, s in description["modalities"].items()}
@@ -197,7 +204,10 @@ class Model(FittedModel):
         variables = Variables(**saved)._replace(normalisers=normalisers)
         shapes = {name: (space.scale, len(space.names)) for name, space in spaces.items()}
         n_batches, batches = description["n_trained_batches"], description["batches"]
-        modalities = build_modalities(settings, shapes, len(variables.active), n_batches)
+        modalities = build_modalities(
+            settings, shapes, len(variables.active), n_batches, Parts(**parts)
+        )
+        require_parts(description.get("parts", {}), modalities, variables.params)
         return cls(
             settings,
             Network(modalities, variables),

@@ -13,7 +13,7 @@ from scipy import sparse
 from mmidax.data.measured import Measured
 from mmidax.data.rows import LOG_TOTAL, dense_blocks, padded, take
 from mmidax.mmidas.objective import Modality
-from mmidax.nn import arms
+from mmidax.nn.arm import Encoding, decode, infer
 from mmidax.nn.layers import Tree
 from mmidax.nn.likelihoods import Gaussian
 from mmidax.nn.normalise import Normaliser, fill_missing
@@ -103,7 +103,7 @@ class Network:
     def decode(self, name: str, category: np.ndarray, state: np.ndarray) -> np.ndarray:
         """[cells, features] the first arm's expectation. Counts come back log-normalised."""
         modality, normaliser = self.modalities[name], self.variables.normalisers[name]
-        expected = arms.decode(modality.arm, self.variables.params[name], category, state)[0]
+        expected = decode(modality.arm, self.variables.params[name], category, state)[0]
         if isinstance(modality.likelihood, Gaussian):
             expected = normaliser.invert(expected, LOG_TOTAL)
         if normaliser.total is not None:
@@ -118,10 +118,10 @@ def _encode(
     values: jax.Array,
     batches: jax.Array | None,
     category: jax.Array | None = None,
-) -> arms.Encoding:
+) -> Encoding:
     x = v.normalisers[name].standardise(values)
     x = fill_missing(x if batches is None else x - v.shifts[name][batches])
-    return arms.infer(modality.arm, v.params[name], v.statistics[name], x, v.active, category)
+    return infer(modality.arm, v.params[name], v.statistics[name], x, v.active, category)
 
 
 @partial(jax.jit, static_argnums=0)

@@ -1,40 +1,39 @@
-"""The MMIDAS loss: Eq. 19, with optional terms for the arms' agreement and for known labels.
+"""The MMIDAS loss: each arm's negative ELBO and the coupling of the arms, as in Eq. 19.
 
 With A arms in all, and each term a mean over the cells of the global batch that its masks allow:
 
-    max(A - 1, 1) Σ_arms (reconstruction + kl) + Σ_arms labels
+    max(A - 1, 1) Σ_arms (reconstruction + kl) + Σ_arms (labels + extra)
         + Σ_pairs (distance + agreement - entropy of both arms)
 
-The batch's `importance`, if it has any, weighs each cell's reconstruction and kl.
+The paper has no terms for labels or agreement, and no extra one. The batch's `importance`, if it
+has any, weighs each cell's reconstruction and kl.
 """
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import optax
 from jax.typing import ArrayLike
 
-from mmidax.batch import AXIS, Batch, View
-from mmidax.engine.step import Task
+from mmidax.batch import Batch, View
 from mmidax.nn import noise, simplex
-from mmidax.nn.arm import Architecture, Arm, Pass
-from mmidax.nn.arms import init_arms
-from mmidax.nn.layers import STATISTICS, Training, Tree
+from mmidax.nn.arm import Architecture, Arm, Encoding, Pass, init_arms
+from mmidax.nn.layers import STATISTICS, Training, Tree, masked_mean
 from mmidax.nn.likelihoods import Likelihood, Target
 from mmidax.nn.normalise import Normaliser, fill_missing
-from mmidax.nn.reduce import masked_mean
 
 Augmenter = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 """`(key, cell, neighbour) -> copy`, each cell [features] as measured. In a `Context` it is a
 `jax.tree_util.Partial`, which can carry weights."""
+Distance = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
+"""`(q_a, q_b, active) -> [pairs, cells]`, of posteriors [pairs, cells, K]."""
+ExtraLoss = Callable[[Tree, Encoding, Batch], jax.Array]
+"""`(params, encoding, batch) -> [arms, cells]`, or what broadcasts to it, for each modality."""
 Metrics = dict[str, jax.Array]
-
-GROUP = "arms"
-"""Where the engine's parameters hold those of the arms."""
 
 
 @dataclass(frozen=True)
@@ -47,11 +46,12 @@ class Modality:
     likelihood: Likelihood
     encoder: nn.Module | None = None
     n_covariates: int = 0
+    decoder: nn.Module | None = None
 
     @property
     def arm(self) -> Arm:
         parts = self.architecture, self.n_features, self.likelihood
-        return Arm(*parts, self.encoder, self.n_covariates, parent=None)  # type: ignore[arg-type]
+        return Arm(*parts, self.encoder, self.n_covariates, self.decoder, parent=None)  # type: ignore[arg-type]
 
 
 class Weights(NamedTuple):
@@ -107,6 +107,11 @@ def state_kl(mean: jax.Array, log_variance: jax.Array) -> jax.Array:
     return 0.5 * (mean**2 + jnp.exp(log_variance) - log_variance - 1).sum(-1)
 
 
+def negative_elbo(weights: Weights, reconstruction: jax.Array, kl: jax.Array) -> jax.Array:
+    """Minus an arm's evidence lower bound, apart from its category's entropy, which pairs hold."""
+    return weights.reconstruction * reconstruction + weights.kl * kl
+
+
 def label_loss(
     log_q: jax.Array,
     labels: jax.Array,
@@ -114,8 +119,8 @@ def label_loss(
     active: jax.Array,
     axis_name: str | None = None,
 ) -> jax.Array:
-    """[arms] the cross-entropy over the cells whose label is an active category."""
-    given = (labels[:, None] == jnp.arange(len(active))) & active
+    """[arms] the cross-entropy where `labels` [cells] or [cells, arms] is an active category."""
+    given = (labels.T[..., None] == jnp.arange(len(active))) & active
     return masked_mean(-jnp.where(given, log_q, 0).sum(-1), mask & given.any(-1), axis_name)
 
 
@@ -125,17 +130,26 @@ def couple(
     active: jax.Array,
     variance_floor: ArrayLike = 1e-8,
     axis_name: str | None = None,
+    distance: Distance | None = None,
 ) -> Coupling:
-    """Compare the posteriors [arms, cells, K] of each pair, where both `mask` [arms, cells]."""
+    """Compare the posteriors [arms, cells, K] of each pair, where both `mask` [arms, cells].
+
+    The distance is by default the paper's perturbed one.
+    """
     q = jnp.exp(log_q)
-    spread = simplex.category_spread(q, mask, variance_floor, axis_name)
+    if distance is None:
+        spread = simplex.category_spread(q, mask, variance_floor, axis_name)
+        apart = simplex.perturbed_distance(*simplex.pairs(q), *simplex.pairs(spread), active)
+    else:
+        apart = distance(*simplex.pairs(q), active)
     per_cell = [
-        simplex.perturbed_distance(*simplex.pairs(q), *simplex.pairs(spread), active),
+        apart,
         jnp.add(*simplex.pairs(simplex.entropy(q, active))),
         simplex.agreement_loss(*simplex.pairs(log_q), active),
         jnp.equal(*simplex.pairs(q.argmax(-1))).astype(q.dtype),
     ]
     both = jnp.logical_and(*simplex.pairs(mask))
+    chex.assert_shape(apart, both.shape, custom_message="The distance must give [pairs, cells].")
     return Coupling(*masked_mean(jnp.stack(per_cell), both, axis_name))
 
 
@@ -156,12 +170,15 @@ def loss(
     *,
     modalities: Mapping[str, Modality],
     axis_name: str | None = None,
+    distance: Distance | None = None,
+    extra_loss: ExtraLoss | None = None,
 ) -> tuple[jax.Array, tuple[Tree, Metrics]]:
     """The loss of the global batch, the new running statistics, and the terms unweighted.
 
     Metrics are means over arms or pairs. `key` must be the same on every device of `axis_name`.
     """
-    statistics, passes, masks, scales = dict(statistics), [], [], []
+    _check_shapes(batch, context, modalities)
+    statistics, passes, masks, scales, extras = dict(statistics), [], [], [], []
     for i, (name, modality) in enumerate(sorted(modalities.items())):
         view, arms = batch.views[name], jnp.arange(modality.n_arms)
         mask = jnp.broadcast_to(view.mask.T, (len(arms), len(batch.slots)))
@@ -178,6 +195,9 @@ def loss(
         passes.append(_per_cell(result))
         masks.append(mask)
         scales.append(jnp.full(len(arms), (context.scales or {}).get(name, 1.0)))
+        if extra_loss is not None:
+            by_cell = jnp.broadcast_to(extra_loss(params[name], result.encoding, batch), mask.shape)
+            extras.append(masked_mean(by_cell, mask, axis_name))
     log_q, error, kl = (jnp.concatenate(parts) for parts in zip(*passes, strict=True))
     mask = jnp.concatenate(masks)
     # Drawing a rare type often teaches its borders, but would let its state memorise its cells.
@@ -185,22 +205,32 @@ def loss(
     error, kl = masked_mean(importance * jnp.stack([error, kl]), mask, axis_name)
     labels = jnp.zeros(len(mask))
     if batch.labels is not None:
-        labels = label_loss(log_q, batch.labels, mask, context.active, axis_name)
-    coupling = couple(log_q, mask, context.active, context.variance_floor, axis_name)
+        given = batch.labels
+        if given.ndim == 2:  # Each modality's arms take the same columns.
+            given = jnp.tile(given, len(modalities))
+        labels = label_loss(log_q, given, mask, context.active, axis_name)
+    coupling = couple(log_q, mask, context.active, context.variance_floor, axis_name, distance)
     total = _weigh(context.weights, error * jnp.concatenate(scales), kl, labels, coupling)
-    return total, (statistics, {"loss": total, **_metrics(error, kl, labels, coupling)})
+    metrics = _metrics(error, kl, labels, coupling)
+    if extras:
+        extra = jnp.concatenate(extras)
+        total, metrics["extra"] = total + extra.sum(), extra.mean()
+    return total, (statistics, {"loss": total, **metrics})
 
 
-def task(modalities: Mapping[str, Modality], optimiser: optax.GradientTransformation) -> Task:
-    """`loss` for the engine, whose parameters are `{GROUP: params}`."""
-
-    def of_group(
-        params: Tree, statistics: Tree, batch: Batch, context: Context, key: jax.Array
-    ) -> tuple[jax.Array, tuple[Tree, Metrics]]:
-        arms = params[GROUP]
-        return loss(arms, statistics, batch, context, key, modalities=modalities, axis_name=AXIS)
-
-    return Task(GROUP, of_group, optimiser)
+def _check_shapes(batch: Batch, context: Context, modalities: Mapping[str, Modality]) -> None:
+    n_cells = len(batch.slots)
+    for name, modality in modalities.items():
+        view = batch.views[name]
+        chex.assert_shape(context.active, (modality.architecture.categories,))
+        chex.assert_shape(view.values, (n_cells, modality.n_features))
+        chex.assert_shape(view.mask, (n_cells, {1, modality.n_arms}))
+        if view.neighbours is not None:
+            chex.assert_shape(view.neighbours, (n_cells, modality.n_arms, modality.n_features))
+        if batch.covariates is not None:
+            chex.assert_shape(batch.covariates, (n_cells, modality.n_covariates))
+        if batch.labels is not None:
+            chex.assert_shape(batch.labels, (n_cells, modality.n_arms)[: batch.labels.ndim])
 
 
 def _target(name: str, view: View, context: Context, keys: jax.Array) -> Target:
@@ -242,7 +272,7 @@ def _per_cell(result: Pass) -> tuple[jax.Array, jax.Array, jax.Array]:
 def _weigh(
     w: Weights, error: jax.Array, kl: jax.Array, labels: jax.Array, pair: Coupling
 ) -> jax.Array:
-    own = max(len(error) - 1, 1) * (w.reconstruction * error + w.kl * kl) + w.labels * labels
+    own = max(len(error) - 1, 1) * negative_elbo(w, error, kl) + w.labels * labels
     shared = w.distance * pair.distance + w.agreement * pair.agreement - w.entropy * pair.entropy
     return own.sum() + shared.sum()
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from mmidax.mmidas.evidence import Layout, held_out_agreement, type_layout, view
 from mmidax.mmidas.initialise import build_network, choose_likelihood, feature_spread
 from mmidax.mmidas.network import Assignment, Network, type_means
 from mmidax.mmidas.objective import Augmenter
+from mmidax.mmidas.parts import Parts
 from mmidax.mmidas.pruning import Agreement
 from mmidax.mmidas.settings import Settings
 from mmidax.mmidas.start import StartingPoint, find_start
@@ -53,10 +55,10 @@ def fit_arrays(
     *,
     labels: np.ndarray | None = None,
     batches: np.ndarray | None = None,
-    augmenter: Augmenter | None = None,
     start: StartingPoint | None = None,
     devices: Devices | None = None,
     checkpoint_folder: str | Path | None = None,
+    **own_parts: Any,
 ) -> Fit:
     """Fit MMIDAS, going on from the checkpoints in `checkpoint_folder` if there are any.
 
@@ -65,8 +67,8 @@ def fit_arrays(
             modalities to those. Types start from the first modality.
         labels: [cells] known categories from 0 up, with -1 for an unlabelled cell.
         batches: [cells] each cell's batch from 0 up, if batches are to be taken out.
-        augmenter: `(key, cell, neighbour) -> copy`, in place of the settings' augmenter.
         start: The start of an earlier fit to the same data, to use in place of a new one.
+        own_parts: An `augmenter`, `encoder` or other of the `Parts`, in place of the settings'.
     """
     settings, devices = settings or Settings(), devices or Devices.use()
     data = data if isinstance(data, Mapping) else {"rna": data}
@@ -74,11 +76,14 @@ def fit_arrays(
     first = next(iter(data.values()))
     given = np.full(len(first.present), -1, np.int32) if labels is None else labels.astype(np.int32)
     check_fit(data, given, settings)
+    parts = Parts(**own_parts)
+    parts.check()
+    augmenter = parts.augmenter
     if batches is not None:
         batches = np.asarray(batches, np.int32)
         if batches.shape != given.shape or batches.min() < 0:
             raise InputError("The batches must be one number from 0 up for each cell.")
-    choices = settings, getattr(augmenter, "__name__", None), hash_arrays([given, batches])
+    choices = settings, parts.names(), hash_arrays([given, batches])
     fingerprint = quick_fingerprint(data, *choices) if checkpoint_folder else ""
     checkpoints = Checkpoints(checkpoint_folder, fingerprint)
     latest: tuple[dict[str, Any], dict[str, Any]] = checkpoints.latest() or ({}, {})
@@ -94,7 +99,8 @@ def fit_arrays(
         with closing(
             TrainingSet(data, given, start, settings, devices, near, batches)
         ) as training_set:
-            network = devices.broadcast(build_network(training_set, settings))
+            network = build_network(training_set, settings, parts)
+            network = replace(network, variables=devices.broadcast(network.variables))
             if augmenter is None and settings.augmenter == "gan" and "generators" not in extras:
                 extras["generators"] = {
                     name: train_generator(name, network, training_set, settings, progress)
@@ -105,7 +111,15 @@ def fit_arrays(
             augmenters = choose_augmenters(network, settings, generators, augmenter)
             record = Record(**saved) if saved else Record(network.variables.active.tolist())
             stages = Stages(
-                network, training_set, augmenters, settings, record, progress, checkpoints, extras
+                network,
+                training_set,
+                augmenters,
+                settings,
+                record,
+                progress,
+                checkpoints,
+                extras,
+                parts,
             )
             with checkpoints:
                 network = stages.run(resuming=bool(saved))

@@ -8,11 +8,13 @@ import jax
 import numpy as np
 import optax
 
-from mmidax.engine import Checkpoints, Devices, Progress, Trainer, TrainState, init_state
-from mmidax.engine.batches import Inputs, on_inputs
-from mmidax.mmidas import objective
+from mmidax.batch import AXIS
+from mmidax.engine import Checkpoints, Devices, Progress, Run, Trainer
+from mmidax.engine.batches import Inputs
+from mmidax.mmidas.algorithm import Algorithm
 from mmidax.mmidas.network import Network
-from mmidax.mmidas.objective import GROUP, Augmenter, Context, Weights
+from mmidax.mmidas.objective import Augmenter, Context, Weights
+from mmidax.mmidas.parts import Parts
 from mmidax.mmidas.pruning import prune
 from mmidax.mmidas.settings import Settings
 from mmidax.mmidas.training_set import TrainingSet
@@ -50,6 +52,7 @@ class Stages:
         progress: Progress,
         checkpoints: Checkpoints,
         extras: dict[str, Any],
+        parts: Parts,
     ) -> None:
         self.network, self.training_set, self.settings, self.record = (
             network,
@@ -64,44 +67,44 @@ class Stages:
         variables = network.variables
         active = jax.numpy.asarray(variables.active)
         context = Context(active, Weights(**weights), variables.normalisers, augmenters)
-        self._context = self.devices.replicate(
-            context._replace(variance_floor=floor, shifts=variables.shifts)
+        self.algorithm = Algorithm(
+            network.modalities,
+            _adjustable(parts.optimiser, settings.training.learning_rate),
+            context._replace(variance_floor=floor, shifts=variables.shifts),
+            parts.distance,
+            parts.extra_loss,
+            AXIS,
         )
-        adam = optax.inject_hyperparams(optax.adam)(settings.training.learning_rate)
-        self._tasks = [on_inputs(objective.task(network.modalities, adam))]
         self._trainers: dict[bool, Trainer] = {}
 
     def run(self, resuming: bool) -> Network:
         variables, record = self.network.variables, self.record
         key = jax.random.fold_in(jax.random.key(self.settings.seed), 1)
-        state = init_state({GROUP: variables.params}, variables.statistics, self._tasks, key)
+        run = Run(self.algorithm.init_from(variables.params, variables.statistics), 0, key)
         if resuming:
-            state = self.checkpoints.restore(state)
+            run = self.checkpoints.restore(run)
         if record.stage == "coupling":
-            state = self._train(state, self.training_set.steps(self.settings.training.coupling))
-            record.stage = "pruning" if self._drop_categories(state) else "refining"
+            run = self._train(run, self.training_set.steps(self.settings.training.coupling))
+            record.stage = "pruning" if self._drop_categories(run) else "refining"
         while record.stage == "pruning":
-            state = self._train(
-                state, self.training_set.steps(self.settings.training.pruning_round)
-            )
-            record.stage = "pruning" if self._drop_categories(state) else "refining"
+            run = self._train(run, self.training_set.steps(self.settings.training.pruning_round))
+            record.stage = "pruning" if self._drop_categories(run) else "refining"
         if record.stage == "refining":
-            state = self._train(state, self.training_set.refining_steps())
+            run = self._train(run, self.training_set.refining_steps())
             record.stage = "done"
-            self._save(state)
-        return self._network_of(state)
+            self._save(run)
+        return self._network_of(run)
 
-    def _train(self, state: TrainState, n_steps: int) -> TrainState:
+    def _train(self, run: Run, n_steps: int) -> Run:
         record, refining = self.record, self.record.stage == "refining"
         source, active = self.training_set.source(refining), np.array(record.active)
         streams = source is not self.training_set.sample_source
         if streams not in self._trainers:
-            self._trainers[streams] = Trainer(self._tasks, source, self.devices)
-        draws, context = (
-            self.training_set.draws(active, refining),
-            self._context._replace(active=active),
-        )
-        inputs = self.devices.replicate(Inputs(self.training_set.resident, draws, context))
+            self._trainers[streams] = Trainer(self.algorithm.step, source, self.devices)
+        draws = self.training_set.draws(active, refining)
+        inputs = self.devices.replicate(Inputs(self.training_set.resident, draws))
+        context = run.state.context._replace(active=active)
+        run = run._replace(state=run.state._replace(context=context))
         self.progress.stage(record.stage.capitalize(), n_steps - record.steps_taken)
         self.progress.show(types=active.sum())
         while record.steps_taken < n_steps:
@@ -109,20 +112,20 @@ class Stages:
                 rate = (
                     self.settings.training.learning_rate * (1 - record.steps_taken / n_steps) ** 2
                 )
-                state = _with_learning_rate(state, rate)
+                run = _with_learning_rate(run, rate)
             n = min(_CHUNK, n_steps - record.steps_taken)
-            state, metrics = self._trainers[streams].run(state, inputs, n, self.progress.advance)
+            run, metrics = self._trainers[streams].run(run, inputs, n, self.progress.advance)
             means = {name: float(values.mean()) for name, values in metrics.items()}
-            record.history.append({"step": int(state.step), "stage": record.stage, **means})
+            record.history.append({"step": int(run.step), "stage": record.stage, **means})
             record.steps_taken += n
             if not record.path:
                 self.progress.show(consensus=means["view_consensus"])
             if self.checkpoints.due():
-                self._save(state)
+                self._save(run)
         record.steps_taken = 0
-        return state
+        return run
 
-    def _drop_categories(self, state: TrainState) -> bool:
+    def _drop_categories(self, run: Run) -> bool:
         """Check the consensus on hidden cells, and say whether any category fell short."""
         sample, hidden, record = self.training_set.sample, self.training_set.hidden, self.record
         before = np.array(record.active)
@@ -130,7 +133,7 @@ class Stages:
             self.settings.n_types
         )
         cells = ~self.training_set.start.held_out
-        log_q = self._network_of(state).log_posteriors(sample.values, sample.batches)[:, :, cells]
+        log_q = self._network_of(run).log_posteriors(sample.values, sample.batches)[:, :, cells]
         present = np.stack([sample.present[name][cells] for name in self.network.modalities])
         decided = prune(log_q, present, hidden[cells].T, before, protected, self.settings.pruning)
         active, found = self.devices.broadcast(decided)
@@ -139,7 +142,7 @@ class Stages:
         record.n_checked = found.n_cells.tolist()
         record.path.append(
             {
-                "step": int(state.step),
+                "step": int(run.step),
                 "n_types": int(before.sum()),
                 "min_consensus": float(scores.min()) if len(scores) else np.nan,
                 "mean_consensus": float(scores.mean()) if len(scores) else np.nan,
@@ -148,18 +151,31 @@ class Stages:
         self.progress.show(consensus=found.overall)
         return bool((active != before).any())
 
-    def _network_of(self, state: TrainState) -> Network:
-        params, statistics = self.devices.to_host((state.params[GROUP], state.statistics))
+    def _network_of(self, run: Run) -> Network:
+        params, statistics = self.devices.to_host((run.params, run.state.statistics))
         variables = self.network.variables._replace(
             params=params, statistics=statistics, active=np.array(self.record.active)
         )
         return replace(self.network, variables=variables)
 
-    def _save(self, state: TrainState) -> None:
-        self.checkpoints.save(state, self.extras, asdict(self.record))
+    def _save(self, run: Run) -> None:
+        self.checkpoints.save(run, self.extras, asdict(self.record))
 
 
-def _with_learning_rate(state: TrainState, rate: float) -> TrainState:
-    moments = state.optimiser[GROUP]
-    changed = {**moments.hyperparams, "learning_rate": np.float32(rate)}
-    return state._replace(optimiser={GROUP: moments._replace(hyperparams=changed)})
+def _adjustable(
+    own: optax.GradientTransformation | None, first_rate: float
+) -> optax.GradientTransformation:
+    """Adam, with its learning rate in its state. Another's updates shrink along with it."""
+
+    def at(learning_rate: float) -> optax.GradientTransformation:
+        return optax.chain(own, optax.scale(learning_rate / first_rate))
+
+    return optax.inject_hyperparams(optax.adam if own is None else at)(first_rate)
+
+
+def _with_learning_rate(run: Run, rate: float) -> Run:
+    moments = run.state.optimiser
+    changed = moments._replace(
+        hyperparams=moments.hyperparams | {"learning_rate": np.float32(rate)}
+    )
+    return run._replace(state=run.state._replace(optimiser=changed))

@@ -1,20 +1,34 @@
-"""One arm of MMIDAS: a VAE with a category and a continuous state."""
+"""The arms of MMIDAS: VAEs with a category and a continuous state, stacked as one pytree."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
+import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.typing import ArrayLike
 
 from mmidax.nn import noise
-from mmidax.nn.layers import BatchNorm, Dense, Training, init_kernel, wide_affine
+from mmidax.nn.layers import STATISTICS, BatchNorm, Dense, Training, Tree, init_kernel, wide_affine
 from mmidax.nn.likelihoods import Likelihood, Outputs, Target
 from mmidax.nn.simplex import gumbel_softmax, masked_log_softmax
 
 # Each use of noise derives its own stream from a cell's key.
 _INPUT_DROPOUT, _INPUT_NOISE, _ENCODER, _CATEGORY, _STATE, _STATE_DROPOUT = range(6)
+
+_STARTS = {
+    "profiles": "decoder/profiles",
+    "covariate_profiles": "decoder/covariate_profiles",
+    "output_bias": "decoder/bias0",
+    "encoder_kernel": "encoder/dense0/kernel",
+    "encoder_bias": "encoder/dense0/bias",
+    "category_kernel": "category/kernel",
+    "category_bias": "category/bias",
+    "log_shape": "log_shape",
+}
 
 
 @dataclass(frozen=True)
@@ -85,30 +99,36 @@ class Encoder(nn.Module):
 
 
 class Decoder(nn.Module):
-    """From a category, a state and any covariates to a likelihood's outputs."""
+    """From a category, a state and any covariates to a likelihood's outputs.
+
+    Any module with this call can take its place.
+    """
 
     architecture: Architecture
-    n_features: int
     n_outputs: int
 
     @nn.compact
-    def __call__(self, c: jax.Array, state: jax.Array, covariates: jax.Array) -> Outputs:
+    def __call__(
+        self, c: jax.Array, state: jax.Array, covariates: jax.Array, n_features: int
+    ) -> Outputs:
         a = self.architecture
         h = jnp.concatenate([c, covariates, state], axis=-1)
         bottleneck = [] if a.linear_embedding else [a.embedding]
         for i, width in enumerate(bottleneck + [a.hidden] * a.decoder_layers):
             h = nn.relu(Dense(width, name=f"dense{i}")(h))
-        return tuple(self._output(i, h, c, covariates) for i in range(self.n_outputs))
+        return tuple(self._output(i, h, c, covariates, n_features) for i in range(self.n_outputs))
 
-    def _output(self, i: int, h: jax.Array, c: jax.Array, covariates: jax.Array) -> jax.Array:
+    def _output(
+        self, i: int, h: jax.Array, c: jax.Array, covariates: jax.Array, n_features: int
+    ) -> jax.Array:
         a = self.architecture
         gain = 0.01 if a.profiles else 1.0  # At first the profiles alone explain a cell.
-        kernel = self.param(f"kernel{i}", init_kernel, (h.shape[-1], self.n_features), gain)
-        bias = self.param(f"bias{i}", nn.initializers.zeros, (self.n_features,))
+        kernel = self.param(f"kernel{i}", init_kernel, (h.shape[-1], n_features), gain)
+        bias = self.param(f"bias{i}", nn.initializers.zeros, (n_features,))
         direct = {"profiles": c} if a.profiles else {}
         direct |= {"covariate_profiles": covariates} if covariates.shape[-1] else {}
         for name, x in direct.items() if i == 0 else []:
-            profiles = self.param(name, nn.initializers.zeros, (x.shape[-1], self.n_features))
+            profiles = self.param(name, nn.initializers.zeros, (x.shape[-1], n_features))
             h, kernel = jnp.concatenate([h, x], axis=-1), jnp.concatenate([kernel, profiles])
         return wide_affine(h, kernel, bias, a.dtype)
 
@@ -123,10 +143,14 @@ class Arm(nn.Module):
     """Called as `encoder(x, training)`. Left out, it is the architecture's `Encoder`."""
     n_covariates: int = 0
     """Only the decoder sees them. Where none are given, each is 1 / n: the average batch."""
+    decoder: nn.Module = None  # type: ignore[assignment]
+    """Called as `decoder(c, state, covariates, n_features)`. Left out, it is a `Decoder`."""
 
     def __post_init__(self) -> None:
         if self.encoder is None:
             self.encoder = Encoder(self.architecture, parent=None)
+        if self.decoder is None:
+            self.decoder = Decoder(self.architecture, self.likelihood.n_outputs, parent=None)
         super().__post_init__()
 
     def setup(self) -> None:
@@ -134,7 +158,6 @@ class Arm(nn.Module):
         self.category = Dense(a.categories)
         self.state_mean = Dense(a.state)
         self.state_variance = Dense(a.state)
-        self.decoder = Decoder(a, self.n_features, self.likelihood.n_outputs)
         own = self.likelihood.init(self.n_features)
         self.own = {name: self.param(name, lambda _, v=v: v) for name, v in own.items()}
 
@@ -155,7 +178,9 @@ class Arm(nn.Module):
             keys = noise.derive(training.keys, _STATE_DROPOUT)
             state = noise.dropout(keys, state, self.architecture.state_dropout)
         outputs = self._outputs(encoding.c, state, covariates)
-        return Pass(encoding, self.likelihood.log_prob(dict(self.own), outputs, target))
+        log_likelihood = self.likelihood.log_prob(dict(self.own), outputs, target)
+        chex.assert_shape(log_likelihood, (len(x),), custom_message="log_prob must be by cell.")
+        return Pass(encoding, log_likelihood)
 
     def encode(
         self,
@@ -167,6 +192,7 @@ class Arm(nn.Module):
         """The state is that within `category` [cells]; by default a sample or the likeliest."""
         a = self.architecture
         z = self._embed(x, training)
+        chex.assert_shape(z, (len(x), None), custom_message="The encoder must give [cells, n].")
         logits = self.category(z)
         log_q = masked_log_softmax(logits if a.tau is None else nn.softmax(logits) / a.tau, active)
         q = jnp.exp(log_q)
@@ -186,7 +212,14 @@ class Arm(nn.Module):
     def _outputs(self, c: jax.Array, state: jax.Array, covariates: jax.Array | None) -> Outputs:
         if covariates is None:
             covariates = jnp.full((len(c), self.n_covariates), 1 / max(self.n_covariates, 1))
-        return self.decoder(c, state, covariates)
+        outputs = self.decoder(c, state, covariates, self.n_features)
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        chex.assert_equal(
+            [output.shape for output in outputs],
+            [(len(c), self.n_features)] * self.likelihood.n_outputs,
+            custom_message="The decoder must give each of the likelihood's outputs.",
+        )
+        return outputs
 
     def _embed(self, x: jax.Array, training: Training | None) -> jax.Array:
         if training is None:
@@ -196,3 +229,67 @@ class Arm(nn.Module):
         if a.input_noise:
             x += a.input_noise * noise.normal(noise.derive(keys, _INPUT_NOISE), x.shape[-1])
         return self.encoder(x, training._replace(keys=noise.derive(keys, _ENCODER)))
+
+
+@partial(jax.jit, static_argnames=("arm", "n_arms"))
+def init_arms(key: jax.Array, arm: Arm, n_arms: int) -> tuple[Tree, Tree]:
+    """The parameters and running statistics of `n_arms` independent arms."""
+    x = jnp.zeros((1, arm.n_features))
+    keys = noise.derive(key, jnp.arange(n_arms))
+    variables = jax.vmap(lambda key: arm.init(key, x, Target(x, x), True))(keys)
+    return variables["params"], variables.get(STATISTICS, {})
+
+
+def with_start(params: Tree, **values: ArrayLike) -> Tree:
+    """A copy of stacked `params` with some set from data, for all arms alike or for each.
+
+    The keywords are `profiles` [K, G], `covariate_profiles` [C, G], `output_bias` [G],
+    `encoder_kernel` [G, width], `encoder_bias` [width], `category_kernel` [L, K], `category_bias`
+    [K] and `log_shape` [G].
+    """
+    flat = flatten_dict(params, sep="/", keep_empty_nodes=True)
+    for name, value in values.items():
+        old = flat[_STARTS[name]]
+        flat[_STARTS[name]] = jnp.array(jnp.broadcast_to(value, old.shape), old.dtype)
+    return unflatten_dict(flat, sep="/")
+
+
+@partial(jax.jit, static_argnames="arm")
+def infer(
+    arm: Arm,
+    params: Tree,
+    statistics: Tree,
+    x: jax.Array,
+    active: ArrayLike = True,
+    category: jax.Array | None = None,
+) -> Encoding:
+    """Every arm's encoding, [arms, cells, n], of the normalised cells `x` [cells, features].
+
+    The state is that within `category` [cells], by default each arm's likeliest. Nothing is
+    random, and no cell's result depends on another cell.
+    """
+    chex.assert_shape(x, (None, arm.n_features))
+
+    def encode(variables: Tree) -> Encoding:
+        return arm.apply(variables, x, active, None, category, method="encode")  # type: ignore[return-value]
+
+    return jax.vmap(encode)({"params": params, STATISTICS: statistics})
+
+
+@partial(jax.jit, static_argnames="arm")
+def decode(
+    arm: Arm, params: Tree, category: jax.Array, state: jax.Array, library: ArrayLike = 1.0
+) -> jax.Array:
+    """[arms, cells, features] the expected values at `category` [cells] and `state`.
+
+    `state` is [arms, cells, S] or [cells, S]; arms have unrelated state coordinates. The result
+    is on the normalised scale for a Gaussian, and otherwise in counts, for cells of size
+    `library` (a scalar or [cells, 1]) where the likelihood has one.
+    """
+    chex.assert_shape(state, (..., len(category), arm.architecture.state))
+    c = jax.nn.one_hot(category, arm.architecture.categories)
+
+    def expected(params: Tree, state: jax.Array) -> jax.Array:
+        return arm.apply({"params": params}, c, state, library, method="decode")  # type: ignore[return-value]
+
+    return jax.vmap(expected, (0, 0 if state.ndim == 3 else None))(params, state)

@@ -1,7 +1,9 @@
-"""Dense layers and batch normalisation over the masked global batch."""
+"""Dense layers, and means, variances and batch normalisation over the masked global batch."""
 
+import logging
 import math
-from functools import partial
+import re
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -9,7 +11,8 @@ import jax
 import jax.numpy as jnp
 
 from mmidax.nn import noise
-from mmidax.nn.reduce import masked_moments
+
+logger = logging.getLogger(__name__)
 
 STATISTICS = "statistics"
 """The Flax collection that holds running means and variances."""
@@ -33,8 +36,20 @@ class Training(NamedTuple):
 
 def product(x: jax.Array, kernel: jax.Array, dtype: str = "float32") -> jax.Array:
     """`x @ kernel`. With "bfloat16" the factors are rounded to it, in the backward pass too."""
-    rounded = jax.lax.DotAlgorithmPreset.BF16_BF16_F32
+    rounded = None
+    if dtype == "bfloat16" and _has_bfloat16():
+        rounded = jax.lax.DotAlgorithmPreset.BF16_BF16_F32
     return jnp.dot(x, kernel, precision={"float32": None, "bfloat16": rounded}[dtype])
+
+
+@cache
+def _has_bfloat16() -> bool:
+    """XLA cannot compile it for NVIDIA's GPUs before Ampere, whose capability is below 8."""
+    device = jax.local_devices()[0]
+    if re.fullmatch(r"[0-7]\.\d", str(getattr(device, "compute_capability", ""))):
+        logger.warning("The %s has no bfloat16, so float32 is used.", device.device_kind)
+        return False
+    return True
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(3,))
@@ -106,3 +121,30 @@ class BatchNorm(nn.Module):
         # Masked cells become 0: the batch's variance does not bound them, and they could overflow.
         centred = jnp.where(training.mask[:, None], x - mean, 0)
         return centred * jax.lax.rsqrt(variance + self.epsilon)
+
+
+def global_sum(x: jax.Array, axis: int, axis_name: str | None) -> jax.Array:
+    """The sum over the cell axis `axis`, and over the devices of `axis_name` if given."""
+    total = x.sum(axis)
+    return total if axis_name is None else jax.lax.psum(total, axis_name)
+
+
+def masked_mean(x: jax.Array, mask: jax.Array, axis_name: str | None = None) -> jax.Array:
+    """The mean of `x` [..., cells] where `mask` holds, or 0 where it never does."""
+    count = global_sum(mask, -1, axis_name)
+    return global_sum(jnp.where(mask, x, 0), -1, axis_name) / jnp.maximum(count, 1)
+
+
+def masked_moments(
+    x: jax.Array, mask: jax.Array, axis_name: str | None = None
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The count [..., 1], mean and biased variance [..., n] of `x` [..., cells, n].
+
+    Only the cells in `mask` [..., cells] count. Two passes keep a small variance accurate.
+    """
+    mask = mask[..., None]
+    count = global_sum(mask, -2, axis_name)
+    divisor = jnp.maximum(count, 1)
+    mean = global_sum(jnp.where(mask, x, 0), -2, axis_name) / divisor
+    deviation = jnp.where(mask, x - mean[..., None, :], 0)
+    return count, mean, global_sum(deviation**2, -2, axis_name) / divisor

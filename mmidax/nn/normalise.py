@@ -8,9 +8,6 @@ from jax.typing import ArrayLike
 
 from mmidax.nn import elementary
 
-_log1p = jax.custom_jvp(elementary.log1p)
-_log1p.defjvps(lambda tangent, _, x: tangent / (1 + x))
-
 
 def fill_missing(x: jax.Array) -> jax.Array:
     """Replace NaN by 0."""
@@ -41,7 +38,7 @@ class Normaliser(NamedTuple):
         """The same with missing values left as NaN, for a likelihood to skip."""
         x = jnp.asarray(values, float)
         if self.total is not None:
-            x = _log1p(x * (self.total / library_size(x)))
+            x = elementary.log1p(x * (self.total / library_size(x)))
         return (x - self.centre) * (1 / jnp.asarray(self.spread))
 
     def invert(self, x: jax.Array, library: ArrayLike) -> jax.Array:

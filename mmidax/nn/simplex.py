@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from mmidax.nn import noise
-from mmidax.nn.reduce import masked_moments
+from mmidax.nn.layers import masked_moments
 
 EPSILON = 1e-8
 """Added to a probability before its logarithm is taken."""

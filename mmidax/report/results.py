@@ -6,6 +6,7 @@ import math
 import time
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 from anndata import AnnData, read_h5ad
@@ -14,6 +15,7 @@ from mmidax import analysis
 from mmidax.data.cells import Cells
 from mmidax.data.formats import reading
 from mmidax.data.write import replacing, write_csv, write_h5ad
+from mmidax.engine import timed
 from mmidax.errors import InputError, MmidaxError
 from mmidax.report.page import write_report
 from mmidax.run.folder import CELLS, REPORT, SUMMARY, RunFolder
@@ -27,24 +29,26 @@ def write_results(
     model: FittedModel,
     annotated: AnnData,
     cells: Cells,
-    stamp: str,
+    facts: dict[str, Any],
     began: float,
 ) -> None:
     """Write every file and then put them in place. Only the report may fail and leave a run."""
     staging, key = folder.staging, model.KEY
     model.save(staging / "model", overwrite=True)
     logger.info("Finding marker genes")
-    markers = _add_markers(annotated, cells, key)
+    with timed("Finding marker genes"):
+        markers = _add_markers(annotated, cells, key)
     write_h5ad(annotated, staging / CELLS)
     write_csv(_cell_table(annotated, key, model.COLUMNS), staging / "cells.csv")
     write_csv(markers, staging / "markers.csv", index=False)
     logger.info("Drawing the report")
     failure = None
     try:
-        write_report(staging / REPORT, annotated, markers, model=model, key=key)
+        with timed("Drawing the report"):
+            write_report(staging / REPORT, annotated, markers, model=model, key=key)
     except Exception as error:  # No fault in a picture is worth a finished fit.
         failure = error
-    _write_summary(staging / SUMMARY, model, stamp, time.monotonic() - began)
+    _write_summary(staging / SUMMARY, model, facts, time.monotonic() - began)
     folder.publish()
     if failure is not None:
         raise MmidaxError(
@@ -84,12 +88,13 @@ def _cell_table(annotated: AnnData, key: str, columns: tuple[str, ...]) -> pd.Da
     return table.assign(**states).rename_axis("cell")
 
 
-def _write_summary(path: Path, model: FittedModel, stamp: str, seconds: float) -> None:
+def _write_summary(path: Path, model: FittedModel, facts: dict[str, Any], seconds: float) -> None:
     summary = {
         name: None if isinstance(value, float) and not math.isfinite(value) else value
         for name, value in model.summary.items()
     }
     summary["seconds"] = round(seconds, 1)
-    summary |= {"mmidax_version": version("mmidax"), "fingerprint": stamp}
+    summary |= facts | {"mmidax_version": version("mmidax")}
+    summary["stage_seconds"] = {name: round(x, 2) for name, x in facts["stage_seconds"].items()}
     with replacing(path) as temporary:
         temporary.write_text(json.dumps(summary, indent=2, allow_nan=False) + "\n", "utf-8")

@@ -12,6 +12,12 @@ command_began: ContextVar[float] = ContextVar("command_began")
 logger = logging.getLogger("mmidax")
 
 
+def _is_shown(record: logging.LogRecord) -> bool:
+    if record.name.startswith(("jax._src.xla_bridge", "jax_plugins")):
+        return record.levelno >= logging.WARNING
+    return record.name.partition(".")[0] == logger.name
+
+
 class _Stderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
@@ -21,9 +27,9 @@ class _Stderr(logging.Handler):
 
 @contextmanager
 def logging_to_stderr() -> Iterator[None]:
-    """Show this package's log and no library's."""
+    """Show this package's log, and of the libraries' only JAX's reasons for not using a device."""
     handler, level = _Stderr(), logger.level
-    handler.addFilter(logging.Filter(logger.name))
+    handler.addFilter(_is_shown)
     # On the root, because Orbax's logging gives a bare root a lasting handler of its own.
     logging.root.addHandler(handler)
     logger.setLevel(level or logging.INFO)

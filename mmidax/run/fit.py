@@ -3,10 +3,11 @@
 import hashlib
 import json
 import logging
+import os
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, Generic, TypedDict, TypeVar
@@ -21,7 +22,7 @@ from mmidax.data.cells import Cells, Orientation, open_cells
 from mmidax.data.genes import GeneList
 from mmidax.data.rows import blocks
 from mmidax.data.scale import Scale
-from mmidax.engine import Devices
+from mmidax.engine import Devices, timed, timing_stages
 from mmidax.errors import InputError, MmidaxError, StoppedTogether
 from mmidax.run import console
 from mmidax.run.folder import RunFolder
@@ -49,6 +50,8 @@ class Method(Generic[Model]):
     """The values in which the types' markers are looked for."""
     reads_panels: bool = False
     """Whether NaN may mark the genes that a whole group of cells lacks."""
+    parts: dict[str, Any] = field(default_factory=dict)
+    """The user's code, which a saved model is opened with."""
 
 
 class Reading(TypedDict, total=False):
@@ -63,8 +66,8 @@ class Reading(TypedDict, total=False):
     genome: str | None
 
 
-WriteResults = Callable[[RunFolder, FittedModel, AnnData, Cells, str, float], None]
-"""Takes the folder, the model, its results, the cells, their fingerprint and the starting time."""
+WriteResults = Callable[[RunFolder, FittedModel, AnnData, Cells, dict[str, Any], float], None]
+"""Takes the folder, the model, its results, the cells, facts for the summary and the first time."""
 
 
 def run_fit(
@@ -92,11 +95,13 @@ def run_fit(
             stack.enter_context(console.logging_to_stderr())
         if not devices.is_leader:
             stack.enter_context(console.quiet())
+        logger.info("Running on %s.", devices)
         if out is None:
             return method.fit(read(), None)[0]
         folder = stack.enter_context(closing(RunFolder(out, resume=resume, overwrite=overwrite)))
         files = [data, config, *map(reading.get, ["genes", "exclude_genes", "obs"])]
-        return _fit_into(folder, method, read, _paths(files), devices, write_results)
+        seconds = stack.enter_context(timing_stages())
+        return _fit_into(folder, method, read, _paths(files), devices, write_results, seconds)
 
 
 def _fit_into(
@@ -106,29 +111,32 @@ def _fit_into(
     inputs: list[Path],
     devices: Devices,
     write_results: WriteResults,
+    stage_seconds: dict[str, float],
 ) -> Model:
     """Fit the cells that `read` opens from the files `inputs`. Only the leader writes."""
     began, stamp, needed = console.command_began.get(time.monotonic()), "", True
     with synchronised():
         if devices.is_leader:
             folder.check(inputs)
-    with synchronised():
+    with synchronised(), timed("Reading"):
         cells = read()
         method.check(cells)
-    with synchronised():
+    with synchronised(), timed("Reading"):
         if devices.is_leader:
             stamp = fingerprint(cells, method)
             needed = folder.begin(stamp)
     if not devices.broadcast(needed):
         logger.info("The run in %s is already finished.", folder.path)
-        return method.model.load(folder.path)
+        return method.model.load(folder.path, **method.parts)
     if any(path.name.isdecimal() for path in folder.checkpoints.iterdir()):
         logger.info("Resuming the run in %s.", folder.path)
     model, annotated = method.fit(cells, folder.checkpoints)
     with synchronised():
         if devices.is_leader:
             cells = method.comparable(model, cells)
-            write_results(folder, model, annotated, cells, stamp, began)
+            facts: dict[str, Any] = {"platform": devices.platform, "device_kind": devices.kind}
+            facts |= {"stage_seconds": stage_seconds, "fingerprint": stamp}
+            write_results(folder, model, annotated, cells, facts, began)
     return model
 
 
@@ -181,9 +189,21 @@ def synchronised() -> Iterator[None]:
 def refuse_beyond_memory(needs: dict[str, float]) -> None:
     """`needs` holds the least bytes for each part of a fit, under the settings that shrink it."""
     limits = [(device.memory_stats() or {}).get("bytes_limit") for device in jax.local_devices()]
-    available = min(filter(None, [psutil.virtual_memory().total, *limits]))
+    available = min(filter(None, [psutil.virtual_memory().total, *_cgroup_limits(), *limits]))
     if (needed := sum(needs.values())) > available:
         raise InputError(
             f"These settings need at least {needed / 1e9:,.1f} GB of memory, and there are "
             f"{available / 1e9:,.1f} GB. Lower {max(needs, key=needs.__getitem__)}."
         )
+
+
+def _cgroup_limits(root: Path = Path("/")) -> Iterator[int]:
+    """The bytes that a container or SLURM allows this process's control groups, on Linux."""
+    listing, mount = root / "proc/self/cgroup", root / "sys/fs/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else []:
+        _, controllers, group = line.split(":", 2)
+        own = Path(group.lstrip("/"))
+        name = "memory.limit_in_bytes" if controllers else "memory.max"  # Versions 1 and 2.
+        for file in (mount / controllers / folder / name for folder in (own, *own.parents)):
+            if os.access(file, os.R_OK) and (limit := file.read_text().strip()).isdecimal():
+                yield int(limit)

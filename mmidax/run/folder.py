@@ -12,7 +12,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from mmidax.errors import InputError
+from mmidax.errors import InputError, local_path
 
 SUMMARY = "summary.json"
 REPORT = "report.html"
@@ -27,7 +27,7 @@ class RunFolder:
     """The folder as one fit sees it. Nothing is written before `begin`."""
 
     def __init__(self, path: str | Path, *, resume: bool, overwrite: bool) -> None:
-        self.path = Path(path).expanduser()
+        self.path = local_path(path)
         self.resume, self.overwrite = resume, overwrite
         self.checkpoints = self.path / "checkpoints"
         self.staging = self.checkpoints / "results"

@@ -12,7 +12,7 @@ import pandas as pd
 from anndata import AnnData
 
 from mmidax.data.labels import read_labels
-from mmidax.errors import InputError
+from mmidax.errors import InputError, local_path
 from mmidax.run.saved import read_model, write_model
 
 Saved = tuple[dict[str, Any], dict[str, Any]]
@@ -75,15 +75,15 @@ class FittedModel(ABC):
             if isinstance(table, pd.DataFrame)
         }
         arrays["findings"] = {name: x for name, x in results if isinstance(x, np.ndarray)}
-        write_model(Path(folder).expanduser(), self.KIND, description, arrays, overwrite)
+        write_model(local_path(folder), self.KIND, description, arrays, overwrite)
 
     @classmethod
-    def load(cls, folder: str | Path) -> Self:
+    def load(cls, folder: str | Path, **parts: Any) -> Self:
         """Open a saved model of this method, or the model of a run folder."""
         description, arrays = read_model(folder, cls.KIND)
         tables = {name: pd.DataFrame(table) for name, table in description["tables"].items()}
         results = {"summary": description["summary"], **tables, **arrays.get("findings", {})}
-        return cls._from_saved(description, arrays, results)
+        return cls._from_saved(description, arrays, results, **parts)
 
     @abstractmethod
     def _to_saved(self) -> Saved:

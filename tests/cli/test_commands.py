@@ -46,6 +46,10 @@ def test_the_run_folder_holds_every_cell_and_the_planted_types(tiny, contents):
     summary = json.loads((tiny.run / "summary.json").read_text(), parse_constant=pytest.fail)
     assert summary["n_types"] == obs["mmidax_type"].nunique()
     assert (summary["n_cells"], summary["n_devices"]) == (450, 1)
+    assert (summary["platform"], summary["device_kind"]) == ("cpu", "cpu")
+    stages = summary["stage_seconds"]
+    assert {"Reading", "Refining", "Drawing the report"} < set(stages)
+    assert 0 < sum(stages.values()) < summary["seconds"] + 0.1
     assert summary["seconds"] > tiny.cells.uns["mmidax"]["summary"]["seconds"]
 
 

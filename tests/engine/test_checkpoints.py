@@ -3,11 +3,12 @@ import signal
 import chex
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 
 from mmidax.engine import Checkpoints, checkpoints
-from mmidax.engine.arrays import load_arrays, pack
 from mmidax.errors import InputError
+from mmidax.run.saved import load_arrays, pack
 
 
 def save_rounds(folder, n):
@@ -40,7 +41,7 @@ def test_what_is_saved_comes_back(toy, tmp_path, monkeypatch):
     state = like._replace(
         params=jax.tree.map(np.sin, like.params), step=np.int32(9), key=jax.random.key(77)
     )
-    extras = {"a/b": np.array([2**40]), "none": np.zeros((0, 3)), "names": np.array(["é"])}
+    extras = {"a/b": np.array([2**40]), "none": np.zeros((0, 3)), "é": {"no.ne": {}}}
     Checkpoints("relative", "same").save(state, extras, {"path": [1, None]})
 
     store = Checkpoints("relative", "same")
@@ -50,6 +51,13 @@ def test_what_is_saved_comes_back(toy, tmp_path, monkeypatch):
     chex.assert_trees_all_equal(restored._replace(key=None), state._replace(key=None))
     with pytest.raises(InputError, match="no checkpoint of this model"):
         store.restore(like._replace(statistics={"centre": np.zeros(4)}))
+
+
+def test_plain_orbax_reads_the_weights(toy, tmp_path):
+    state = toy.start()
+    Checkpoints(tmp_path, "same").save(state, {}, {})
+    tree = ocp.PyTreeCheckpointer().restore(tmp_path / "1" / "arrays")
+    chex.assert_trees_all_equal(tree["state"]["params"], state.params)
 
 
 def test_two_are_kept(tmp_path):
@@ -72,9 +80,9 @@ def test_a_damaged_checkpoint_gives_way_to_the_older(tmp_path, caplog, how):
     assert "damaged checkpoint" in caplog.text
 
     save_rounds(tmp_path, 1)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["1", "3"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["1", "2"]
     damage(tmp_path / "1", how)
-    damage(tmp_path / "3", how)
+    damage(tmp_path / "2", how)
     with pytest.raises(InputError, match="Every checkpoint"):
         newest_round(tmp_path)
 

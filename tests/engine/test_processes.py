@@ -15,8 +15,8 @@ import numpy as np
 import pytest
 
 from mmidax.engine import Devices, enable_compilation_cache, start_distributed
-from mmidax.engine.arrays import load_arrays
 from mmidax.errors import InputError
+from mmidax.run.saved import load_arrays
 
 
 @pytest.fixture(scope="module")
@@ -95,6 +95,23 @@ def test_a_mistaken_launch_is_refused_before_connecting(monkeypatch, arguments, 
     monkeypatch.setattr(jax.distributed, "initialize", lambda **_: pytest.fail("connected"))
     with pytest.raises(InputError, match=message):
         start_distributed(*arguments)
+
+
+def test_a_port_that_is_taken_is_refused(monkeypatch):
+    monkeypatch.setattr(jax.distributed, "initialize", lambda **_: pytest.fail("connected"))
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        address = f"127.0.0.1:{taken.getsockname()[1]}"
+        with pytest.raises(InputError, match=f"cannot listen at {address}"):
+            start_distributed(address, 2, 0)
+
+
+def test_several_processes_get_no_cache_of_their_own(monkeypatch):
+    settings = {"jax_compilation_cache_dir": None}
+    config = SimpleNamespace(values=settings, update=settings.__setitem__)
+    monkeypatch.setattr(jax, "config", config)
+    monkeypatch.setattr(jax.distributed, "is_initialized", lambda: True)
+    enable_compilation_cache()
+    assert settings == {"jax_compilation_cache_dir": None}
 
 
 def test_the_compilation_cache_yields_to_the_users_choice(monkeypatch, tmp_path):

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import jax
 
-from mmidax.engine import Progress, progress
+from mmidax.engine import Progress, progress, timing_stages
 
 
 def run_stage(monkeypatch):
@@ -46,3 +46,16 @@ def test_a_terminal_gets_a_bar(monkeypatch):
     run_stage(monkeypatch)
     for text in ("Pruning [/a]", "100%", "types 12, consensus 0.912"):
         assert text in terminal.getvalue()
+
+
+def test_stages_are_timed_by_name_and_added_up(monkeypatch):
+    with timing_stages() as seconds:
+        run_stage(monkeypatch)
+        run_stage(monkeypatch)
+        with Progress() as bar:
+            bar.stage("First")
+            progress.time.monotonic = lambda: 23
+            bar.stage("Second")
+            progress.time.monotonic = lambda: 27
+    run_stage(monkeypatch)
+    assert seconds == {"Pruning [/a]": 40, "First": 3, "Second": 4}

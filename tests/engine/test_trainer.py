@@ -73,6 +73,17 @@ def test_how_a_run_is_cut_up_does_not_change_it(toy, trainer):
     assert state.step == 11
 
 
+def test_an_accelerators_loop_of_fixed_length_takes_the_same_steps(toy, trainer, monkeypatch):
+    monkeypatch.setattr(Devices, "platform", "gpu")
+    fixed = Trainer(toy.TASKS, toy.Fed(), Devices.use(), steps_per_dispatch=4)
+    known = '"known_trip_count":{"n":"4"}'
+    for each, is_fixed in [(fixed, True), (trainer, False)]:
+        program = each.trace(toy.start(), toy.CONTEXT).lower().compile().as_text()
+        assert (known in program) == is_fixed
+    (ours, a), (expected, b) = (each.run(toy.start(), toy.CONTEXT, 6) for each in (fixed, trainer))
+    assert_close((ours._replace(key=None), a), (expected._replace(key=None), b))
+
+
 def test_the_callers_state_outlives_a_run(toy, trainer):
     state, _ = trainer.run(toy.start(), toy.CONTEXT, 1)
     before = Devices.to_host(state.params)

@@ -15,7 +15,7 @@ import optax
 
 from mmidax import engine
 from mmidax.batch import AXIS, Batch, View
-from mmidax.engine.arrays import pack
+from mmidax.run.saved import pack
 
 DATA = np.random.default_rng(0).normal(1, 2, (64, 6)).astype(np.float32)
 CONTEXT = {"weight": 1.0}

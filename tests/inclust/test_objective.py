@@ -7,8 +7,8 @@ from mmidax.batch import Batch, View
 from mmidax.inclust import objective
 from mmidax.inclust.objective import ANY_KNOWN, AUXILIARY, VIEW, Context, Objective, Weights
 from mmidax.nn import noise
-from mmidax.nn.arithmetic import ArithmeticVae
 from mmidax.nn.normalise import Normaliser
+from mmidax.nn.vae import ArithmeticVae
 
 N, G, K, L = 6, 7, 4, 3
 LABELS = np.array([0, 1, -1, ANY_KNOWN, 3, -1])

@@ -5,7 +5,6 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from jax.tree_util import Partial
 from scipy import special, stats
@@ -163,13 +162,11 @@ def test_each_arm_gets_its_own_neighbour_or_else_the_cell(batch):
 
 
 def test_four_devices_give_the_loss_and_gradients_of_one(model, batch):
-    task = objective.task(MODALITIES, optax.identity())
+    loss = partial(objective.loss, modalities=MODALITIES, axis_name=AXIS)
 
     def on_device(batch):
-        result, grads = jax.value_and_grad(task.loss, has_aux=True)(
-            {task.group: model[0]}, model[1], batch, CONTEXT, KEY
-        )
-        return result, jax.lax.pmean(grads[task.group], AXIS)
+        result, grads = jax.value_and_grad(loss, has_aux=True)(*model, batch, CONTEXT, KEY)
+        return result, jax.lax.pmean(grads, AXIS)
 
     shares = jax.tree.map(lambda x: x.reshape(4, -1, *x.shape[1:]), batch)
     results = jax.device_get(jax.pmap(on_device, AXIS).lower(shares).compile(QUICKLY)(shares))

@@ -10,9 +10,10 @@ from sklearn.metrics import adjusted_rand_score
 import mmidax as mx
 from mmidax.batch import AXIS
 from mmidax.data.measured import measure
-from mmidax.engine import Devices, Trainer, init_state, make_step
-from mmidax.engine.batches import Inputs, on_inputs
+from mmidax.engine import Devices, Run, Trainer, make_step
+from mmidax.engine.batches import Inputs
 from mmidax.mmidas import objective
+from mmidax.mmidas.algorithm import Algorithm
 from mmidax.mmidas.augmenters import choose_augmenters
 from mmidax.mmidas.initialise import build_network
 from mmidax.mmidas.recipe import fit_arrays
@@ -152,16 +153,16 @@ def test_pmap_the_trainer_and_one_device_take_the_same_step(counts, quick):
     augmenters = choose_augmenters(network, settings, {}, None)
     weights = objective.Weights(distance=0.01, agreement=1.0, labels=1.0)
     context = objective.Context(active, weights, normalisers, augmenters, variance_floor=0.01)
-    inputs = Inputs(training_set.sample, training_set.draws(active, refining=False), context)
+    inputs = Inputs(training_set.sample, training_set.draws(active, refining=False))
     # With this optimiser the change in the weights is the gradient.
-    tasks = [on_inputs(objective.task(network.modalities, optax.sgd(1.0)))]
-    state = init_state({objective.GROUP: params}, statistics, tasks, jax.random.key(0))
+    algorithm = Algorithm(network.modalities, optax.sgd(1.0), context, axis_name=AXIS)
+    state = Run(algorithm.init_from(params, statistics), 0, jax.random.key(0))
 
     results = [
-        Trainer(tasks, training_set.sample_source, Devices.use(n)).run(state, inputs, 1)
+        Trainer(algorithm.step, training_set.sample_source, Devices.use(n)).run(state, inputs, 1)
         for n in (1, 4)
     ]
-    step = make_step(tasks, training_set.sample_source)
+    step = make_step(algorithm.step, training_set.sample_source)
     mapped = jax.pmap(lambda _: step(state, jax.device_put(inputs), None), AXIS, out_axes=None)
     (one, one_metrics), *others = *results, mapped(np.arange(4))
     for other, metrics in others:

@@ -7,8 +7,7 @@ import pytest
 from scipy import special
 
 from mmidax.mmidas.objective import couple, state_kl
-from mmidax.nn.arm import Architecture, Arm
-from mmidax.nn.arms import decode, init_arms
+from mmidax.nn.arm import Architecture, Arm, decode, init_arms
 from mmidax.nn.layers import STATISTICS, Training
 from mmidax.nn.likelihoods import Gaussian, PaperZeroInflated, Target
 

@@ -4,7 +4,7 @@ import pytest
 from scipy import special
 
 from mmidax.nn import elementary
-from mmidax.nn.reduce import row_logsumexp, row_sum
+from mmidax.nn.elementary import row_logsumexp, row_sum
 
 WIDE = np.geomspace(1e-36, 1e36, 5001)
 NEAR_ONE = np.linspace(0.5, 2, 5001)
@@ -23,6 +23,23 @@ NEAR_ONE = np.linspace(0.5, 2, 5001)
 def test_functions_agree_with_double_precision(name, exact, x):
     x = np.float32(x)
     np.testing.assert_allclose(getattr(elementary, name)(x), exact(np.float64(x)), rtol=6e-7)
+
+
+@pytest.mark.parametrize("name", ["reciprocal", "exp", "log", "log1p", "small_log1p"])
+def test_two_derivatives_are_right_and_only_a_cpu_gets_polynomials(name):
+    ours, native = getattr(elementary, name), getattr(jax.numpy, name.removeprefix("small_"))
+    x = np.float32([0.01, 0.3, 1.0])
+
+    def slopes(f):
+        return jax.jit(jax.vmap(jax.value_and_grad(jax.grad(f))))(x)
+
+    def program(f, platform):
+        return jax.jit(f).trace(x).lower(lowering_platforms=(platform,)).as_text()
+
+    np.testing.assert_allclose(slopes(ours), slopes(native), rtol=1e-5)
+    assert "stablehlo.multiply" in program(ours, "cpu")
+    for platform in ("cuda", "tpu"):
+        assert "stablehlo.multiply" not in program(ours, platform)
 
 
 def test_exp_covers_the_range_of_float32_and_levels_off_below():

@@ -1,7 +1,11 @@
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
+from mmidax.nn import layers
 from mmidax.nn.layers import STATISTICS, BatchNorm, Dense, Training, product, wide_affine
 
 X = np.float32(np.random.default_rng(0).normal(3, 2, (12, 4)))
@@ -51,3 +55,13 @@ def test_the_fast_gradients_of_large_layers_are_the_plain_ones():
     ours, expected = (jax.jit(jax.value_and_grad(f, range(5)))(*arrays) for f in (fast, plain))
     for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(a, b, atol=1e-5 * np.abs(b).max())
+
+
+@pytest.mark.parametrize(("capability", "rounds"), [("7.5", False), ("8.0", True), ("12.0", True)])
+def test_bfloat16_is_asked_only_of_a_gpu_that_has_it(capability, rounds, monkeypatch, caplog):
+    gpu = SimpleNamespace(compute_capability=capability, device_kind="GPU")
+    monkeypatch.setattr(jax, "local_devices", lambda: [gpu])
+    monkeypatch.setattr(layers, "_has_bfloat16", layers._has_bfloat16.__wrapped__)
+    program = jax.make_jaxpr(lambda x: product(x, x, "bfloat16"))(np.eye(2))
+    assert ("BF16" in str(program)) == rounds
+    assert ("no bfloat16" in caplog.text) != rounds

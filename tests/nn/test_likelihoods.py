@@ -5,8 +5,7 @@ import pytest
 from jax.scipy.special import gammaln
 from scipy import special, stats
 
-from mmidax.nn.counts import nb_log_prob, zinb_log_prob
-from mmidax.nn.likelihoods import LIKELIHOODS, Target
+from mmidax.nn.likelihoods import LIKELIHOODS, Target, nb_log_prob, zinb_log_prob
 
 
 def grid(*axes):

@@ -43,14 +43,19 @@ class ArithmeticVae(nn.Module):
     """The linear share of the decoder's activation. Without one, each type gets hidden units of
     its own, and a move that was learned on other types does little to it."""
     dtype: str = "float32"
+    own_encoder: nn.Module | None = None
+    """Called as `(x, None)`, in place of the layers before the latent's heads."""
+    own_decoder: nn.Module | None = None
+    """Called as `(z)`, in place of the decoder."""
 
     def setup(self) -> None:
         zeros, wide = nn.initializers.zeros, (self.hidden, self.n_features)
         self.encoder = [Dense(width, self.dtype) for width in (self.hidden, self.narrow) if width]
         self.mean, self.log_variance = Dense(self.latent), Dense(self.latent)
         self.classifier, self.decoder = Dense(self.n_clusters), Dense(self.hidden)
-        self.output_kernel = self.param("output_kernel", init_kernel, wide, 0.1)
-        self.output_bias = self.param("output_bias", zeros, (self.n_features,))
+        if self.own_decoder is None:
+            self.output_kernel = self.param("output_kernel", init_kernel, wide, 0.1)
+            self.output_bias = self.param("output_bias", zeros, (self.n_features,))
         self.centres = self.param("centres", init_kernel, (self.n_clusters, self.latent))
         self.removed = self.param("removed", zeros, (self.n_covariates, self.latent))
         n_added = 0 if self.shares_encoder else self.n_auxiliary
@@ -88,9 +93,13 @@ class ArithmeticVae(nn.Module):
 
     def decode(self, z: jax.Array) -> jax.Array:
         """[cells, features] before any activation on the output."""
+        if self.own_decoder is not None:
+            return self.own_decoder(z)
         return wide_affine(self.features(z), self.output_kernel, self.output_bias, self.dtype)
 
     def _encode(self, x: jax.Array) -> jax.Array:
+        if self.own_encoder is not None:
+            return self.own_encoder(x, None)
         for layer in self.encoder:
             x = getattr(jax.nn, self.activation)(layer(x))
         return x

@@ -6,8 +6,7 @@ import pytest
 from scipy import special
 
 from mmidax.nn import noise
-from mmidax.nn.arm import Architecture, Arm
-from mmidax.nn.arms import decode, infer, init_arms, with_start
+from mmidax.nn.arm import Architecture, Arm, decode, infer, init_arms, with_start
 from mmidax.nn.layers import Training
 from mmidax.nn.likelihoods import Gaussian, NegativeBinomial, Target
 
