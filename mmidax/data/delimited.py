@@ -6,14 +6,15 @@ import logging
 import re
 import zlib
 from collections import Counter
-from collections.abc import Collection, Container, Iterator
+from collections.abc import Collection, Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
 from statistics import median_high
 from typing import IO
 
+import numpy as np
 import pandas as pd
 
 from mmidax.errors import InputError
@@ -24,6 +25,7 @@ TEXT_SUFFIXES = (".csv", ".tsv", ".txt", ".tab")
 MISSING = ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null"]
 NUMBER = re.compile(r"[-+]?[\d.,'’\s]*\d[.,]?(e[-+]?\d+)?|-?inf", re.IGNORECASE)
 """A number in any locale."""
+_DECIMAL_COMMA = re.compile(r"(?![1-9]\d{0,2},\d{3}$)[-\d\s]+,\d+([eE][-+]?\d+)?")
 _BLOCK_VALUES = 2**24
 
 
@@ -60,13 +62,34 @@ class Delimited:
     delimiter: str
     header: list[str]
     header_line: int
-    sample: list[list[str]]
-    """The fields of the first rows under the header."""
+    longest: int
+    """The most fields on one of the first lines."""
+    sample: list[tuple[str, ...]]
+    """The first fields of each column."""
+
+    def decimal(self, columns: Iterable[int]) -> str:
+        """The decimal mark is a comma if one of these columns has one that marks no thousands."""
+        return (
+            ","
+            if any(_DECIMAL_COMMA.fullmatch(f) for i in columns for f in self.sample[i])
+            else "."
+        )
+
+    def refuse_thousands(self, values: np.ndarray) -> None:
+        """Where commas do not part the fields, 1.234 among whole numbers may be a count."""
+        fractions = values[np.isfinite(values) & (values != np.rint(values))]
+        few = self.delimiter != "," and 0 < len(fractions) < len(values) / 2
+        if few and 1 < fractions.min() <= values.max() < 1000:
+            raise InputError(
+                f"{self.path} has whole numbers and also {fractions[0]:.3f}, which could be a "
+                "fraction or a count over a thousand. Save it with no thousands separator, commas "
+                "between fields and a point for decimals."
+            )
 
     def chunks(self, text: Collection[int], decimal: str = ".") -> Iterator[pd.DataFrame]:
         """Blocks of rows, indexed by line, with numbered columns. Those in `text` stay text."""
         width = len(self.header)
-        spare = range(width, max(width, *map(len, self.sample)) + 1)
+        spare = range(width, self.longest + 1)
         swallowed = rf"\n(?:.*?{self.delimiter}){{{min(width - 1, 5)}}}"
         with open_text(self.path) as file:
             list(islice(file, self.header_line))
@@ -143,9 +166,12 @@ def open_delimited(path: Path, row_names: Container[str] = ()) -> Delimited:
     header, body = _trimmed(rows[start]), rows[start + 1 :]
     if not body:
         raise InputError(f"{path} has a header but no rows. Export it again.")
-    return Delimited(
-        path, delimiter, [""] * (len(header) == width - 1) + header, numbers[start], body
-    )
+    if len(header) == width - 1:  # The names have no heading, and seldom come last.
+        last = len(rows[start]) >= width and NUMBER.fullmatch(body[-1][0])
+        last = last and not all(NUMBER.fullmatch(_trimmed(row)[-1]) for row in body)
+        header = [*header, ""] if last else ["", *header]
+    columns = [column[1:] for column in zip_longest(header, *body, fillvalue="")]
+    return Delimited(path, delimiter, header, numbers[start], len(columns), columns[: len(header)])
 
 
 def _split(lines: list[str], delimiter: str) -> dict[int, list[str]]:

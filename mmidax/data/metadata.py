@@ -145,9 +145,10 @@ def _typed(column: pd.Series, thousands_marks: str) -> pd.Series:
             plain &= ~marked[mark]
     if plain.all():
         numbers = pd.to_numeric(digits.str.replace(",", "."))
-        if numbers.nunique() == text.nunique():  # The clusters 1.1 and 1.10 are not one number.
+        if numbers.nunique() == digits.nunique():  # The clusters 1.1 and 1.10 are not one number.
             return numbers.reindex(column.index)
-    elif mostly_numbers:
+        plain = ~numbers.isin(numbers[~digits.duplicated()].loc[lambda n: n.duplicated()])
+    if mostly_numbers:
         odd = examples(text[~plain].unique())
         logger.warning("The column %r is read as text, because it holds %s.", column.name, odd)
     return text.astype("category").reindex(column.index)

@@ -12,9 +12,8 @@ from scipy import io, sparse
 from mmidax.data.delimited import TEXT_SUFFIXES, open_text, text_lines
 from mmidax.data.genes import SYMBOL_HEADING
 from mmidax.data.metadata import typed
-from mmidax.data.names import NAME_HEADING, examples
+from mmidax.data.names import NAME_HEADING, examples, genes_in_rows, with_names
 from mmidax.data.stored import Choices
-from mmidax.data.tables import genes_in_rows, with_names
 from mmidax.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -47,9 +46,8 @@ def read_mtx(path: Path, choices: Choices) -> anndata.AnnData:
     if _role(first) in ("genes", "cells") or _role(second) in ("genes", "cells"):
         first_is_genes = _role(first) == "genes" or _role(second) == "cells"
     else:
-        first_is_genes = genes_in_rows(
-            path, with_names(rows).index, with_names(columns).index, choices
-        )
+        names = with_names(rows).index, with_names(columns).index
+        first_is_genes = genes_in_rows(path, *names, choices.orientation, choices.known)
     genes, cells = (rows, columns) if first_is_genes else (columns, rows)
     transposed = first_is_genes
     if len(genes) == len(cells) and _role(first) != "rows":

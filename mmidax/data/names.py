@@ -1,12 +1,18 @@
-"""Recognise, match and show the names of cells and genes."""
+"""Recognise, match and show the names of cells, of genes and of notes about them."""
 
+import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
+
+from mmidax.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 DNA_BARCODE = re.compile(r"[ACGT]{12,}")
 GENE_ID = re.compile(r"(ENS[A-Z]*G|FBgn|WBGene)\d+|AT[1-5]G\d{5}")
@@ -16,6 +22,27 @@ NAME_HEADING = re.compile(
     re.IGNORECASE,
 )
 """What stands above a column of names."""
+ABOUT_CELLS = re.compile(
+    r"(\w+[._ ])?clusters?([._ ]?id)?|(leiden|louvain)([._]\S+)?|\w+_res\.[\d.]+|labels?|cell.?type"
+    r"|class|(batch|donor|patient|sample|plate|replicate|slide|section|fov)([._ ]?id)?|condition"
+    r"|(?-i:[Aa]ge|[Ss]ex|[Dd]ay)|time.?point|pseudotime|orig\.ident|n(count|feature)_\w+"
+    r"|n_?(genes|counts|umis?)(_\w+)?|(log1p_)?(total|pct)_counts\w*|percent[._][a-z]+"
+    r"|(s|g2m|doublet)[._]score|(umap|tsne)[._]?\d|(grand |sub)?totals?|sum"
+    # Ids, places and shapes from imaging.
+    r"|(cell|entity)[._ ]?(id|index)?|(cell_|nucleus_)?(area|volume)"
+    r"|(transcript|nucleus|control_probe|genomic_control|\w+_codeword)_counts?"
+    r"|(cent(er|re|roid)|min|max|global|spatial)[._]?[xyz](_\w+)?|[xyz]_(centroid|location|\w+_[pm][xm])"
+    # Reads that HTSeq and STAR gave to no gene.
+    r"|__\w+|(n_)?(no_?feature|ambiguous|unmapped|multimapping)|not_aligned|too_low_aqual"
+    r"|alignment_not_unique",
+    re.IGNORECASE,
+)
+"""Headings that pipelines give to numbers about cells. None is a gene's symbol."""
+ABOUT_GENES = re.compile(
+    r"chr(om(osome)?)?|start|end|strand|((gene|effective)[._ ]?)?length|(gene|entrez\w*).?id"
+    r"|(grand |sub)?totals?|sum",
+    re.IGNORECASE,
+)
 
 _GENE = re.compile(
     rf"({GENE_ID.pattern}).*|(gene|feature)[-_. ]?\d+|MT[-.][A-Z]{{2,4}}\d?|\w+Rik"
@@ -67,9 +94,60 @@ def are_numbers(names: Collection[str]) -> bool:
     return all(map(str.isdecimal, names))
 
 
-def are_distinct(names: Collection[str]) -> bool:
-    """Names may repeat, but not as labels do."""
-    return len(set(names)) > 0.8 * len(names)
+def is_note(heading: str) -> bool:
+    return bool(ABOUT_CELLS.fullmatch(heading) or ABOUT_GENES.fullmatch(heading))
+
+
+def with_names(text: pd.DataFrame) -> pd.DataFrame:
+    """Indexed by the first column of distinct names, or else of numbers, or else by place."""
+    merits = {}
+    for i, (heading, names) in enumerate(text.items()):
+        # Names may repeat, but not as labels do.
+        distinct, numbers = names.nunique() > 0.8 * len(names), are_numbers(names)
+        if not is_note(heading):
+            can_name = distinct or (i == 0 and any(names))
+        else:
+            is_id = re.fullmatch(r"(cell|entity|gene|entrez\w*).?(id|index)?", heading, re.I)
+            can_name = distinct and bool(is_id or (i == 0 and names.str.contains("[A-Za-z]").all()))
+        if can_name:
+            merits[i] = distinct, not numbers
+    if not merits:
+        return text.set_axis(pd.RangeIndex(len(text)).astype(str))
+    best = max(merits, key=merits.__getitem__)
+    rest = text.iloc[:, np.arange(text.shape[1]) != best]
+    return rest.set_axis(pd.Index(text.iloc[:, best].to_numpy(), dtype=object))
+
+
+def genes_in_rows(
+    path: Path,
+    rows: Collection[str],
+    columns: Collection[str],
+    orientation: str | None,
+    known: Collection[str],
+    corner: str = "",
+) -> bool:
+    """By --orientation, a model's genes, the look of the names, or the first heading."""
+    if orientation:
+        return orientation == "genes-by-cells"
+    in_rows, in_columns = (len(match_genes(names, known)) for names in (rows, columns))
+    for evidence in (
+        (in_rows > 2 * in_columns, in_columns > 2 * in_rows),
+        (are_genes(rows) or are_cells(columns), are_genes(columns) or are_cells(rows)),
+        [
+            bool(re.match(start, corner.lower()))
+            for start in ("gene|symbol|feature", "cell|barcode")
+        ],
+    ):
+        if evidence[0] != evidence[1]:
+            logger.info(
+                "Reading %s with its %s in rows.", path, "genes" if evidence[0] else "cells"
+            )
+            return evidence[0]
+    raise InputError(
+        f"Cannot tell whether the rows of {path} ({examples(rows)}) or its columns "
+        f"({examples(columns)}) are the cells. Use --orientation cells-by-genes if the rows are, "
+        "or --orientation genes-by-cells."
+    )
 
 
 def plain(gene: str) -> str:

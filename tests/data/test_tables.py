@@ -37,6 +37,7 @@ def saved(tmp_path):
         "sep=;\nCounts;;;\n" + SEMICOLONS.removeprefix("gene;"),
         SEMICOLONS.replace("12", "12,0"),
         "cell_1,cell_2,cell_3,gene\n1,0,12,ACTB\n0,3,4,GAPDH\n5,6,0,NA\n0,0,7,LYZ\n",
+        "cell_1,cell_2,cell_3,\n1,0,12,ACTB\n0,3,4,GAPDH\n5,6,0,NA\n0,0,7,LYZ\n",
         CLEAN + "Total,6,9,23\n",
         ",ACTB,GAPDH,NA,LYZ,kind\ncell_1,1,0,5,0,T\ncell_2,0,3,6,0,B\ncell_3,12,4,0,7,T\n",
         "of,ACTB,GAPDH,NA,LYZ,id\nT,1,0,5,0,cell_1\ndonor,0,3,6,0,cell_2\nT,12,4,0,7,cell_3\n",
