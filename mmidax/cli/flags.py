@@ -80,7 +80,7 @@ class Reading:
     obs: Path | None = None
     """A table of metadata to join by barcode."""
     orientation: Literal["cells-by-genes", "genes-by-cells"] | None = None
-    """Which way round a CSV or TSV table is."""
+    """Which way round a table or an mtx file is, if its names do not show it."""
     genome: str | None = None
     """Which genome of a 10x file to read."""
 

@@ -4,6 +4,7 @@ import csv
 import gzip
 import logging
 import re
+import unicodedata
 import zlib
 from collections import Counter
 from collections.abc import Collection, Container, Iterable, Iterator
@@ -98,7 +99,7 @@ class Delimited:
                     file,
                     sep=self.delimiter,
                     names=range(spare.stop),
-                    dtype=dict.fromkeys([*text, *spare], object),
+                    converters=dict.fromkeys([*text, *spare], _tidy),
                     decimal=decimal,
                     na_filter=False,
                     skipinitialspace=True,
@@ -107,8 +108,6 @@ class Delimited:
                     chunksize=max(_BLOCK_VALUES // width, 1),
                 ):
                     chunk.index += self.header_line + 1
-                    for i in (*text, *spare):
-                        chunk[i] = chunk[i].str.strip().str.normalize("NFC")
                     broken = (chunk[list(spare)] != "").any(axis=1)
                     for i in text:  # Two stray quotes make one field of the lines between them.
                         broken |= chunk[i].str.contains(swallowed)
@@ -174,13 +173,17 @@ def open_delimited(path: Path, row_names: Container[str] = ()) -> Delimited:
     return Delimited(path, delimiter, header, numbers[start], len(columns), columns[: len(header)])
 
 
+def _tidy(field: str) -> str:
+    return unicodedata.normalize("NFC", field.strip())
+
+
 def _split(lines: list[str], delimiter: str) -> dict[int, list[str]]:
     """The fields of each row that holds anything, by the number of its last line."""
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     rows = {}
     with suppress(csv.Error):  # Under the wrong delimiter a wide line is one overlong field.
         for row in reader:
-            rows[reader.line_num] = [field.strip() for field in row]
+            rows[reader.line_num] = list(map(_tidy, row))
     return {line: row for line, row in rows.items() if any(row)}
 
 
@@ -194,7 +197,8 @@ def _trimmed(row: list[str]) -> list[str]:
 
 
 def _header(rows: list[list[str]], width: int, row_names: Container[str]) -> int:
-    wide = [i for i, row in enumerate(rows) if len(row) - row.count("") >= width - 1] or [0]
+    least = min(width - 1, 0.8 * width)
+    wide = [i for i, row in enumerate(rows) if len(row) - row.count("") >= least] or [0]
     if width > 3:
         return wide[0]
     # In a narrow table a title is as wide as R's header, so look upwards from the first values.

@@ -29,9 +29,12 @@ ABOUT_CELLS = re.compile(
     r"|n_?(genes|counts|umis?)(_\w+)?|(log1p_)?(total|pct)_counts\w*|percent[._][a-z]+"
     r"|(s|g2m|doublet)[._]score|(umap|tsne)[._]?\d|(grand |sub)?totals?|sum"
     # Ids, places and shapes from imaging.
-    r"|(cell|entity)[._ ]?(id|index)?|(cell_|nucleus_)?(area|volume)"
-    r"|(transcript|nucleus|control_probe|genomic_control|\w+_codeword)_counts?"
-    r"|(cent(er|re|roid)|min|max|global|spatial)[._]?[xyz](_\w+)?|[xyz]_(centroid|location|\w+_[pm][xm])"
+    r"|(cell|entity)[._ ]?(id|index)?|(?-i:id|ID)|index|barcode|unnamed: \d+|\.\.\.\d+"
+    r"|(cell_|nucleus_)?(area|volume|perimeter)(\.um2)?|width|height|aspect.?ratio"
+    r"|(mean|max)\.[a-z]\w+|(transcript|nucleus|control_probe|genomic_control|\w+_codeword)_counts?"
+    r"|(cent(er|re|roid)|min|max|global|spatial|pos(ition)?|coord)[._ ]?[xyz](_\w+)?"
+    r"|[xyz][._ ]?(centroid|location|coord\w*|pos\w*|(\w+_)?(px|um|mm))"
+    r"|in_tissue|(array|pxl|image)[._]?(row|col)\w*"
     # Reads that HTSeq and STAR gave to no gene.
     r"|__\w+|(n_)?(no_?feature|ambiguous|unmapped|multimapping)|not_aligned|too_low_aqual"
     r"|alignment_not_unique",
@@ -107,7 +110,9 @@ def with_names(text: pd.DataFrame) -> pd.DataFrame:
         if not is_note(heading):
             can_name = distinct or (i == 0 and any(names))
         else:
-            is_id = re.fullmatch(r"(cell|entity|gene|entrez\w*).?(id|index)?", heading, re.I)
+            is_id = re.fullmatch(
+                r"(cell|entity|gene|entrez\w*).?(id|index)?|id|index|barcode", heading, re.I
+            )
             can_name = distinct and bool(is_id or (i == 0 and names.str.contains("[A-Za-z]").all()))
         if can_name:
             merits[i] = distinct, not numbers

@@ -70,7 +70,7 @@ def _parse(table: Delimited) -> tuple[sparse.csr_matrix, pd.DataFrame, pd.DataFr
     """The numbers, and for their rows and for their columns, the text and what may be notes."""
     header, sample, path = table.header, table.sample, table.path
     has_corner = NAME_HEADING.fullmatch(header[0])
-    if all(map(NUMBER.fullmatch, header[1:])) and not (has_corner or _count_up(header[1:])):
+    if not (_is_text(header[1:]) or has_corner or _count_up(header[1:])):
         raise InputError(f"{path} has no header. Add a first row of cell or gene names.")
     is_text = np.array(
         [
@@ -81,6 +81,8 @@ def _parse(table: Delimited) -> tuple[sparse.csr_matrix, pd.DataFrame, pd.DataFr
     is_text[0] |= bool(has_corner) or _count_up(sample[0])
     values, notes = np.flatnonzero(~is_text), np.flatnonzero(is_text | list(map(is_note, header)))
     headings = np.array(header, object)
+    if not len(values):
+        raise InputError(f"{path} has no column of numbers. Give the table of counts.")
     if not all(headings[values]):
         raise InputError(f"A column of {path} has no heading. Name it on line {table.header_line}.")
     decimal = table.decimal(np.setdiff1d(values, notes))
@@ -134,7 +136,9 @@ def _without_notes(
     """Only a gene's place can hold a note about cells, and only a cell's one about genes."""
     cells = np.array([not ABOUT_GENES.fullmatch(name) for name in obs.index], bool)
     unknown = ~var.index.isin(match_genes(var.index, choices.known))
-    places = var.index.isin(list("xyzXYZ")) & ({"x", "y"} <= set(var.index.str.lower()))
+    lower = var.index.str.lower()
+    places = lower.isin(["x", "y", "z"]) & ({"x", "y"} <= set(lower))
+    places |= lower.isin(["row", "col"]) & ({"row", "col"} <= set(lower[:5]))
     notes = (places | [bool(ABOUT_CELLS.fullmatch(name)) for name in var.index]) & unknown
     if not cells.any() or notes.all():
         raise InputError(f"{table.path} has no counts. Give the table of counts.")
@@ -170,11 +174,14 @@ def _not_counts(matrix: sparse.csr_matrix, names: pd.Index, choices: Choices) ->
     for n in np.flatnonzero((tops == rests).all(axis=1) & rests.any(axis=1)):
         found[largest[: n + 1]] = True
     doubtful = names.isin(["AGE", "SEX", "DAY"])
+    # Ids under a heading of their own: each cell's differs, where the genes' counts repeat.
+    n_levels = np.array([len(np.unique(column)) for column in matrix[:, :20].toarray().T])
+    doubtful[0] |= n_levels[0] == matrix.shape[0] > 2 * n_levels[1:].max()
     if (tops[0] >= rests[0]).all() and tops[0].std() * rests[0].std():
-        doubtful[largest[0]] = np.corrcoef(tops[0], rests[0])[0, 1] > 0.9
+        doubtful[largest[0]] |= np.corrcoef(tops[0], rests[0])[0, 1] > 0.9
     if (asked := doubtful & genes & ~found).any() and not choices.known:
         raise InputError(
             f"The table's {examples(names[asked])} could be genes, or numbers about the cells such "
-            "as totals. Leave them out with --exclude-genes, or keep them with --scale counts."
+            "as ids or totals. Leave them out with --exclude-genes, or keep them with --scale counts."
         )
     return found | doubtful

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 import tomllib
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, dataclass
@@ -109,9 +110,14 @@ class SettingsReader(Generic[S]):
                 f"Settings, not a {type(config).__module__}.{type(config).__name__}."
             )
         try:
-            return tomllib.loads(Path(config).expanduser().read_text(encoding="utf-8-sig"))
+            lines = Path(config).expanduser().read_text(encoding="utf-8-sig").split("\n")
+            return tomllib.loads("\n".join(lines))
         except (OSError, ValueError) as error:
-            raise InputError(f"Cannot read {config} as a TOML file in UTF-8: {error}.") from None
+            place = re.search(r"\(at line (\d+)", str(error))
+            line = f": {lines[int(place[1]) - 1]!r}" if place else ""
+            raise InputError(
+                f"Cannot read {config} as a TOML file in UTF-8: {error}{line}."
+            ) from None
 
     def _merged(
         self, base: Mapping[str, Any], changes: Mapping[str, Any], table: str = ""

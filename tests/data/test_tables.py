@@ -134,6 +134,8 @@ def test_a_table_without_cell_names_keeps_its_first_gene(saved, values):
         (CLEAN.partition("\n")[2].replace("12", "1"), "no header"),
         ("cell_1,cell_2\n1,2\n3,4\n", "does not name its genes"),
         ("", "not a table"),
+        ("a,b\nx,y\nz,w\n", "no column of numbers"),
+        (",,a,b,c,d,e,f,g,h\n" + "x,1,2,3,4,5,6,7,8,9\n" * 3, "no heading"),
         (CLEAN + '"VIM,1,2,3\nSST,1,2,3\n', "quote.*never closed.*VIM"),
         pytest.param(CLEAN + '"VIM' + ",1" * 70_000, "Line 6.*quotes", id="an overlong field"),
         ("gene,cell,n\nACTB,cell_1,3\nLYZ,cell_1,2\nACTB,cell_2,1\nLYZ,cell_2,5\n", "Pivot"),
@@ -258,6 +260,27 @@ def test_what_may_be_a_total_is_asked_about(saved, values, counts):
         open_cells(path)
     np.testing.assert_array_equal(values(open_cells(path, exclude_genes="reads")), counts)
     assert values(open_cells(path, scale="counts")).shape == (40, 61)
+
+
+def test_what_may_be_ids_is_asked_about(saved, counts):
+    ids = pd.Index(np.random.default_rng(0).permutation(40), name="object")
+    with pytest.raises(InputError, match="'object' could be"):
+        open_cells(saved(counts.set_axis(ids).to_csv()), orientation="cells-by-genes")
+
+
+@pytest.mark.parametrize(
+    "headings",
+    [
+        ["Unnamed: 0", "index", "id"],
+        ["in_tissue", "array_row", "pxl_col_in_fullres", "row", "col"],
+        ["CenterX_global_px", "y_coord", "X_um", "Width", "Mean.DAPI", "control_probe_counts"],
+    ],
+)
+def test_ids_and_places_are_not_genes(saved, values, counts, headings):
+    notes = pd.DataFrame(7, counts.index, headings)
+    cells = open_cells(saved(notes.join(counts).to_csv()))
+    np.testing.assert_array_equal(values(cells), counts)
+    assert cells.obs[headings].to_dict() == notes.to_dict()
 
 
 def test_a_table_of_many_blocks(saved, values, counts, monkeypatch):
