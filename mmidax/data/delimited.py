@@ -166,8 +166,8 @@ def open_delimited(path: Path, row_names: Container[str] = ()) -> Delimited:
     if not body:
         raise InputError(f"{path} has a header but no rows. Export it again.")
     if len(header) == width - 1:  # The names have no heading, and seldom come last.
-        last = len(rows[start]) >= width and NUMBER.fullmatch(body[-1][0])
-        last = last and not all(NUMBER.fullmatch(_trimmed(row)[-1]) for row in body)
+        begins_with_values = len(rows[start]) >= width and NUMBER.fullmatch(body[-1][0])
+        last = begins_with_values and not all(NUMBER.fullmatch(_trimmed(row)[-1]) for row in body)
         header = [*header, ""] if last else ["", *header]
     columns = [column[1:] for column in zip_longest(header, *body, fillvalue="")]
     return Delimited(path, delimiter, header, numbers[start], len(columns), columns[: len(header)])

@@ -182,6 +182,7 @@ def _not_counts(matrix: sparse.csr_matrix, names: pd.Index, choices: Choices) ->
     if (asked := doubtful & genes & ~found).any() and not choices.known:
         raise InputError(
             f"The table's {examples(names[asked])} could be genes, or numbers about the cells such "
-            "as ids or totals. Leave them out with --exclude-genes, or keep them with --scale counts."
+            "as ids or totals. Leave them out with --exclude-genes, or keep them with "
+            "--scale counts."
         )
     return found | doubtful
