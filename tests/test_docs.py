@@ -53,7 +53,9 @@ def test_the_analyses_run_on_a_file_with_their_columns(adata, tmp_path, monkeypa
     monkeypatch.chdir(tmp_path)
     donor = np.arange(len(adata)) % 6
     adata.obs = adata.obs.assign(donor=donor.astype(str), age=donor * 10.0, stage=donor // 2)
+    adata.obs["group"] = np.where(donor < 3, "control", "treated")
     adata.write_h5ad("counts.h5ad")
+    Path("markers.csv").write_text("cell_type,gene\nfirst,gene_0\n")
     Path("pathways.gmt").write_text("first\t\tgene_0\tgene_1\tgene_2\n")
     nodes = {"label": ["root", "type_0", "type_1", "type_2"], "parent": [None, *["root"] * 3]}
     pd.DataFrame(nodes | {"height": [1, 0, 0, 0]}).to_csv("tree.csv", index=False)

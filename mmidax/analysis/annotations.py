@@ -12,6 +12,16 @@ from mmidax.errors import InputError
 
 MAX_LABELS = 10_000
 FALSE_DISCOVERY_RATE = 0.05
+LOSS_TERMS = {
+    "loss": "Total loss",
+    "reconstruction": "Reconstruction error",
+    "kl": "Divergence (KL)",
+    "distance": "Distance between arms",
+    "entropy": "Entropy of the type",
+    "agreement": "Agreement loss",
+    "labels": "Loss on labels",
+    "view_consensus": "Consensus between views",
+}
 
 
 class Annotated(Protocol):
@@ -94,15 +104,24 @@ def fit_record(adata: Annotated, key: str) -> dict[str, Any]:
     return adata.uns[key]
 
 
-def type_names(adata: Annotated, key: str) -> list[str]:
-    return [str(name) for name in fit_record(adata, key)["types"]["type"]]
+def is_coarse(adata: Annotated, key: str) -> bool:
+    """Whether the cells' types are a level of the tree, which the fit's tables do not describe."""
+    return "group" in adata.uns.get(key, {}).get("types", ())
 
 
-def tree_order(adata: Annotated, key: str) -> list[str]:
+def tree_order(record: dict[str, Any]) -> list[str]:
     """The type names with similar types side by side."""
-    names = type_names(adata, key)
-    linkage = np.asarray(fit_record(adata, key).get("tree", []), float)
+    names, linkage = (
+        list(map(str, record["types"]["type"])),
+        np.asarray(record.get("tree", []), float),
+    )
     return [names[leaf] for leaf in hierarchy.leaves_list(linkage)] if linkage.size else names
+
+
+def largest(labels: pd.Categorical, n: int) -> pd.Index:
+    """The `n` labels with most cells, in category order."""
+    sizes = labels.value_counts().to_numpy()
+    return labels.categories[np.sort(np.argsort(-sizes, kind="stable")[:n])]
 
 
 def batch_keys(adata: Annotated, key: str) -> list[str]:

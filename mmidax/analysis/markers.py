@@ -8,7 +8,7 @@ import pandas as pd
 from scipy.special import ndtr
 from sklearn.neighbors import NearestNeighbors
 
-from mmidax.analysis.annotations import as_labels, members
+from mmidax.analysis.annotations import as_labels, largest, members
 from mmidax.analysis.expression import (
     N_VARIABLE,
     Moments,
@@ -156,7 +156,7 @@ def marker_profiles(
     """
     cells, rows = locate(source, types.index, layer)
     labels, rng = as_labels(types), np.random.default_rng(0)
-    among = labels.value_counts().nlargest(PROFILE_TYPES).index if among is None else among
+    among = largest(labels, PROFILE_TYPES) if among is None else among
     if unknown := [name for name in among if name not in labels.categories]:
         raise InputError(f"No type {examples(unknown)}. There are {examples(labels.categories)}.")
     labels = labels.set_categories(labels.categories[labels.categories.isin(among)])
@@ -184,3 +184,24 @@ def marker_profiles(
     if not tables:
         return pd.DataFrame(columns=["type", *top.columns, "mean", "share"])
     return pd.concat(tables, ignore_index=True).dropna(subset="mean").reset_index(drop=True)
+
+
+def dot_table(
+    profiles: pd.DataFrame, order: Sequence[str] | None, modality: str, max_features: int
+) -> tuple[pd.DataFrame, pd.Index, pd.Index]:
+    """A dot plot's rows of `profiles`, with each `level` from 0 to 1; its types; its features."""
+    table = profiles[profiles["modality"] == modality].astype(
+        dict.fromkeys(["type", "marks", "feature"], str)
+    )
+    present = pd.Index(table["type"].unique())
+    types = present if order is None else pd.Index(order).intersection(present, sort=False)
+    best = table.drop_duplicates(["feature", "marks"]).sort_values("rank", kind="stable")
+    best = best[best["marks"].isin(types)].drop_duplicates("feature")
+    best = best.groupby("marks").head(int(np.clip(max_features // 2 // len(types), 1, 4)))
+    best = best.head(max_features).sort_values("marks", key=types.get_indexer, kind="stable")
+    features = pd.Index(best["feature"])
+    table = table[table["feature"].isin(features) & table["type"].isin(types)]
+    table = table.drop_duplicates(["type", "feature"])
+    means = table.groupby("feature")["mean"]
+    low, high = means.transform("min"), means.transform("max")
+    return table.assign(level=(table["mean"] - low) / (high - low).clip(1e-9)), types, features

@@ -1,4 +1,4 @@
-"""How well the state within each type predicts a column of metadata (Eq. 23)."""
+"""What the types are made of, and how well their state predicts metadata (Eq. 23)."""
 
 import logging
 import warnings
@@ -18,6 +18,7 @@ from sklearn.preprocessing import StandardScaler
 from mmidax.analysis.annotations import (
     Annotated,
     labels_of,
+    largest,
     states_by_type,
 )
 from mmidax.analysis.sampling import at_most, deal_folds
@@ -28,7 +29,14 @@ logger = logging.getLogger(__name__)
 
 MIN_CELLS = 20
 MIN_DONORS = 3
+MOST_LABELS = 20
 USUAL_DONOR_COLUMNS = ("donor", "donor_id")
+
+
+def composition(types: pd.Categorical, labels: pd.Categorical) -> pd.DataFrame:
+    """[types, labels] the share that each of the 20 commonest labels has of each type's cells."""
+    shares = pd.crosstab(types, labels, normalize="index")
+    return shares.loc[:, shares.columns.isin(largest(labels, MOST_LABELS))]
 
 
 def state_against_metadata(

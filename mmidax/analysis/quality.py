@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import stats
 
 from mmidax.analysis.annotations import Annotated, batch_keys, labels_of, states_by_type
 from mmidax.analysis.expression import first_modality, is_expression, row_blocks
@@ -13,6 +14,8 @@ from mmidax.preprocess.programmes import programme_genes
 
 PROGRAMMES = ("mitochondrial", "ribosomal", "cell_cycle", "stress")
 METRICS = ("depth", *PROGRAMMES)
+_CHANCE = 0.003
+"""Three standard errors. Among many batches of few cells, a lesser ratio is luck."""
 
 
 def quality(
@@ -29,8 +32,8 @@ def quality(
     Returns a row for each `type` and `axis`: "main", along which that type's cells vary most, and
     each column of the state from "1". `depth` is Spearman's correlation with a cell's total count,
     or for logs with its number of genes. `mitochondrial`, `ribosomal`, `cell_cycle` and `stress`
-    are those with the share of such genes. `batch` is the correlation ratio, less what chance
-    gives, for `batch_key` or else the fit's own. What the data cannot tell is NaN.
+    are those with the share of such genes. `batch` is the correlation ratio, or 0 if it could be
+    chance, for `batch_key` or else the fit's own. What the data cannot tell is NaN.
     """
     states, groups = states_by_type(adata, key, modality)
     batch_key = batch_key or next(iter(batch_keys(adata, key)), None)
@@ -74,4 +77,7 @@ def _correlation_ratio(values: np.ndarray, batches: np.ndarray) -> np.ndarray:
     residuals = values - pd.DataFrame(values).groupby(batches).transform("mean").to_numpy()
     within = (residuals**2).sum(axis=0) / (len(values) - n_batches)
     total = values.var(axis=0, ddof=1)
-    return np.sqrt((total - within).clip(0) / total.clip(1e-30))
+    freedom = n_batches - 1, len(values) - n_batches
+    between = (sum(freedom) * total - freedom[1] * within) / freedom[0]
+    is_clear = between > stats.f.isf(_CHANCE, *freedom) * within
+    return np.sqrt(is_clear * (total - within).clip(0) / total.clip(1e-30))

@@ -58,6 +58,15 @@ def mutual_information(
     return pd.DataFrame(columns, index=pairs).reset_index()
 
 
+def information_matrix(table: pd.DataFrame, most: int = 100) -> pd.DataFrame:
+    """[labels, types] from `mutual_information`: the largest types, each label by its best one."""
+    for column in ("type", "reference"):
+        sizes = table.groupby(column)["n_cells"].sum()
+        table = table[table[column].isin(sizes.nlargest(most).index)]
+    matrix = table.pivot_table("mutual_information", "reference", "type", sort=False)
+    return matrix.iloc[np.argsort(matrix.to_numpy().argmax(axis=1), kind="stable")]
+
+
 def reference_scores(
     adata: Annotated, reference_keys: str | Sequence[str], *, label_key: str = "mmidax_type"
 ) -> pd.DataFrame:

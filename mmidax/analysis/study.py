@@ -2,8 +2,9 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -91,7 +92,6 @@ def read_study(
         pairs = pd.factorize(_by_sample(adata, pair_key, codes, first))[0]
     elif len(np.unique(names.codes[first])) < len(first):
         pairs = names.codes[first]
-        logger.info("The same %r occurs in several conditions, so tests are paired.", sample_key)
     if pairs is not None:
         _check_pairs(pairs, conditions, pair_key or sample_key)
     covariates = [covariates] if isinstance(covariates, str) else covariates
@@ -190,3 +190,50 @@ def q_values(p_values: np.ndarray | pd.Series) -> np.ndarray:
     q = np.array(p_values, dtype=float)
     q[np.isfinite(q)] = stats.false_discovery_control(q[np.isfinite(q)])
     return q
+
+
+def cell_counts(types: pd.Categorical, study: Study) -> np.ndarray:
+    """[types, samples] the number of cells."""
+    sizes = np.zeros((len(types.categories) + 1, len(study.conditions) + 1), int)
+    np.add.at(sizes, (types.codes, study.codes), 1)
+    return sizes[:-1, :-1]
+
+
+def comparisons(
+    study: Study, names: Sequence[str], usable: np.ndarray, test: str
+) -> Iterator[tuple[int, dict[str, Any], np.ndarray, np.ndarray]]:
+    """The type's code, first columns, samples and design of each test that can be run."""
+    refusals = []
+    for condition in study.others:
+        reasons = {}
+        for code, name in enumerate(names):
+            try:
+                samples, design = study.design(condition, usable[code])
+            except Untestable as reason:
+                reasons[name] = reason
+                continue
+            heading = {"type": name, "condition": condition, "reference": study.reference}
+            yield (
+                code,
+                heading | {"n_samples": len(samples), "paired": study.pairs is not None},
+                samples,
+                design,
+            )
+        if reasons:
+            name, why = next(iter(reasons.items()))
+            message = (
+                f"No {test} of {condition!r} for {len(reasons)} of {len(names)} types "
+                f"({examples(reasons, 8)}). Among the samples with {MIN_CELLS} cells of "
+                f"{name!r}, {why}."
+            )
+            refusals.append((len(reasons), message))
+    if sum(n for n, _ in refusals) == len(names) * len(study.others):
+        raise Untestable(refusals[0][1])
+    for _, message in refusals:
+        logger.warning("%s", message)
+
+
+def with_q_values(tables: list[pd.DataFrame]) -> pd.DataFrame:
+    table = pd.concat(tables, ignore_index=True)
+    q = table.groupby("condition")["p_value"].transform(q_values)
+    return table.assign(q_value=q, n_samples=table.pop("n_samples"), paired=table.pop("paired"))

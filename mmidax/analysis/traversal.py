@@ -9,11 +9,11 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy import sparse, stats
 
-from mmidax.analysis.annotations import FALSE_DISCOVERY_RATE, Annotated, states_by_type
+from mmidax.analysis.annotations import FALSE_DISCOVERY_RATE, Annotated, is_coarse, states_by_type
 from mmidax.analysis.expression import Moments, locate, read_features, source_of
 from mmidax.analysis.sampling import at_most
 from mmidax.analysis.study import q_values
-from mmidax.data.names import examples
+from mmidax.data.names import examples, match_genes
 from mmidax.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -141,7 +141,7 @@ def _traversals(
 ) -> Iterator[dict[str, np.ndarray]]:
     """The columns of a table for each type and axis."""
     states, groups = states_by_type(adata, key, modality)
-    _check_types(list(groups), model)
+    _check_types(adata, key, list(groups), model)
     features = np.asarray(model.features(modality), dtype=object)
     spread, sample = np.asarray(model.feature_spread(modality)), bounded(groups)
     observed = {} if source is None else _read(adata, source, layer, features, sample)
@@ -184,8 +184,9 @@ def _read(
 ) -> dict[str, sparse.csr_array]:
     """Each type's cells by the model's features, from the modality that has most of them."""
     cells, places = locate(source, adata.obs.index, layer)
-    found = max(cells.modalities.values(), key=lambda each: each.features.isin(features).sum())
-    columns = found.features.get_indexer(features)
+    matches = [(each, match_genes(features, each.features)) for each in cells.modalities.values()]
+    found, names = max(matches, key=lambda match: len(match[1]))
+    columns = found.features.get_indexer([names.get(feature) for feature in features])
     if (columns < 0).all():
         raise InputError(
             f"The expression data ({examples(found.features)}) has none of the model's features "
@@ -215,7 +216,9 @@ def _p_values(correlation: np.ndarray, n: int) -> np.ndarray:
     return 2 * stats.norm.sf(np.abs(correlation) * np.sqrt(n - 1))
 
 
-def _check_types(names: Sequence[str], model: Decoder) -> None:
+def _check_types(adata: Annotated, key: str, names: Sequence[str], model: Decoder) -> None:
+    if is_coarse(adata, key):
+        raise InputError("The model decodes only its own types. Annotate without `n_types`.")
     known = set(model.type_names)
     if unknown := [name for name in names if name not in known]:
         raise InputError(
@@ -239,7 +242,7 @@ def decode(
     By default the states are nine steps along `axis` that span 95% of the type's cells, and
     `position` counts sd from their mean. For given states `position` is the row number.
     """
-    _check_types([type_name], model)
+    _check_types(adata, key, [type_name], model)
     observed, groups = states_by_type(adata, key, modality)
     if states is not None:
         chosen = np.atleast_2d(np.asarray(states, dtype=float))
@@ -248,7 +251,7 @@ def decode(
         own = observed[groups[type_name]].astype(float)
         direction = directions(own, [axis])[0]
         along = (own - own.mean(axis=0)) @ direction
-        steps = np.linspace(*np.quantile(along, [0.025, 0.975]), 9)
+        steps = np.linspace(np.quantile(along, 0.025), np.quantile(along, 0.975), 9)
         chosen, positions = own.mean(0) + np.outer(steps, direction), steps / (along.std() or 1)
     else:
         raise InputError(f"No cell here has the type {type_name!r}. Give `states` to decode it.")

@@ -6,6 +6,7 @@ It is laid out in NumPy, since umap-learn compiles for longer than a small fit t
 import numpy as np
 import pandas as pd
 from scipy import sparse
+from scipy.sparse.csgraph import connected_components
 from sklearn.decomposition import PCA
 from sklearn.neighbors import NearestNeighbors
 
@@ -18,6 +19,7 @@ N_NEGATIVES = 3
 A, B = 0.583, 1.334
 _LARGEST_STEP = 4
 _ROUNDS = 8
+_N_BRIDGES, _BRIDGE_WEIGHT = 10, 0.3
 
 
 def embedding_map(
@@ -30,7 +32,7 @@ def embedding_map(
         points = np.pad(z, [(0, 0), (0, 1)])[:, :2]
     else:
         start = PCA(2, random_state=seed).fit_transform(z)
-        points = _layout(fuzzy_graph(z), 10 * start / np.abs(start).max(), rng)
+        points = _layout(_bridged(fuzzy_graph(z), z, rng), 10 * start / np.abs(start).max(), rng)
     columns = {"type": types, "x": points[:, 0], "y": points[:, 1]}
     return pd.DataFrame(columns, index=adata.obs.index[rows])
 
@@ -57,6 +59,24 @@ def fuzzy_graph(points: np.ndarray) -> sparse.csr_array:
         low, high = np.where(too_wide, low, width), np.where(too_wide, width, high)
     graph = sparse.csr_array((weights.ravel(), neighbours.ravel(), np.arange(n + 1) * k), (n, n))
     return (graph + graph.T - graph * graph.T).tocsr()
+
+
+def _bridged(
+    graph: sparse.csr_array, points: np.ndarray, rng: np.random.Generator
+) -> sparse.csr_array:
+    """With a weak link from each point to a nearby piece of the graph, if it has many pieces.
+
+    Otherwise the islands of an atlas repel each other into a disc, whatever their relations.
+    """
+    n_pieces, pieces = connected_components(graph)
+    if n_pieces <= 3 * _N_BRIDGES:
+        return graph
+    centres = pd.DataFrame(points).groupby(pieces).mean().to_numpy()
+    nearby = NearestNeighbors(n_neighbors=_N_BRIDGES).fit(centres).kneighbors()[1]
+    anchors = np.unique(pieces, return_index=True)[1]
+    targets = anchors[nearby[pieces, rng.integers(_N_BRIDGES, size=len(pieces))]]
+    weights = np.full(len(pieces), _BRIDGE_WEIGHT)
+    return graph + sparse.csr_array((weights, (np.arange(len(pieces)), targets)), graph.shape)
 
 
 def _layout(graph: sparse.csr_array, start: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -1,24 +1,40 @@
 """Plots. Those of one panel take `ax=` and return the axes; the others return a figure."""
 
-from mmidax.pl.cells import embedding, spatial, states
+from mmidax.pl.cells import embedding, pseudotime, spatial, states
 from mmidax.pl.comparisons import (
-    abundance,
     clusterability,
-    donor_shares,
+    connectivity,
     merged_taxonomy,
     mutual_information,
     state_against_metadata,
 )
-from mmidax.pl.features import decode, gene_set_variation, markers, traversal
-from mmidax.pl.fit import consensus_matrix, pruning, training, tree, type_sizes
-from mmidax.pl.groups import composition, novelty
+from mmidax.pl.conditions import (
+    abundance,
+    differential_abundance,
+    differential_expression,
+    donor_shares,
+    state_shift,
+)
+from mmidax.pl.features import decode, gene_set_variation, markers, quality, traversal
+from mmidax.pl.fit import (
+    composition,
+    consensus_matrix,
+    novelty,
+    pruning,
+    training,
+    tree,
+    type_sizes,
+)
 
 __all__ = [
     "abundance",
     "clusterability",
     "composition",
+    "connectivity",
     "consensus_matrix",
     "decode",
+    "differential_abundance",
+    "differential_expression",
     "donor_shares",
     "embedding",
     "gene_set_variation",
@@ -27,8 +43,11 @@ __all__ = [
     "mutual_information",
     "novelty",
     "pruning",
+    "pseudotime",
+    "quality",
     "spatial",
     "state_against_metadata",
+    "state_shift",
     "states",
     "training",
     "traversal",

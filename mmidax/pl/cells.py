@@ -8,13 +8,15 @@ from matplotlib.patches import Patch, Rectangle
 from mmidax.analysis.annotations import (
     Annotated,
     embedding_of,
+    largest,
+    members,
     states_by_type,
     types_of,
 )
 from mmidax.analysis.sampling import at_most
 from mmidax.analysis.traversal import principal_axes
 from mmidax.analysis.umap import embedding_map
-from mmidax.pl.style import INK, legend, panel, plain, type_colours
+from mmidax.pl.style import INK, MOST_TYPES, extent, legend, name_ticks, panel, plain, type_colours
 
 CELLS_PER_TILE = 500
 SPOTS_PER_MAP = 100_000
@@ -23,7 +25,7 @@ SPOTS_PER_MAP = 100_000
 def embedding(
     adata: Annotated, *, key: str = "mmidax", seed: int = 0, ax: Axes | None = None
 ) -> Axes:
-    """A map of z, coloured by type, with each type's name on its cells."""
+    """A UMAP of z, coloured by type, with the larger types' names on their cells."""
     cells = embedding_map(adata, key=key, seed=seed).sample(frac=1, random_state=seed)
     n_types = len(cells["type"].cat.categories)
     ax = panel(ax, *((8, 6) if n_types <= 30 else (12, 10)))
@@ -36,7 +38,8 @@ def embedding(
         alpha=0.75,
         rasterized=True,
     )
-    _name_types(ax, cells, size=10 if n_types <= 30 else 7.5)
+    named = cells[cells["type"].isin(largest(types_of(adata, key), MOST_TYPES))]
+    _name_types(ax, named, size=10 if n_types <= 30 else 7.5)
     ax.set_axis_off()
     return ax
 
@@ -101,14 +104,16 @@ def states(
     seed: int = 0,
     ax: Axes | None = None,
 ) -> Axes:
-    """A tile for each type with its cells' states, main axis across, all on one scale."""
+    """A tile for each larger type with its cells' states, main axis across, all on one scale."""
     values, groups = states_by_type(adata, key, modality)
-    names = types_of(adata, key).categories
+    types = types_of(adata, key)
+    names, shown = types.categories, largest(types, MOST_TYPES)
     colours = dict(zip(names, type_colours(len(names)), strict=True))
     rng = np.random.default_rng(seed)
     clouds = {
         name: _turned(values[rows], rng)[at_most(np.arange(len(rows)), CELLS_PER_TILE, rng)]
         for name, rows in groups.items()
+        if name in shown
     }
     reach = np.quantile(np.abs(np.concatenate(list(clouds.values()))), 0.998) or 1.0
     across = min(len(clouds), 5 if len(clouds) <= 20 else 10)
@@ -137,3 +142,18 @@ def _turned(values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     if len(axes) == 1:
         return np.column_stack([turned, spread[0] * rng.uniform(-0.3, 0.3, len(values))])
     return turned
+
+
+def pseudotime(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
+    """The cells of each type along `analysis.pseudotime`, the earliest type first."""
+    cells, rng = table.dropna(), np.random.default_rng(0)
+    order = cells.groupby("type", observed=True)["pseudotime"].median().sort_values().index
+    groups = members(cells["type"].array).values()
+    cells = cells.iloc[np.concatenate([at_most(rows, CELLS_PER_TILE, rng) for rows in groups])]
+    ax = panel(ax, 6, extent(len(order)))
+    places = order.get_indexer(cells["type"]) + rng.uniform(-0.3, 0.3, len(cells))
+    colours = type_colours(len(cells["type"].cat.categories))[cells["type"].cat.codes]
+    ax.scatter(cells["pseudotime"], places, c=colours, s=5, lw=0, alpha=0.6, rasterized=True)
+    name_ticks(ax.yaxis, order)
+    ax.set(xlabel="Pseudotime", ylabel="Type", ylim=(len(order) - 0.4, -0.6))
+    return ax

@@ -7,17 +7,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from mmidax.errors import InputError
+from mmidax.analysis.reference import information_matrix
 from mmidax.pl import style
-from mmidax.pl.style import BLUE, GREY, INK, RED
-
-FALSE_DISCOVERY_RATE = 0.05
+from mmidax.pl.style import BLUE, GREY, INK
 
 
 def mutual_information(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """The matrix of `analysis.mutual_information`, with each label beside its best type."""
-    matrix = table.pivot_table("mutual_information", "reference", "type", sort=False)
-    matrix = matrix.iloc[np.argsort(matrix.to_numpy().argmax(axis=1), kind="stable")]
+    matrix = information_matrix(table)
     ax = style.panel(ax, style.extent(matrix.shape[1]), style.extent(matrix.shape[0]))
     style.heat_map(ax, matrix.to_numpy(), matrix.index, matrix.columns, "Mutual information")
     ax.set(xlabel="Type", ylabel="Reference label")
@@ -74,45 +71,12 @@ def state_against_metadata(table: pd.DataFrame, *, ax: Axes | None = None) -> Ax
     return ax
 
 
-def abundance(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
-    """Each type's early and late share from `analysis.abundance`. Findings are red."""
-    ax = style.panel(ax, style.extent(2 * len(table)), 3)
-    places = np.arange(len(table))
-    colours = np.where(table["q_value"] < FALSE_DISCOVERY_RATE, RED, GREY).tolist()
-    ax.vlines(places, table["share_early"], table["share_late"], colors=colours)
-    ax.scatter(places, table["share_early"], c="white", edgecolors=colours, s=26, zorder=3)
-    ax.scatter(places, table["share_late"], c=colours, s=26, zorder=3)
-    # A square-root scale shows rare types and still has a place for zero.
-    ax.set_yscale(
-        "function", functions=(lambda y: np.sign(y) * np.abs(y) ** 0.5, lambda y: y * abs(y))
-    )
-    top = 1.15 * table[["share_early", "share_late"]].max(axis=None)
-    ax.set_yticks([0, 0.001, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1][:: 1 if top < 0.3 else 2])
-    ax.yaxis.set_major_formatter(lambda y, _: f"{100 * y:g}%")
-    keys = [
-        ax.scatter([], [], c="white", edgecolors=GREY),
-        ax.scatter([], [], c=GREY),
-        ax.scatter([], [], c=RED),
-    ]
-    early, late = table[["early", "late"]].iloc[0]
-    style.legend(ax, keys, [f"Early: {early}", f"Late: {late}", f"q < {FALSE_DISCOVERY_RATE}"])
-    style.name_ticks(ax.xaxis, table["type"])
-    ax.set(xlim=(-0.8, len(table) - 0.2), ylim=(-0.001 * top, top))
-    ax.set(xlabel="Type", ylabel="Mean share of a donor's cells")
-    return ax
-
-
-def donor_shares(table: pd.DataFrame, type_name: str, *, ax: Axes | None = None) -> Axes:
-    """One type's share in each donor against the progression, from `analysis.donor_shares`."""
-    donors = table[table["type"] == type_name]
-    if donors.empty:
-        raise InputError(f"The table has no type {type_name!r}. Choose from its `type` column.")
-    ax = style.panel(ax, 4, 2.8)
-    stage = donors["progression"]
-    if not pd.api.types.is_any_real_numeric_dtype(stage):
-        stage, names = pd.factorize(stage, sort=True)
-        style.name_ticks(ax.xaxis, names)
-    ax.scatter(stage, donors["share"], c=BLUE, alpha=0.7)
-    ax.yaxis.set_major_formatter(PercentFormatter(1))
-    ax.set(xlabel="Progression", ylabel="Share of the donor's cells", title=style.plain(type_name))
+def connectivity(table: pd.DataFrame, *, n_pairs: int = 30, ax: Axes | None = None) -> Axes:
+    """The pairs of types in `analysis.connectivity` that share most links."""
+    pairs = table.nlargest(n_pairs, "shared")
+    ax = style.panel(ax, 5, style.extent(len(pairs), least=1))
+    ax.barh(range(len(pairs)), pairs["shared"], color=BLUE)
+    style.name_ticks(ax.yaxis, pairs["type"].astype(str) + " – " + pairs["other"].astype(str))
+    ax.xaxis.set_major_formatter(PercentFormatter(1))
+    ax.set(xlabel="Share of the smaller type's links", ylim=(len(pairs) - 0.4, -0.6))
     return ax

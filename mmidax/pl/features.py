@@ -7,6 +7,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
+from mmidax.analysis.markers import dot_table
 from mmidax.errors import InputError
 from mmidax.pl import style
 from mmidax.pl.style import BLUE, GREY, INK, RED
@@ -24,21 +25,7 @@ def markers(
     if profiles.empty:
         raise InputError("There are no markers to plot. Markers need two types or more.")
     modality = modality or profiles["modality"].iloc[0]
-    table = profiles[profiles["modality"] == modality].astype(
-        dict.fromkeys(["type", "marks", "feature"], str)
-    )
-    types = pd.Index(
-        [name for name in order or table["type"].unique() if name in set(table["type"])]
-    )
-    best = table.drop_duplicates(["feature", "marks"]).sort_values("rank", kind="stable")
-    best = best[best["marks"].isin(types)].drop_duplicates("feature")
-    best = best.groupby("marks").head(int(np.clip(max_features // 2 // len(types), 1, 4)))
-    best = best.head(max_features).sort_values("marks", key=types.get_indexer, kind="stable")
-    features = pd.Index(best["feature"])
-    table = table[table["feature"].isin(features) & table["type"].isin(types)]
-    table = table.drop_duplicates(["type", "feature"])
-    means = table.groupby("feature")["mean"]
-    level = (table["mean"] - means.transform("min")) / means.transform(np.ptp).clip(lower=1e-9)
+    table, types, features = dot_table(profiles, order, modality, max_features)
     width, height = style.extent(len(features)), style.extent(len(types), least=2.4)
     ax = style.panel(ax, width, height)
     area = min(0.9 * 72 * min(width / len(features), height / len(types)), 15) ** 2
@@ -46,7 +33,7 @@ def markers(
         features.get_indexer(table["feature"]),
         types.get_indexer(table["type"]),
         s=area * table["share"].fillna(1),
-        c=level,
+        c=table["level"],
         cmap="Reds",
         vmin=0,
         vmax=1,
@@ -72,15 +59,14 @@ def traversal(
 ) -> Axes:
     """The features of `analysis.traversal` that vary most, in every type or in one."""
     if type_name is not None:
-        top = table[table["type"] == type_name].nlargest(n_features, "variation")
-        if top.empty:
-            raise InputError(f"The table has no type {type_name!r}. Choose from its `type` column.")
+        top = style.rows_of(table, type_name).nlargest(n_features, "variation")
         ax = style.panel(ax, style.extent(len(top)), 2.8)
         ax.bar(range(len(top)), top["change"], color=np.where(top["change"] > 0, RED, BLUE))
         style.name_ticks(ax.xaxis, top["feature"])
         ax.set(ylabel="Change along the state (sd)", title=style.plain(type_name))
         return ax
     # Every type's first feature comes before any type's second.
+    table = style.first_types(table)
     ranked = table.sort_values("variation", ascending=False)
     rank = ranked.groupby("type", observed=True).cumcount()
     features = ranked["feature"].iloc[np.argsort(rank, kind="stable")].unique()[:n_features]
@@ -120,4 +106,17 @@ def decode(table: pd.DataFrame, *, n_features: int = 8, ax: Axes | None = None) 
     lines = [ax.plot(curves.index, curves[name], ".-")[0] for name in features]
     style.legend(ax, lines, features)
     ax.set(xlabel="State", ylabel="Decoded expression", title=style.plain(table["type"].iloc[0]))
+    return ax
+
+
+def quality(table: pd.DataFrame, *, axis: int | str = "main", ax: Axes | None = None) -> Axes:
+    """How far one axis of each type's state follows each measure of `analysis.quality`."""
+    rows = style.first_types(table[table["axis"] == str(axis)]).set_index("type")
+    matrix = rows.drop(columns=["axis", "n_cells"]).dropna(axis=1, how="all").abs().T
+    if matrix.empty:
+        raise InputError(f"The table has no figures for the axis {axis!r}.")
+    ax = style.panel(ax, style.extent(matrix.shape[1]), 2)
+    names = matrix.index.str.replace("_", " ")
+    style.heat_map(ax, matrix.to_numpy(), names, matrix.columns, "|Correlation|")
+    ax.set_xlabel("Type")
     return ax

@@ -1,50 +1,30 @@
 """Plots of the types and of the fit that found them."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 from matplotlib import pyplot as plt
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+from matplotlib.ticker import MaxNLocator, PercentFormatter, StrMethodFormatter
 from scipy.cluster import hierarchy
 
-from mmidax.analysis.annotations import Annotated, types_of
-from mmidax.errors import InputError
+from mmidax.analysis import metadata
+from mmidax.analysis.annotations import (
+    LOSS_TERMS,
+    Annotated,
+    fit_record,
+    labels_of,
+    members,
+    tree_order,
+    types_of,
+)
+from mmidax.analysis.sampling import at_most
+from mmidax.data.labels import read_column
 from mmidax.pl import style
 from mmidax.pl.style import BLUE, GREY, INK, RED
 
-CURVES = {
-    "loss": "Total loss",
-    "reconstruction": "Reconstruction error",
-    "kl": "Divergence (KL)",
-    "distance": "Distance between arms",
-    "entropy": "Entropy of the type",
-    "agreement": "Agreement loss",
-    "labels": "Loss on labels",
-    "view_consensus": "Consensus between views",
-}
-
-
-def fit_record(adata: Annotated, key: str) -> dict[str, Any]:
-    if key not in adata.uns:
-        raise InputError(f"uns has no {key!r}. Call model.annotate(adata) first.")
-    return adata.uns[key]
-
-
-def type_names(adata: Annotated, key: str) -> list[str]:
-    return [str(name) for name in fit_record(adata, key)["types"]["type"]]
-
-
-def tree_order(adata: Annotated, key: str) -> list[str]:
-    """The type names with similar types side by side."""
-    names, linkage = (
-        type_names(adata, key),
-        np.asarray(fit_record(adata, key).get("tree", []), float),
-    )
-    return [names[leaf] for leaf in hierarchy.leaves_list(linkage)] if linkage.size else names
+CELLS_PER_TYPE = 300
 
 
 def type_sizes(adata: Annotated, *, key: str = "mmidax", ax: Axes | None = None) -> Axes:
@@ -61,7 +41,10 @@ def type_sizes(adata: Annotated, *, key: str = "mmidax", ax: Axes | None = None)
 
 def tree(adata: Annotated, *, key: str = "mmidax", ax: Axes | None = None) -> Axes:
     """The tree over the types."""
-    order, linkage = tree_order(adata, key), np.asarray(fit_record(adata, key)["tree"], float)
+    order, linkage = (
+        tree_order(fit_record(adata, key)),
+        np.asarray(fit_record(adata, key)["tree"], float),
+    )
     ax = style.panel(ax, style.extent(2 * len(order)), 2.8)
     if linkage.size:
         drawing = hierarchy.dendrogram(linkage, no_plot=True)
@@ -76,8 +59,8 @@ def tree(adata: Annotated, *, key: str = "mmidax", ax: Axes | None = None) -> Ax
 
 def consensus_matrix(adata: Annotated, *, key: str = "mmidax", ax: Axes | None = None) -> Axes:
     """Where the second arm puts the held-out cells of each of the first arm's types."""
-    order = tree_order(adata, key)
-    places = pd.Index(type_names(adata, key)).get_indexer(order)
+    order = tree_order(fit_record(adata, key))
+    places = pd.Index(fit_record(adata, key)["types"]["type"].astype(str)).get_indexer(order)
     counts = np.asarray(fit_record(adata, key)["consensus_matrix"])[np.ix_(places, places)]
     side = style.extent(len(order))
     ax = style.panel(ax, side, side)
@@ -106,7 +89,7 @@ def pruning(adata: Annotated, *, key: str = "mmidax") -> Figure:
 def training(adata: Annotated, *, key: str = "mmidax") -> Figure:
     """Each term of the loss against the step. Dotted lines mark the start of a new stage."""
     history = fit_record(adata, key)["history"]
-    drawn = [name for name in CURVES if name in history and history[name].notna().any()]
+    drawn = [name for name in LOSS_TERMS if name in history and history[name].notna().any()]
     stages = np.asarray(history.get("stage", np.zeros(len(history))))
     starts = history["step"].to_numpy()[1:][stages[1:] != stages[:-1]]
     figure = plt.figure(figsize=(11, 4.4))
@@ -115,7 +98,43 @@ def training(adata: Annotated, *, key: str = "mmidax") -> Figure:
         ax = style.tidy(figure.add_subplot(2, 4, index))
         ax.plot(history["step"], history[name], c=BLUE, lw=1.2, marker="." * (len(history) < 30))
         ax.vlines(starts, 0, 1, transform=ax.get_xaxis_transform(), colors=GREY, linestyles=":")
-        ax.set_title(CURVES[name], fontsize=10)
+        ax.set_title(LOSS_TERMS[name], fontsize=10)
         ax.set_xlabel("Step", fontsize=9)
         ax.locator_params(nbins=4)
     return figure
+
+
+def composition(
+    adata: Annotated, batch_key: str, *, key: str = "mmidax", ax: Axes | None = None
+) -> Axes:
+    """A bar for each type, cut into the batches that its cells come from."""
+    types = types_of(adata, key)
+    shares = metadata.composition(style.first_labels(types), labels_of(adata, batch_key))
+    ax = style.panel(ax, style.extent(2 * len(shares)), 2.8)
+    below, colours = shares.cumsum(axis=1) - shares, style.type_colours(shares.shape[1])
+    bars = [
+        ax.bar(range(len(shares)), shares[name], bottom=below[name], color=colour)
+        for name, colour in zip(shares, colours, strict=True)
+    ]
+    style.name_ticks(ax.xaxis, shares.index)
+    style.legend(ax, bars, shares.columns, style.plain(batch_key))
+    ax.yaxis.set_major_formatter(PercentFormatter(1))
+    ax.set(xlim=(-0.8, len(shares) - 0.2), ylim=(0, 1), xlabel="Type", ylabel="Share of the cells")
+    return ax
+
+
+def novelty(adata: Annotated, *, key: str = "inclust", ax: Axes | None = None) -> Axes:
+    """The novelty of each type's cells."""
+    types = style.first_labels(types_of(adata, key))
+    scores = read_column(adata.obs, f"{key}_novelty").to_numpy(float)
+    rng = np.random.default_rng(0)
+    groups = members(types, np.isfinite(scores)).values()
+    rows = np.concatenate([at_most(rows, CELLS_PER_TYPE, rng) for rows in groups])
+    codes, n_types = types.codes[rows], len(types.categories)
+    ax = style.panel(ax, style.extent(2 * n_types), 2.6)
+    places, colours = codes + rng.uniform(-0.3, 0.3, len(rows)), style.type_colours(n_types)[codes]
+    ax.scatter(places, scores[rows], c=colours, s=8, lw=0, alpha=0.6, rasterized=True)
+    ax.axhline(0.5, c=style.GREY, lw=1, ls="--")
+    style.name_ticks(ax.xaxis, types.categories)
+    ax.set(xlim=(-0.8, n_types - 0.2), ylim=(-0.04, 1.04), xlabel="Type", ylabel="Novelty")
+    return ax

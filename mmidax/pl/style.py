@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 import numpy as np
+import pandas as pd
 from matplotlib import colormaps
 from matplotlib import pyplot as plt
 from matplotlib.axes import Axes
@@ -10,8 +11,13 @@ from matplotlib.axis import Axis
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import hsv_to_rgb
 
+from mmidax.analysis.annotations import largest
+from mmidax.errors import InputError
+
 BLUE, RED, GREY, INK = "#2f6aa3", "#c2412d", "#9aa3ad", "#1f2933"
 MAX_WIDTH = 13.0
+MOST_TYPES = 100
+MOST_TICKS = 150
 
 
 def plain(name: object, limit: int = 32) -> str:
@@ -21,6 +27,22 @@ def plain(name: object, limit: int = 32) -> str:
         # Cut the middle: related names tend to differ at their ends.
         text = f"{text[: limit // 2]}…{text[1 - limit // 2 :]}"
     return text.replace("$", r"\$")
+
+
+def first_labels(types: pd.Categorical) -> pd.Categorical:
+    """Only as many types as a plot with a place for each can show: the largest."""
+    return types.set_categories(largest(types, MOST_TYPES))
+
+
+def first_types(table: pd.DataFrame) -> pd.DataFrame:
+    """Likewise for a table, whose first types are the largest if a model numbered them."""
+    return table[table["type"].isin(table["type"].unique()[:MOST_TYPES])]
+
+
+def rows_of(table: pd.DataFrame, type_name: str) -> pd.DataFrame:
+    if (rows := table[table["type"] == type_name]).empty:
+        raise InputError(f"The table has no type {type_name!r}. Choose from its `type` column.")
+    return rows
 
 
 def type_colours(n: int) -> np.ndarray:
@@ -58,11 +80,13 @@ def tidy(ax: Axes) -> Axes:
 
 
 def name_ticks(axis: Axis, names: Iterable[object]) -> None:
-    """Put one name at each of 0, 1, 2, ..."""
+    """Put one name at each of 0, 1, 2, ..., or at every few if there are too many to read."""
     labels = [plain(name) for name in names]
+    step = -(-len(labels) // MOST_TICKS) or 1
+    places, labels = range(0, len(labels), step), labels[::step]
     crowded = sum(map(len, labels)) > 30 and max(map(len, labels)) > 2
     upright = axis.axis_name == "x" and (crowded or len(labels) > 50)  # type: ignore[attr-defined]
-    axis.set_ticks(range(len(labels)), labels)
+    axis.set_ticks(places, labels)
     axis.set_tick_params(
         labelsize=font_size(len(labels)), labelrotation=90 * upright, length=2, pad=2
     )

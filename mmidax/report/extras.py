@@ -1,18 +1,19 @@
-"""The sections that need a model, reference labels or metadata."""
+"""The sections that are asked for with marker lists, gene sets, a root, labels or metadata."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from mmidax import analysis, pl
+from mmidax import analysis
 from mmidax.analysis.annotations import known_labels_of
 from mmidax.analysis.gene_sets import GeneSets
-from mmidax.analysis.reference import Taxonomy
+from mmidax.analysis.reference import Taxonomy, information_matrix
 from mmidax.analysis.traversal import Decoder
-from mmidax.pl.comparisons import FALSE_DISCOVERY_RATE
-from mmidax.report.parts import Picture, Section, Table, counted, first_names, picture, table
+from mmidax.report import charts
+from mmidax.report.parts import Columns, Plot, Section, Table, plot, table
 
 # Smaller than the analyses' own defaults, so that a report does not take minutes.
 N_FOLDS = 5
@@ -22,39 +23,60 @@ METADATA_CELLS = 500
 MERGED = "merged reference"
 
 
-def traversal_parts(
-    cells: AnnData, model: Decoder, gene_sets: GeneSets | None, key: str
-) -> list[Picture | Table]:
-    changes = analysis.traversal(cells, model, key=key)
-    types = pd.Series(changes["type"].cat.categories)
-    parts: list[Picture | Table] = [
-        picture(
-            "Genes that follow the state",
-            pl.traversal(changes, type_name=types[0] if len(types) == 1 else None),
-            "The model holds the type fixed and moves along its main axis, from one standard "
-            "deviation below the mean to one above. This is how far each gene moves, in units of "
-            "its standard deviation over all cells.",
-        ),
-        table(
-            "The two ends of each type's main axis",
-            {
-                "Type": (types, ""),
-                "Higher on the left": (first_names(changes[changes["change"] < 0], types, 6), ""),
-                "Higher on the right": (first_names(changes[changes["change"] > 0], types, 6), ""),
-            },
-            "Left and right are those of the type's tile above. The gene that moves most is first.",
-        ),
-    ]
-    if gene_sets is not None:
-        parts.append(
-            picture(
-                "Gene sets that follow the state",
-                pl.gene_set_variation(analysis.gene_set_variation(changes, gene_sets)),
-                "A set to the right of the dashed line varies more within types than most genes "
-                "do. Only the genes that the model uses are counted, so small sets are noisy.",
-            )
-        )
-    return parts
+def names_section(cells: AnnData, marker_lists: GeneSets, source: Any, key: str) -> Section:
+    names = analysis.suggest_names(cells, marker_lists, source=source, key=key)
+    columns: Columns = {
+        "Type": (names["type"], ""),
+        "Suggested name": (names["name"], ""),
+        "Closest list": (names["closest"], ""),
+        "Score": (names["score"], ".2f"),
+        "Its genes that are high": (names["genes_high"], ""),
+        "Those that are not": (names["genes_low"], ""),
+        "Runner-up": (names["runner_up"], ""),
+        "Its score": (names["runner_up_score"], ".2f"),
+    }
+    caption = (
+        "A score of 1 means that the list's genes are clearly highest in this type. A type "
+        "that no list fits gets no name. These are suggestions: nothing has been renamed."
+    )
+    return Section(
+        "Names", [table("Suggested names", columns, caption)], "", {"suggested_names": names}
+    )
+
+
+def order_section(order: pd.DataFrame, root: str) -> Section:
+    by_type = order.dropna().groupby("type", observed=True)["pseudotime"]
+    spans = by_type.quantile(np.array([0.1, 0.5, 0.9])).unstack().sort_values(0.5)
+    series = {"First tenth": spans[0.1], "Median": spans[0.5], "Last tenth": spans[0.9]}
+    caption = (
+        f"Diffusion pseudotime from {root}, which also colours the map. It orders cells by "
+        "likeness, and does not show that one becomes another. A type that no chain of neighbours "
+        "joins to the root is left out."
+    )
+    figure = plot("The types in order", charts.dots(spans.index, series, "Pseudotime"), caption)
+    return Section("Order", [figure], "", {"pseudotime": order.rename_axis("cell").reset_index()})
+
+
+def gene_sets_section(
+    cells: AnnData, model: Decoder, gene_sets: GeneSets, source: Any, key: str
+) -> Section:
+    changes = analysis.traversal(cells, model, source=source, key=key)
+    sets = analysis.gene_set_variation(changes, gene_sets)
+    best = sets.sort_values("median", ascending=False).groupby("type", observed=True).head(5)
+    columns: Columns = {
+        "Type": (best["type"], ""),
+        "Gene set": (best["gene_set"], ""),
+        "Genes": (best["n_genes"], ",d"),
+        "Confirmed": (best["n_confirmed"] if source is not None else [""] * len(best), ",d"),
+        "Median change (sd)": (best["median"], ".2f"),
+        "Of all genes": (best["background"], ".2f"),
+    }
+    caption = (
+        "The five sets that the model moves most along each type's main axis, and how many of "
+        "their genes the cells confirm. Only the model's genes count, so small sets are noisy."
+    )
+    found = table("Gene sets that follow the state", columns, caption)
+    return Section("Gene sets", [found], "", {"gene_set_variation": sets})
 
 
 def reference_sections(
@@ -88,9 +110,9 @@ def reference_sections(
         "The adjusted Rand index and adjusted mutual information are 1 for the same groups and 0 "
         "for chance. Both fall when one side is merely finer than the other.",
     )
-    matrix = picture(
+    matrix = plot(
         "Types against labels",
-        pl.mutual_information(information),
+        charts.heat_map(information_matrix(information), "Type", "Reference label"),
         "A dark square is a type and a label that hold the same cells. Several in a row are a "
         "label that the model splits; several in a column are labels that it joins.",
     )
@@ -113,7 +135,7 @@ def _clusterability_section(
         key=key,
     )
     summary = analysis.clusterability_summary(scores)
-    columns = {
+    columns: Columns = {
         "Embedding": (summary["embedding"], ""),
         "Labels": (summary["labels"], ""),
         "Groups": (summary["n_labels"], ",d"),
@@ -133,10 +155,14 @@ def _clusterability_section(
                 "silhouette is near 1 for a compact, isolated group, and 0 or less for one that "
                 "overlaps another.",
             ),
-            picture(
+            plot(
                 "Group by group",
-                pl.clusterability(scores),
-                "A dot is a group; the bar is the mean.",
+                charts.dots(
+                    scores["labels"] + ", on " + scores["embedding"],
+                    {"Accuracy": scores["accuracy"], "Silhouette": scores["silhouette"]},
+                    "Score",
+                ),
+                "A dot is a group.",
             ),
         ],
         text="The model's embedding z was trained to separate its own types, so it flatters them. "
@@ -147,7 +173,7 @@ def _clusterability_section(
 def metadata_section(
     cells: AnnData, metadata_keys: Sequence[str], donor_key: str | None, key: str
 ) -> Section:
-    parts: list[Picture | Table] = []
+    parts: list[Plot | Table] = []
     for name in metadata_keys:
         scores = analysis.state_against_metadata(
             cells, name, donor_key=donor_key, n_folds=N_FOLDS, max_cells=METADATA_CELLS, key=key
@@ -158,49 +184,17 @@ def metadata_section(
             else "Donors were not held out, so what a donor's cells share may inflate the score."
         )
         parts.append(
-            picture(
+            plot(
                 f"Predicting {name} from the state",
-                pl.state_against_metadata(scores),
-                "A dot well above its chance mark is a type whose state carries this information "
+                charts.dots(
+                    scores["type"],
+                    # R² has no lower limit, and one bad score would flatten all the others.
+                    {"Held-out score": scores["score"].clip(lower=-1), "Chance": scores["chance"]},
+                    scores["metric"].iloc[0],
+                ),
+                "A dot well above chance is a type whose state carries this information "
                 f"(random forest, {N_FOLDS} folds). {folds} A type has no dot if it has too few "
                 "cells or donors, or only one value.",
             )
         )
     return Section("Metadata", parts)
-
-
-def abundance_section(cells: AnnData, donor_key: str, progression_key: str, key: str) -> Section:
-    changes = analysis.abundance(
-        cells, donor_key=donor_key, progression_key=progression_key, key=key
-    )
-    groups = changes.iloc[0]
-    n_found = int((changes["q_value"] < FALSE_DISCOVERY_RATE).sum())
-    ranked = changes.sort_values("p_value")
-    columns = {
-        "Type": (ranked["type"], ""),
-        "Early": (ranked["share_early"], ".2%"),
-        "Late": (ranked["share_late"], ".2%"),
-        "Change": (ranked["relative_change"], "+.0%"),
-        "p": (ranked["p_value"], ".2g"),
-        "q": (ranked["q_value"], ".2g"),
-    }
-    return Section(
-        "Abundance",
-        [
-            picture(
-                "Early and late shares",
-                pl.abundance(changes),
-                "Each line runs from a type's share in early donors to that in late ones, on a "
-                "square-root scale. Shares sum to one, so losing one type raises the others.",
-            ),
-            table(
-                "Tests",
-                columns,
-                "p is from Welch's t-test over donors, and q corrects it for testing every type.",
-            ),
-        ],
-        text=f"This compares {groups['n_early']} early donors ({progression_key}: "
-        f"{groups['early']}) with {groups['n_late']} late ones ({groups['late']}). At a false "
-        f"discovery rate of {FALSE_DISCOVERY_RATE:.0%}, the share differs for "
-        f"{counted(n_found, 'type')}.",
-    )

@@ -1,27 +1,34 @@
 """Put the sections together and write the page."""
 
+import base64
+import hashlib
 import json
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import jinja2
 import pandas as pd
 from anndata import AnnData
-from matplotlib import pyplot as plt
+from plotly.offline import get_plotlyjs
 
 from mmidax import analysis
-from mmidax.analysis.expression import locate
+from mmidax.analysis.annotations import batch_keys, fit_record, is_coarse, types_of
+from mmidax.analysis.expression import locate, source_of
 from mmidax.analysis.gene_sets import GeneSets
 from mmidax.analysis.reference import Taxonomy
 from mmidax.data.labels import read_column
 from mmidax.data.write import replacing
 from mmidax.errors import InputError
-from mmidax.pl.fit import fit_record
-from mmidax.report import extras, inclust, overview
-from mmidax.report.parts import Section
+from mmidax.report import conditions, explorer, extras, sections
+from mmidax.report.headline import headline, is_inclust
+from mmidax.report.parts import Plot, Section, Table
+from mmidax.report.summaries import summaries
+
+MOST_BYTES = 22_000_000
+_ASSETS = files("mmidax.report") / "assets"
+_SCRIPTS = ("common.js", "map.js", "panel.js", "tree.js", "page.js")
 
 
 def write_report(
@@ -32,6 +39,13 @@ def write_report(
     model: Any = None,
     source: Any = None,
     layer: str | None = None,
+    condition_key: str | None = None,
+    sample_key: str | None = None,
+    reference: str | None = None,
+    pair_key: str | None = None,
+    covariates: Sequence[str] = (),
+    marker_lists: GeneSets | None = None,
+    root: str | None = None,
     reference_key: str | None = None,
     taxonomy: Taxonomy | None = None,
     metadata_keys: Sequence[str] = (),
@@ -39,73 +53,61 @@ def write_report(
     progression_key: str | None = None,
     gene_sets: GeneSets | None = None,
     key: str = "mmidax",
-) -> None:
+) -> dict[str, pd.DataFrame]:
     """Write one HTML page about the annotated `cells`, which needs no other file and no network.
 
-    `markers` is from `analysis.markers`. The dot plot is drawn from `uns[key]["marker_profiles"]`,
-    or else from `source`, the expression of the same cells. `model` adds the traversal, with
-    `gene_sets` if given. `reference_key` adds the comparison and clusterability, with `taxonomy`
-    if given. `metadata_keys` are predicted from the state. `progression_key` adds abundance.
+    `markers` is from `analysis.markers`, and `source` is the expression if `cells` hold none.
+    `model` adds the genes that follow the state, and `gene_sets` if given. `condition_key` and
+    `sample_key` compare conditions, with the options of `analysis.differential_expression`.
+    `marker_lists` suggest names, and `root` orders the cells. `reference_key` adds the comparison
+    with labels and clusterability, with `taxonomy` if given. `metadata_keys` are predicted from
+    the state. `progression_key` adds abundance.
+
+    Returns the full tables of the sections that were asked for, by name.
     """
-    record = fit_record(cells, key)
-    is_inclust = inclust.is_inclust(cells, key)
-    if is_inclust and (metadata_keys or gene_sets is not None):
+    has_state = not is_inclust(fit_record(cells, key))
+    if not has_state and (metadata_keys or gene_sets is not None):
         raise InputError("Metadata and gene sets are set against the state, which inClust lacks.")
     _require("Gene sets need the model", gene_sets, model)
     _require("A taxonomy needs a column of reference labels", taxonomy, reference_key)
     _require("A progression needs a column of donors", progression_key, donor_key)
-    for name in filter(None, [reference_key, donor_key, progression_key, *metadata_keys]):
+    _require("A comparison of conditions needs a column of samples", condition_key, sample_key)
+    for option in (sample_key, reference, pair_key, covariates or None):
+        _require("Samples and their options need a column of conditions", option, condition_key)
+    named = [name for name in (condition_key, sample_key, reference_key, donor_key) if name]
+    for name in filter(None, [*named, progression_key, *metadata_keys]):
         read_column(cells.obs, name)
-    if source is not None:
+    if (source := source_of(cells, source)) is not None:
         source, _ = locate(source, cells.obs_names, layer)
-    profiles = record.get("marker_profiles")
-    if profiles is None and source is not None:
-        profiles = analysis.marker_profiles(source, cells.obs[f"{key}_type"], markers)
 
-    with _own_plot_style():
-        # The optional sections come first, since the user's files and columns can be refused.
-        states = []
-        if model is not None and not is_inclust:
-            states = extras.traversal_parts(cells, model, gene_sets, key)
-        optional = []
-        if progression_key and donor_key:
-            optional.append(extras.abundance_section(cells, donor_key, progression_key, key))
-        if reference_key:
-            optional += extras.reference_sections(cells, reference_key, taxonomy, source, key)
-        method = inclust if is_inclust else overview
-        if is_inclust:
-            own = [inclust.space_section(cells, key)]
-        else:
-            own = [
-                Section("States", [overview.states_picture(cells, key), *states]),
-                extras.metadata_section(cells, metadata_keys, donor_key, key),
-            ]
-        batch_keys = [*record.get("batch_keys", []), record.get("batch_key")]
-        sections = [
-            method.types_section(cells, markers, key),
-            overview.markers_section(cells, profiles, key),
-            overview.batches_section(cells, batch_keys, key),
-            *own,
-            *optional,
-            method.fit_section(cells, key),
-        ]
+    # What was asked for comes first, since the user's files and columns can be refused.
+    asked = []
+    if marker_lists is not None:
+        asked.append(extras.names_section(cells, marker_lists, source, key))
+    if root is not None:
+        order = analysis.pseudotime(cells, root, source=source, key=key)
+        obs = cells.obs.assign(**{f"{key}_pseudotime": order["pseudotime"].to_numpy()})
+        cells = AnnData(obs=obs, obsm=dict(cells.obsm), uns=cells.uns)
+        asked.append(extras.order_section(order, root))
+    if gene_sets is not None:
+        asked.append(extras.gene_sets_section(cells, model, gene_sets, source, key))
+    if progression_key and donor_key:
+        asked.append(conditions.progression_section(cells, donor_key, progression_key, key))
+    if reference_key:
+        asked += extras.reference_sections(cells, reference_key, taxonomy, source, key)
+    asked.append(extras.metadata_section(cells, metadata_keys, donor_key, key))
+    if condition_key:
+        study = {"condition_key": condition_key, "sample_key": sample_key, "key": key}
+        study |= {"reference": reference, "pair_key": pair_key}
+        asked.insert(
+            0, conditions.conditions_section(cells, source, study | {"covariates": covariates})
+        )
 
-    figures, sentences = method.headline(cells, key)
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("mmidax.report", "."),
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    page = templates.get_template("page.html").render(
-        title="Cell types by inClust" if is_inclust else "Cell types and states",
-        figures=figures,
-        sentences=sentences,
-        sections=[section for section in sections if section and section.parts],
-        settings=json.dumps(json.loads(record["settings"]), indent=2, ensure_ascii=False),
-    )
+    record = summaries(cells, markers, source, model, key)
+    page = _page(cells, markers, record, asked, [*named, *batch_keys(cells, key)], key)
     with replacing(path) as temporary:
-        temporary.write_text(page, encoding="utf-8")
+        temporary.write_bytes(page.encode())  # Other line ends would change the scripts' hashes.
+    return {name: table for section in asked for name, table in section.tables.items()}
 
 
 def _require(need: str, option: object, needed: object) -> None:
@@ -113,11 +115,51 @@ def _require(need: str, option: object, needed: object) -> None:
         raise InputError(f"{need}. Give both, or neither.")
 
 
-@contextmanager
-def _own_plot_style() -> Iterator[None]:
-    """Ignore the caller's Matplotlib settings, open no window, and leave text to the browser."""
-    svg = {"svg.fonttype": "none", "svg.hashsalt": "mmidax"}
-    with plt.style.context(["default", svg]), plt.ioff(), warnings.catch_warnings():
-        # The browser has fonts for scripts that Matplotlib's own font lacks.
-        warnings.filterwarnings("ignore", message="Glyph .* missing from font")
-        yield
+def _page(
+    cells: AnnData,
+    markers: pd.DataFrame,
+    record: dict[str, Any],
+    asked: list[Section],
+    named: list[str],
+    key: str,
+) -> str:
+    if is_coarse(cells, key):
+        sizes = types_of(cells, key).value_counts().rename_axis("type").reset_index(name="n_cells")
+        record = record | {"types": sizes, "tree": [], "consensus_matrix": 0}
+    states, links = sections.state_table(record), sections.links_table(record, both_ways=False)
+    shown = [
+        sections.types_section(record, markers),
+        *asked,
+        sections.markers_section(cells, record, key),
+        Section("State") if is_inclust(record) else sections.state_section(states),
+        Section("Paths", [links] if links else []),
+        sections.batches_section(cells, record, key),
+        sections.fit_section(record),
+    ]
+    shown = [section for section in shown if section.parts or section.text]
+    firsts = [section.parts[0] for section in asked if section.title in ("Conditions", "Names")]
+    panel = [sections.evidence(record["types"]), *firsts, sections.marker_table(markers), states]
+    panel.append(sections.links_table(record, both_ways=True))
+    data = explorer.explorer(cells, record, (t for t in panel if isinstance(t, Table)), named, key)
+    plots = [part for section in shown for part in section.parts if isinstance(part, Plot)]
+    data["plots"] = [list(plot.figures.values()) for plot in plots]
+    figures, sentences = headline(cells, record, key)
+    scripts = [get_plotlyjs(), "\n".join((_ASSETS / name).read_text("utf-8") for name in _SCRIPTS)]
+    templates = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    template = templates.from_string((_ASSETS / "page.html").read_text("utf-8"))
+    content = {
+        "title": "Cell types by inClust" if is_inclust(record) else "Cell types and states",
+        "figures": figures,
+        "sentences": sentences,
+        "n_cells": cells.n_obs,
+        "n_drawn": len(data["cells"]),
+        "has_tree": bool(data["tree"]),
+        "sections": shown,
+        "settings": json.dumps(json.loads(record["settings"]), indent=2, ensure_ascii=False),
+        "style": (_ASSETS / "page.css").read_text("utf-8"),
+        "scripts": scripts,
+        "hashes": [base64.b64encode(hashlib.sha256(s.encode()).digest()).decode() for s in scripts],
+        "data": explorer.packed(json.dumps(data, allow_nan=False, separators=(",", ":")).encode()),
+    }
+    room = MOST_BYTES - len(template.render(content, genes={}).encode())
+    return template.render(content, genes=explorer.genes(cells, record, key, room))

@@ -18,6 +18,7 @@ from mmidax.data.write import replacing, write_csv, write_h5ad
 from mmidax.engine import timed
 from mmidax.errors import InputError, MmidaxError
 from mmidax.report.page import write_report
+from mmidax.report.summaries import summaries
 from mmidax.run.folder import CELLS, REPORT, SUMMARY, RunFolder
 from mmidax.run.model import FittedModel
 
@@ -38,16 +39,17 @@ def write_results(
     logger.info("Finding marker genes")
     with timed("Finding marker genes"):
         markers = _add_markers(annotated, cells, key)
-    write_h5ad(annotated, staging / CELLS)
-    write_csv(_cell_table(annotated, key, model.COLUMNS), staging / "cells.csv")
-    write_csv(markers, staging / "markers.csv", index=False)
     logger.info("Drawing the report")
     failure = None
     try:
         with timed("Drawing the report"):
+            annotated.uns[key] = summaries(annotated, markers, cells, model, key)
             write_report(staging / REPORT, annotated, markers, model=model, key=key)
     except Exception as error:  # No fault in a picture is worth a finished fit.
         failure = error
+    write_h5ad(annotated, staging / CELLS)
+    write_csv(_cell_table(annotated, key, model.COLUMNS), staging / "cells.csv")
+    write_csv(markers, staging / "markers.csv", index=False)
     _write_summary(staging / SUMMARY, model, facts, time.monotonic() - began)
     folder.publish()
     if failure is not None:
@@ -68,12 +70,21 @@ def read_results(run: Path) -> tuple[AnnData, pd.DataFrame, str]:
     return annotated, markers.astype(dict.fromkeys(markers.select_dtypes("category"), object)), key
 
 
+def fitted_input(run: Path) -> tuple[list[Path], dict[str, Any]]:
+    """The files that a run was fitted on and how they were read, if it knows and they are there."""
+    summary = json.loads((run / SUMMARY).read_bytes()) if (run / SUMMARY).exists() else {}
+    origin = summary.get("input", {"files": [], "reading": {}})
+    files = list(map(Path, origin["files"]))
+    if gone := [path for path in files if not path.exists()]:
+        logger.warning("The fit's input %s is no longer there. Name it with --input.", gone[0])
+        return [], {}
+    return files, origin["reading"]
+
+
 def _add_markers(annotated: AnnData, cells: Cells, key: str) -> pd.DataFrame:
-    """Keep in `uns` all that the report needs of the expression, since a run holds none."""
     record, types = annotated.uns[key], annotated.obs[f"{key}_type"]
     nearest = record["types"].set_index("type").get("nearest")
     record["markers"] = analysis.markers(cells, types, nearest=nearest)
-    record["marker_profiles"] = analysis.marker_profiles(cells, types, record["markers"])
     return record["markers"]
 
 

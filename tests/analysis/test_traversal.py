@@ -106,6 +106,9 @@ def test_decode_at_given_states_and_along_the_axis(cells):
         analysis.decode(cells, MODEL, "c")
     with pytest.raises(InputError, match="shape"):
         analysis.decode(cells, MODEL, "a", states=[1, 2, 3])
+    cells.uns["mmidax"] = {"types": pd.DataFrame({"type": ["a", "b"], "group": "a"})}
+    with pytest.raises(InputError, match="without `n_types`"):
+        analysis.traversal(cells, MODEL)
 
 
 def test_gene_sets_from_a_file_as_a_spreadsheet_saves_it(cells, tmp_path):

@@ -63,7 +63,8 @@ def test_no_name_becomes_a_formula(fitted, name):
 def test_no_name_becomes_markup(fitted):
     page = (fitted / "report.html").read_text("utf-8")
     assert "&lt;script&gt;L2/3" in page and "&lt;i&gt;" in page
-    assert "<script" not in page and "<i>" not in page
+    markup = page.partition("plotly.js v")[0]
+    assert "<script>L2/3" not in page and "<i>" not in markup
 
 
 def test_annotated_cells_read_back_with_a_slash_in_a_name(adata, fitted, tmp_path):

@@ -9,7 +9,9 @@ from matplotlib import pyplot as plt
 from scipy.cluster import hierarchy
 from sklearn.decomposition import PCA
 
+from mmidax import analysis
 from mmidax.data.simulate import simulate
+from mmidax.report import write_report
 
 
 def stand_in(adata, types):
@@ -69,7 +71,7 @@ def stand_in(adata, types):
     )
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def fitted():
     """Makes annotated cells and their model, for given type names and a prefix of the genes."""
 
@@ -78,5 +80,49 @@ def fitted():
         adata.var_names = gene_prefix + adata.var_names
         return adata, stand_in(adata, adata.obs["cell_type"].array.rename_categories(names))
 
-    yield make
+    return make
+
+
+@pytest.fixture(autouse=True)
+def close_figures():
+    yield
     plt.close("all")
+
+
+@pytest.fixture(scope="session")
+def full_report(fitted, tmp_path_factory):
+    """A page with every section, of cells whose names look like markup or mathematics."""
+    names = ["<b>T & NK</b>", r"$\nope^{$ %{x}", "__proto__", "树突 L2/3 </script>"]
+    cells, model = fitted(names, gene_prefix="_$<i>$", n_cells=900)
+    rng, types = np.random.default_rng(0), cells.uns["mmidax"]["types"]
+    types["supported"], types["flag"] = [True, True, False, True], ["", "", "", "doublets"]
+    types["class"], types["later_column"] = ["<u>x", "<u>x", "y", "y"], [0.125, 2, 3, 4]
+    classes = types.set_index("type")["class"]
+    cells.obs["mmidax_class"] = cells.obs["mmidax_type"].map(classes)
+    for name in ("confidence", "novelty", "doublet"):
+        cells.obs[f"mmidax_{name}"] = rng.random(cells.n_obs)
+    cells.obs["<u>group"] = np.where(cells.obs["donor"] < 4, "control", "<u>case")
+    cells.uns["mmidax"]["batch_key"] = "stage"
+    markers = analysis.markers(cells, cells.obs["mmidax_type"])
+    best = markers.groupby("type")["feature"].first()
+    leaves = list(cells.obs["cell_type"].cat.categories)
+    path = tmp_path_factory.mktemp("report") / "report.html"
+    tables = write_report(
+        path,
+        cells,
+        markers,
+        model=model,
+        condition_key="<u>group",
+        sample_key="donor",
+        marker_lists={"<u>first": [best[names[0]]]},
+        root=names[0],
+        reference_key="cell_type",
+        taxonomy=pd.DataFrame(
+            {"label": ["root", *leaves], "parent": [None] + ["root"] * 4, "height": [1, 0, 0, 0, 0]}
+        ),
+        metadata_keys=["gradient"],
+        donor_key="donor",
+        progression_key="stage",
+        gene_sets={"_set $a$": cells.var_names[:9]},
+    )
+    return SimpleNamespace(path=path, cells=cells, names=names, best=best, tables=tables)

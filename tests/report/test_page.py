@@ -1,76 +1,101 @@
 import base64
+import json
+import re
+import zlib
 from html.parser import HTMLParser
-from xml.etree import ElementTree
 
 import numpy as np
 import pandas as pd
 import pytest
 from anndata import AnnData, read_h5ad
-from matplotlib import pyplot as plt
 
 from mmidax import analysis
+from mmidax.data.cells import open_cells
 from mmidax.data.write import write_h5ad
 from mmidax.errors import InputError
+from mmidax.report import page as page_module
 from mmidax.report import write_report
-
-NAMES = ["<b>T & NK</b>", r"$\nope^{$", "_hidden", "树突 L2/3"]
+from mmidax.report.summaries import summaries
 
 
 class Page(HTMLParser):
-    """The page's tags, its texts, and the texts of each picture by title."""
+    """The page's tags and texts, and the data that its scripts read."""
 
     def __init__(self, path):
         super().__init__()
-        self.tags, self.texts, self.pictures = set(), [], {}
-        self.feed(path.read_text(encoding="utf-8"))
+        self.tags, self.texts, source = set(), [], path.read_text(encoding="utf-8")
+        self.feed(source)
+        data, genes = re.findall(r'<script id="\w+" type="[^"]+">(.*?)</script>', source)
+        self.data = json.loads(zlib.decompress(base64.b64decode(data)))
+        self.genes = json.loads(genes)
 
     def handle_starttag(self, tag, attributes):
         self.tags.add(tag)
-        attributes = dict(attributes)
-        assert attributes.get("href", "#").startswith("#")
-        if "src" in attributes:
-            svg = base64.b64decode(attributes["src"].removeprefix("data:image/svg+xml;base64,"))
-            texts = ElementTree.fromstring(svg).iterfind(".//{*}text")
-            self.pictures[attributes["alt"]] = {text.text for text in texts}
 
     def handle_data(self, data):
-        self.texts.append(data)
+        if self.lasttag not in ("script", "style"):
+            self.texts.append(data)
+
+    def expression(self, i):
+        gene = self.genes["genes"][i]
+        levels = np.frombuffer(zlib.decompress(base64.b64decode(gene["levels"])), np.uint8)
+        return gene["name"], np.linspace(*gene["limits"], self.genes["nLevels"])[levels]
 
 
-def test_every_section_shows_names_as_they_are(fitted, tmp_path):
-    cells, model = fitted(NAMES, gene_prefix="_$<i>$")
-    leaves = list(cells.obs["cell_type"].cat.categories)
-    write_report(
-        tmp_path / "report.html",
-        cells,
-        analysis.markers(cells, cells.obs["mmidax_type"]),
-        model=model,
-        source=cells,
-        reference_key="cell_type",
-        taxonomy=pd.DataFrame(
-            {"label": ["root", *leaves], "parent": [None] + ["root"] * 4, "height": [1, 0, 0, 0, 0]}
-        ),
-        metadata_keys=["gradient"],
-        donor_key="donor",
-        progression_key="stage",
-        gene_sets={"_set $a$": cells.var_names[:9]},
-    )
-    page = Page(tmp_path / "report.html")
-    assert not page.tags & {"b", "i", "script", "link"}
-    assert {*NAMES, "93.7%", "PCA", "merged reference", "Abundance"} <= set(page.texts)
-    with_types = [title for title, texts in page.pictures.items() if set(NAMES) <= texts]
-    assert set(page.pictures) - set(with_types) == {
-        "Gene sets that follow the state",
-        "Group by group",
-        "Pruning",
-        "Training",
-    }
-    assert len(with_types) == 10
-    assert "_set $a$" in page.pictures["Gene sets that follow the state"]
-    assert not plt.get_fignums()
+def test_every_section_shows_names_as_they_are(full_report):
+    page = Page(full_report.path)
+    assert not page.tags & {"b", "i", "u"}
+    assert {*full_report.names, "93.7%", "PCA", "merged reference", "Abundance"} <= set(page.texts)
+    assert {"_set $a$", "<u>first", "<u>case", "Volcano plots", "Also follows"} <= set(page.texts)
+    assert {"3 of 4", "Later column", "0.125", "doublets"} <= set(page.texts)
+    assert "Independent evidence of a discrete type is lacking for 1 type: __proto__." in page.texts
+    assert not re.search("<[biu]>", json.dumps(page.data["plots"]))
 
 
-def test_a_saved_run_needs_no_expression(fitted, tmp_path):
+def test_the_genes_on_the_map_are_the_cells_own_values(full_report):
+    page = Page(full_report.path)
+    name, values = page.expression(0)
+    counts = full_report.cells.to_df().loc[page.data["cells"]]
+    expected = np.log1p(1e4 * counts[name] / counts.sum(axis=1))
+    np.testing.assert_allclose(values, expected, atol=expected.max() / 60)
+
+
+def test_genes_give_way_to_the_limit_of_size(fitted, tmp_path, monkeypatch):
+    cells, _ = fitted(["a", "b"])
+    markers, path = analysis.markers(cells, cells.obs["mmidax_type"]), tmp_path / "report.html"
+    write_report(path, cells, markers)
+    size, n_genes = path.stat().st_size, len(Page(path).genes["genes"])
+    monkeypatch.setattr(page_module, "MOST_BYTES", size - 3000)
+    write_report(path, cells, markers)
+    assert path.stat().st_size < size - 1500 and 0 < len(Page(path).genes["genes"]) < n_genes
+
+
+def test_a_run_keeps_all_that_the_page_takes_from_the_expression(fitted, tmp_path):
+    adata, model = fitted(["1", "2", "3"])
+    markers = analysis.markers(adata, adata.obs["mmidax_type"])
+    write_report(tmp_path / "direct.html", adata, markers, model=model)
+    uns = {"mmidax": summaries(adata, markers, open_cells(adata), model, "mmidax")}
+    write_h5ad(AnnData(obs=adata.obs, obsm=dict(adata.obsm), uns=uns), tmp_path / "c.h5ad")
+    cells = read_h5ad(tmp_path / "c.h5ad")
+    write_report(tmp_path / "saved.html", cells, markers)
+    direct, saved = Page(tmp_path / "direct.html"), Page(tmp_path / "saved.html")
+    assert (saved.texts, saved.data, saved.genes) == (direct.texts, direct.data, direct.genes)
+    write_report(tmp_path / "some.html", cells[::-2].copy(), markers)
+    assert Page(tmp_path / "some.html").data["cells"] == list(cells.obs_names[::-2])
+
+
+def test_conditions_without_counts_say_that_genes_were_not_tested(fitted, tmp_path):
+    adata, _ = fitted(["a", "b"], n_cells=400)
+    markers = analysis.markers(adata, adata.obs["mmidax_type"])
+    obs = adata.obs.assign(group=adata.obs["donor"] % 2)
+    cells = AnnData(obs=obs, obsm=dict(adata.obsm), uns=adata.uns)
+    path = tmp_path / "report.html"
+    tables = write_report(path, cells, markers, condition_key="group", sample_key="donor")
+    assert set(tables) == {"differential_abundance", "state_shift"}
+    assert any("Genes were not tested" in text for text in Page(path).texts)
+
+
+def test_a_run_that_kept_only_its_markers_profiles(fitted, tmp_path):
     adata, _ = fitted(["1", "2", "3"], n_cells=60)
     adata.obs.loc["cell_0", "mmidax_type"] = np.nan
     adata.obsm["X_mmidax"][0] = adata.obsm["X_mmidax_state"][0] = np.nan
@@ -85,7 +110,11 @@ def test_a_saved_run_needs_no_expression(fitted, tmp_path):
     assert "1 empty cell got no type." in page.texts
     assert "Consensus is under 80% for 1 type: 3." in page.texts
     assert ", ".join(markers["feature"][:5]) in page.texts
-    assert markers["feature"][0] in page.pictures["The best markers of each type"]
+    name, values = page.expression(0)
+    means = profiles[profiles["feature"] == name].set_index("type")["mean"]
+    expected = means[cells.obs["mmidax_type"][page.data["cells"]]]
+    np.testing.assert_allclose(values, expected, atol=0.2)
+    assert "mean of the type" in page.genes["note"]
 
 
 def test_one_type(fitted, tmp_path):
@@ -95,13 +124,18 @@ def test_one_type(fitted, tmp_path):
     write_report(tmp_path / "report.html", cells, markers, **options)
     page = Page(tmp_path / "report.html")
     assert any("form one type" in text for text in page.texts)
-    assert "Genes that follow the state" in page.pictures
+    assert "Genes that follow the state" in page.texts
     assert not {"nan", "nan%"} & {word for text in page.texts for word in text.split()}
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"reference_key": "typo"}, "no column 'typo'"), ({"progression_key": "stage"}, "donors")],
+    [
+        ({"reference_key": "typo"}, "no column 'typo'"),
+        ({"progression_key": "stage"}, "donors"),
+        ({"condition_key": "stage"}, "column of samples"),
+        ({"condition_key": "stage", "sample_key": "donor"}, "cannot be compared"),
+    ],
 )
 def test_a_mistake_leaves_the_earlier_report(fitted, tmp_path, options, message):
     cells, _ = fitted(["a", "b"])

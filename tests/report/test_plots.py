@@ -1,9 +1,13 @@
+import warnings
+
 import numpy as np
 import pandas as pd
 from matplotlib import pyplot as plt
+from matplotlib.text import Text
 from scipy.cluster import hierarchy
 
 from mmidax import analysis, pl
+from mmidax.pl.style import plain
 
 
 def names(axis):
@@ -54,3 +58,42 @@ def test_merged_classes_stack_their_labels():
     assert names(ax.xaxis) == ["n", "b"]
     assert [(bar.get_y(), bar.get_height()) for bar in ax.patches] == [(0, 1), (0, 2), (1, 4)]
     plt.close(ax.figure)
+
+
+def test_the_tables_of_a_study_are_drawn(full_report):
+    tables, cells = full_report.tables, full_report.cells
+    genes = tables["differential_expression"].copy()
+    genes.loc[0, ["p_value", "q_value"]] = 1e-9
+    ax = pl.differential_expression(genes)
+    assert ax.collections[0].get_offsets()[0].tolist() == [genes["log2_fold_change"][0], 9]
+    assert ax.texts[0].get_text() == plain(genes["feature"][0])
+    shares = tables["differential_abundance"]
+    drawn = pl.differential_abundance(shares).collections[2].get_offsets()
+    np.testing.assert_allclose(drawn[:, 1], shares["share"])
+    bars = pl.state_shift(tables["state_shift"]).patches
+    np.testing.assert_allclose([b.get_height() for b in bars], tables["state_shift"]["shift"].abs())
+    assert names(pl.pseudotime(tables["pseudotime"]).yaxis)[0] == full_report.names[0]
+    quality = analysis.quality(cells)
+    depth = quality.query("axis == '2'")["depth"].abs()
+    np.testing.assert_allclose(pl.quality(quality, axis=2).images[0].get_array()[0], depth)
+    links = pd.DataFrame({"type": ["a", "b"], "other": "c", "shared": [0.1, 0.2]})
+    assert names(pl.connectivity(links).yaxis) == ["b – c", "a – c"]
+
+
+def test_every_plot_of_a_fit_draws_names_as_they_are(full_report):
+    cells, expected = full_report.cells, set(map(plain, full_report.names))
+    types = cells.obs["mmidax_type"]
+    drawn = [plot(cells) for plot in (pl.embedding, pl.states, pl.type_sizes, pl.tree)]
+    drawn += [
+        pl.composition(cells, "donor"),
+        pl.novelty(cells, key="mmidax"),
+        pl.markers(analysis.marker_profiles(cells, types, analysis.markers(cells, types))),
+        pl.mutual_information(analysis.mutual_information(cells, "cell_type")),
+    ]
+    for ax in drawn:
+        with warnings.catch_warnings(action="ignore"):  # Matplotlib's own font has no Chinese.
+            ax.figure.canvas.draw()
+        assert expected <= {text.get_text() for text in ax.findobj(Text)}
+    history = cells.uns["mmidax"]["history"]
+    np.testing.assert_array_equal(pl.training(cells).axes[0].lines[0].get_ydata(), history["loss"])
+    assert list(pl.pruning(cells).axes[0].lines[0].get_ydata()) == [7, 5, 4]

@@ -1,0 +1,46 @@
+"use strict";
+// These files are joined into one script. Users' text reaches the page only as text nodes.
+
+const byId = (id) => document.getElementById(id);
+
+const PALETTE = ["#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd", "#8c564b", "#e377c2",
+  "#5c6670", "#bcbd22", "#17becf"];
+const MISSING = "#d5dae0";
+const PLOT_CONFIG = {
+  displaylogo: false,
+  modeBarButtons: [["toImage", "zoom2d", "pan2d", "resetScale2d"]],
+};
+const PLOT_LAYOUT = {
+  colorway: Array.from({ length: 20 }, (_, code) => colourOf(code)),
+  font: { family: "system-ui, sans-serif", color: "#1f2933" },
+  hovermode: "closest",
+  margin: { l: 10, r: 10, t: 28, b: 10 },
+};
+
+/** Beyond the palette, hues step by the golden angle so that neighbours differ. */
+function colourOf(code) {
+  if (code < 0) return MISSING;
+  const hue = Math.round(code * 137.508) % 360;
+  return PALETTE[code] ?? `hsl(${hue}, ${[70, 55, 80][code % 3]}%, ${[45, 65, 32][code % 3]}%)`;
+}
+
+function element(tag, properties, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children);
+  return made;
+}
+
+function swatch(code) {
+  return element("span", { className: "swatch", style: `background: ${colourOf(code)}` });
+}
+
+/** Plotly reads tags in its texts. */
+function escaped(text) {
+  return text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+}
+
+function unpacked(base64) {
+  const text = atob(base64), bytes = new Uint8Array(text.length);
+  for (let i = 0; i < text.length; i++) bytes[i] = text.charCodeAt(i);
+  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate")));
+}

@@ -1,0 +1,106 @@
+"""The main figures of a fit, and a few sentences that say what they mean."""
+
+import json
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from mmidax.report.parts import counted, listed
+
+WEAK_CONSENSUS = 0.8
+SHALLOW_VALLEY = 0.7
+_SCORES = {"novelty": "unlike every type", "doublet": "probably two cells"}
+_MODES = {
+    "supervised": "Every cell came with a label, and keeps it.",
+    "semi-supervised": "The given labels were transferred to the other cells.",
+    "guided": "The given labels were transferred, with clusters to spare for types that they lack.",
+    "unsupervised": "No cell came with a label, so the number of clusters is the one asked for.",
+}
+
+Headline = tuple[dict[str, str], list[str]]
+
+
+def is_inclust(record: dict[str, Any]) -> bool:
+    return "mode" in record["summary"]
+
+
+def headline(cells: AnnData, record: dict[str, Any], key: str) -> Headline:
+    figures = {"Cells": f"{cells.n_obs:,}", "Types": f"{len(record['types']):,}"}
+    if f"{key}_class" in cells.obs:
+        figures["Classes"] = f"{cells.obs[f'{key}_class'].nunique():,}"
+    own, sentences = _inclust(record) if is_inclust(record) else _mmidas(record)
+    sentences += _cautions(record["types"])
+    for name, meaning in _SCORES.items():
+        if not is_inclust(record) and (n := np.sum(cells.obs.get(f"{key}_{name}", 0) > 0.5)):
+            sentences.append(f"A {name} score above 0.5 marks {counted(n, 'cell')} as {meaning}.")
+    if n_empty := int(cells.obs[f"{key}_type"].isna().sum()):
+        sentences.append(f"{counted(n_empty, 'empty cell')} got no type.")
+    seconds = record["summary"]["seconds"]
+    time = f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:,.0f} min"
+    return figures | own | {"Time to fit": time}, sentences
+
+
+def _mmidas(record: dict[str, Any]) -> Headline:
+    types, figures = record["types"], {}
+    if len(types) == 1:
+        return {}, [
+            "The cells form one type: no reproducible split was found. "
+            "What differences they have are described by a continuous state."
+        ]
+    sentences = [
+        f"The cells fall into {len(types):,} types, of {types['n_cells'].min():,} to "
+        f"{types['n_cells'].max():,} cells. Each cell also has a continuous state, which "
+        "describes how it differs from the others of its type."
+    ]
+    if "supported" in types:
+        figures["Supported"] = f"{types['supported'].eq(True).sum():,} of {len(types):,}"
+    if np.isfinite(consensus := record["summary"].get("consensus", np.nan)):
+        figures["Consensus"] = f"{consensus:.1%}"
+        sentences.append(
+            "The model has several arms, networks that each assign a type. On cells kept out "
+            f"of training they agree {consensus:.1%} of the time. Agreement shows that the "
+            "types are reproducible, not that they are biological: a batch can be a type too."
+        )
+    return figures, sentences
+
+
+def _inclust(record: dict[str, Any]) -> Headline:
+    summary, mode, figures = record["summary"], record["summary"]["mode"], {}
+    sentences = [f"This is inClust in {mode} mode. {_MODES[mode]}"]
+    if summary["n_labelled"]:
+        figures["Labelled"] = f"{summary['n_labelled']:,}"
+    if mode == "guided":
+        figures["New types"] = f"{summary['n_new_types']:,}"
+        sentences.append(
+            "A new type is a group that lies far from every labelled one. Its markers tell whether "
+            "it is a type, damaged cells or a batch effect."
+        )
+    if mode == "semi-supervised" and summary["n_novel_cells"]:
+        sentences.append(
+            f"A novelty above 0.5, which {counted(summary['n_novel_cells'], 'cell')} got, means "
+            "that the label is only the nearest. A fit with --n-new gives new types clusters."
+        )
+    if covariates := json.loads(record["keys"])["covariates"]:
+        sentences.append(f"These covariates were removed: {', '.join(covariates)}.")
+    return figures, sentences
+
+
+def _cautions(types: pd.DataFrame) -> list[str]:
+    known = types.reindex(columns=["supported", "consensus", "valley", "flag"])
+    doubts = {f"Consensus is under {WEAK_CONSENSUS:.0%}": known["consensus"] < WEAK_CONSENSUS}
+    if "supported" in types:
+        doubts["Independent evidence of a discrete type is lacking"] = known["supported"].eq(False)
+    else:
+        barely = f"The nearest type is barely apart (a valley above {SHALLOW_VALLEY})"
+        doubts[barely] = known["valley"] > SHALLOW_VALLEY
+    if len(types) == 1:
+        doubts = {}
+    for flag in filter(None, known["flag"].dropna().unique()):
+        doubts[f"The flag “{flag}” is set"] = known["flag"] == flag
+    return [
+        f"{doubt} for {counted(rows.sum(), 'type')}: {listed(types['type'][rows])}."
+        for doubt, rows in doubts.items()
+        if rows.any()
+    ]
