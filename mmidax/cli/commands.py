@@ -179,6 +179,8 @@ def simulate(
 def _describe(model: "Model", out: Path) -> None:
     summary = model.summary
     found = f"Found {counted_types(summary['n_types'])} in {summary['n_cells']:,} cells."
+    if "n_supported" in summary and summary["n_types"] > 1:
+        found += f" Supported as discrete: {summary['n_supported']}."
     if summary["consensus"] >= 0:  # It is NaN when there is nothing to compare.
         found += f" The arms agree on {summary['consensus']:.0%} of held-out cells."
     show_run(found, out)

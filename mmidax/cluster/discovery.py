@@ -1,24 +1,18 @@
-"""The data-driven start: a first partition of a bounded sample, which the arms then refine."""
+"""Finding types in cells that are in memory: communities propose, and contrasts decide."""
 
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
-from scipy import sparse
 
-from mmidax.cluster.joining import gap_between, join_fragments, join_shared_states
-from mmidax.cluster.splitting import join_across_batches, split, split_batches, vote
-from mmidax.cluster.valleys import Criterion
-from mmidax.data.groups import Groups, to_labels
-from mmidax.data.rows import Rows, blocks, take
-from mmidax.data.scale import Scale
+from mmidax.cluster.communities import louvain
+from mmidax.cluster.contrasts import Cluster, profiles, summarise
+from mmidax.cluster.criterion import FEW_CELLS, Criterion
+from mmidax.cluster.joining import Judge, join, typical_sharpness
+from mmidax.cluster.neighbours import components, shared_neighbour_graph
+from mmidax.cluster.responses import shared_response
+from mmidax.data.groups import Groups, to_groups, to_labels
 from mmidax.preprocess.expression import Expression
-
-_CELLS_OVER_REPEATS = 60_000
-"""Large samples decide clearly and cost more, so they are split fewer times."""
-_N_OUTLIERS = 2000
-_FAR = 8.0
-"""Outliers are chosen for being far off, so the tail of a gradient would pass a milder test."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +23,7 @@ class Start:
     """The graph needs the number of types. With "none" every category is open, as in the paper."""
     criterion: Criterion = field(default_factory=Criterion)
     repeats: int = 9
-    """The most splits that vote."""
+    """The cuts of the graph from which the most typical is taken."""
     shared_states: bool = True
     """Take a difference that recurs across lineages for a state, not a type."""
 
@@ -38,64 +32,92 @@ class Start:
         return self.method != "none"
 
 
-def find_types(cells: Expression, start: Start, rng: np.random.Generator) -> Groups:
-    """The rows of each type, largest first."""
-    repeats = int(np.clip(_CELLS_OVER_REPEATS // len(cells), 1, start.repeats))
-    splitter = split if cells.batches is None else split_batches
-    splits = [splitter(cells, start.criterion, rng) for _ in range(repeats)]
-    if start.shared_states:
-        splits = [join_shared_states(cells, groups) for groups in splits]
-    ballots = np.stack([to_labels(groups, len(cells)) for groups in splits], axis=1)
-    groups = vote(ballots, start.criterion.min_cells, rng)
-    groups = join_across_batches(cells, join_fragments(cells, groups, start.criterion, rng))
-    return sorted(groups, key=len, reverse=True)
+def find_types(
+    cells: Expression, start: Start, rng: np.random.Generator
+) -> tuple[Groups, np.ndarray]:
+    """The rows of each type, largest first, and the state genes with those of any response."""
+    if cells.batches is not None:
+        cells = replace(cells, kinds=_kinds(cells, start.criterion, rng))
+    clusters = _clusters(cells, start.criterion, rng)
+
+    def response() -> tuple[np.ndarray, np.ndarray] | None:
+        sizes = np.array([len(cluster) for cluster in clusters])
+        return shared_response(profiles(cells, clusters), sizes) if start.shared_states else None
+
+    if found := response():
+        state_genes = cells.state_genes | np.isin(np.arange(len(cells.state_genes)), found[1])
+        cells = replace(cells, state_genes=state_genes)
+        clusters = _clusters(cells, start.criterion, rng)
+        if found := response():  # Its weaker genes can still part cells.
+            rest = [cluster for i, cluster in enumerate(clusters) if i not in found[0]]
+            clusters = rest + [clusters[a] + clusters[b] for a, b in found[0]]
+    groups = [np.sort(cluster.rows) for cluster in clusters]
+    return sorted(groups, key=len, reverse=True), cells.state_genes
 
 
-def rare_types(
-    rows: Rows,
-    scale: Scale,
-    eligible: np.ndarray,
-    sample: Expression,
-    groups: Groups,
-    criterion: Criterion,
-    rng: np.random.Generator,
-    batches: np.ndarray | None = None,
-) -> Groups:
-    """Rows of the data that form types of their own, far from the `groups` of the sample."""
-    outliers = _worst_explained(rows, scale, eligible, sample, groups)
-    theirs = None if batches is None else batches[outliers]
-    strangers = Expression.of(take(rows, outliers), scale, theirs)
-    both = Expression(sparse.vstack([sample.values, strangers.values], format="csr"), True)
-    if sample.batches is not None and theirs is not None:
-        both = replace(both, batches=np.concatenate([sample.batches, theirs]))
-    known, found = list(groups), []
-    centres = list(both.centroids(known))
-    far = replace(criterion, significance=np.inf, separation=_FAR)
-    parts = join_across_batches(strangers, split(strangers, criterion, rng))
-    for part in sorted(parts, key=len, reverse=True):
-        candidate = part + len(sample)
-        centre = both.centroids([candidate])[0]
-        nearest = np.argsort(np.linalg.norm(centres - centre, axis=1))[:3]
-        if all(far.accepts(gap_between(both, known[i][:500], candidate, rng)) for i in nearest):
-            found.append(outliers[part])
-            known.append(candidate)
-            centres.append(centre)
-    return found
+def _clusters(cells: Expression, criterion: Criterion, rng: np.random.Generator) -> list[Cluster]:
+    judge, clusters = _divided(cells, criterion, rng)
+    clusters = join(judge, clusters, judge.are_types)  # An early border may have cut a type.
+    parts = _part_by_batch(judge, clusters)
+    return join(judge, parts, judge.are_types) if len(parts) > len(clusters) else clusters
 
 
-def _worst_explained(
-    rows: Rows, scale: Scale, eligible: np.ndarray, sample: Expression, groups: Groups
-) -> np.ndarray:
-    """The cells furthest from every type, compared with other cells of their depth."""
-    profiles = np.sqrt(np.expm1(sample.centroids(groups)))
-    profiles = (profiles / np.linalg.norm(profiles, axis=1, keepdims=True)).T.astype(np.float32)
-    likeness, detected = np.zeros((2, rows.shape[0]), np.float32)
-    for start, block in blocks(rows):
-        roots = (block.expm1() if scale == "log" else block).sqrt().toarray()
-        here = slice(start, start + len(roots))
-        likeness[here] = (roots @ profiles).max(1) / (np.linalg.norm(roots, axis=1) + 1e-9)
-        detected[here] = np.diff(block.indptr)
-    cells = np.flatnonzero(eligible)
-    strata = np.array_split(cells[np.argsort(detected[cells], kind="stable")], 20)
-    worst = [stratum[np.argsort(likeness[stratum])[: _N_OUTLIERS // 20]] for stratum in strata]
-    return np.sort(np.concatenate(worst))
+def _divided(
+    cells: Expression, criterion: Criterion, rng: np.random.Generator
+) -> tuple[Judge, list[Cluster]]:
+    positions = components(cells, rng)
+    proposed = summarise(cells, louvain(shared_neighbour_graph(positions), rng))
+    judge = Judge(cells, criterion, rng, positions, typical_sharpness(cells, proposed))
+    return judge, divide(judge, join(judge, proposed, judge.are_types))
+
+
+def _kinds(cells: Expression, criterion: Criterion, rng: np.random.Generator) -> np.ndarray:
+    """[cells] types found with the batches left in, and then joined with their copies.
+
+    Correcting first would scatter a type that only one batch has over the others.
+    """
+    judge, clusters = _divided(replace(cells, batches=None), criterion, rng)
+    judge = replace(judge, cells=cells)
+    return to_labels([c.rows for c in join(judge, clusters, judge.are_types)], len(cells))
+
+
+def _part_by_batch(judge: Judge, clusters: list[Cluster]) -> list[Cluster]:
+    """Take out of each cluster the cells of a batch that aligning the batches forced into it."""
+    cells, parts = judge.cells, []
+    if cells.batches is None:
+        return clusters
+    for whole in clusters:
+        rest, others = whole, [other for other in clusters if other is not whole]
+        groups = [whole.rows[group] for group in to_groups(cells.batches[whole.rows])]
+        for own in summarise(cells, [rows for rows in groups if len(rows) >= FEW_CELLS]):
+            without = Cluster(np.setdiff1d(rest.rows, own.rows), rest.sums - own.sums)
+            if len(without) >= FEW_CELLS and judge.are_types(own, without, others):
+                parts.append(own)
+                rest = without
+        parts.append(rest)
+    return parts
+
+
+def divide(judge: Judge, clusters: list[Cluster]) -> list[Cluster]:
+    """Look into each cluster, and then into its parts, until none holds two types.
+
+    Fine types and rare ones are invisible in the components of all cells.
+    """
+    done: list[Cluster] = []
+    waiting = list(clusters)
+    while waiting:
+        proposed = propose(judge, waiting.pop())
+        parts = join(judge, proposed, judge.are_types, beside=done + waiting)
+        if len(parts) > 1:
+            waiting += parts
+        else:
+            done += parts
+    return done
+
+
+def propose(judge: Judge, cluster: Cluster) -> list[Cluster]:
+    """The communities of a cluster, in its own genes and components."""
+    if len(cluster) <= FEW_CELLS:
+        return [cluster]
+    graph = shared_neighbour_graph(components(judge.cells[cluster.rows], judge.rng))
+    return summarise(judge.cells, [cluster.rows[group] for group in louvain(graph, judge.rng)])

@@ -1,118 +1,147 @@
-"""Joining groups that splitting should not have parted."""
+"""Joining neighbouring clusters, the most alike first, until all that remain are apart."""
 
-from dataclasses import replace
+import heapq
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import combinations, count
 
 import numpy as np
-from scipy.spatial.distance import cdist
 
-from mmidax.cluster.valleys import (
-    Criterion,
-    Gap,
-    join_until_apart,
-    measure_gap,
-    near_pairs,
-    settle_border,
-    side_by_side,
-)
-from mmidax.data.groups import Groups
+from mmidax.cluster.batches import are_copies, batch_counts, found_together, share_a_batch
+from mmidax.cluster.contrasts import Cluster, Gap, Markers, markers, measure_gap, profiles
+from mmidax.cluster.criterion import N_RIVALS, PROGRAMME, Criterion
+from mmidax.cluster.neighbours import unit
 from mmidax.preprocess.expression import Expression
 
-_SAME_MIX = 0.75
-"""Batches are centred if two groups' shares of them overlap this much."""
-_CELLS_PER_STATE = 20
-_PARALLEL = 0.6
-"""The least cosine between two differences for them to be the same one."""
-_UNRELATED = 1.4
-"""Pairs are in different lineages if they lie this many times their own length apart."""
+Apart = Callable[[Cluster, Cluster, list[Cluster]], bool]
+"""Whether the first two stay two. The list holds all the clusters beside them."""
 
 
-def gap_between(
-    cells: Expression, first: np.ndarray, second: np.ndarray, rng: np.random.Generator
-) -> Gap:
-    """The gap between two groups, in the components of their own cells."""
-    rows, side = side_by_side(first, second)
-    counts = cells.batch_counts([first, second])
-    overlap = (counts / counts.sum(1, keepdims=True)).min(0).sum()
-    points = replace(cells[rows], kinds=side & (overlap < _SAME_MIX)).components(rng)
-    gap, settled = measure_gap(points, side), settle_border(points, side)
-    kept = settled == side
-    if kept.mean() > 0.8 and min(kept[side].mean(), kept[~side].mean()) > 0.5:
-        return max(gap, measure_gap(points, settled), key=lambda gap: gap.significance)
-    return gap
+@dataclass(frozen=True)
+class Judge:
+    """Compares clusters of `cells`."""
+
+    cells: Expression
+    criterion: Criterion
+    rng: np.random.Generator
+    positions: np.ndarray | None = None
+    """[cells, n] in the components of the whole data. Without them no pair is distinct."""
+    typical_sharpness: float = 1.0
+
+    def markers(self, a: Cluster, b: Cluster) -> Markers:
+        return markers(a, b, self.cells.state_genes)
+
+    def gap(self, a: Cluster, b: Cluster) -> Gap:
+        return measure_gap(self.cells, a, b, self.rng)
+
+    def position(self, cluster: Cluster) -> np.ndarray:
+        if self.positions is None:
+            return np.zeros(1)
+        return unit(self.positions[cluster.rows].sum(0))
+
+    def distinctness(self, a: Cluster, b: Cluster) -> float:
+        """Sharp markers and a wide angle each raise it. Real values have only their distance."""
+        if not self.cells.counts:
+            return float(np.linalg.norm(a.moments[0] - b.moments[0]))
+        distance = np.square(self.position(a) - self.position(b)).sum()
+        return float(self.markers(a, b).sharpness / self.typical_sharpness * np.exp(distance))
+
+    def are_types(self, a: Cluster, b: Cluster, others: list[Cluster]) -> bool:
+        """Distinct with a valley or strong markers, or else parted by a clean gap."""
+        rule, found = self.criterion, self.markers(a, b)
+        if min(len(a), len(b)) < rule.min_cells or self._is_state(found):
+            return False
+        if not self._differ(a, b, found):
+            return False
+        return share_a_batch(self.cells, a, b) or not are_copies(self.cells, a, b, others, rule)
+
+    def _differ(self, a: Cluster, b: Cluster, found: Markers) -> bool:
+        rule = self.criterion
+        if not self.cells.counts:
+            gap = self.gap(a, b)
+            return self.is_valley(gap) and gap.valley < rule.clean_valley
+        if self.positions is not None and self.distinctness(a, b) > rule.distinctness:
+            gap = self.gap(a, b)
+            strong = found.strength > rule.strong_markers and gap.valley < rule.valley / 2
+            return strong or self.is_valley(gap)
+        if not self.may_differ(found):
+            return False
+        gap = self.gap(a, b)
+        clean = gap.valley < rule.clean_valley and gap.true_separation > rule.separation
+        return clean and self.is_valley(gap)
+
+    def are_subtypes(self, a: Cluster, b: Cluster, others: list[Cluster]) -> bool:
+        """Parted by a valley and by some marker, however slight beside other types' ones."""
+        rule, found = self.criterion, self.markers(a, b)
+        if min(len(a), len(b)) < rule.min_cells or self._is_state(found):
+            return False
+        marked = found.strength > rule.weak_markers or not self.cells.counts
+        return marked and share_a_batch(self.cells, a, b) and self.is_valley(self.gap(a, b))
+
+    def may_differ(self, found: Markers) -> bool:
+        """Whether there are markers, or so many small differences that a clean gap is possible."""
+        # A gene that explains a share e adds about 4 e to the square of the separation.
+        rule = self.criterion
+        return found.strength > rule.weak_markers or 8 * found.explained > rule.separation**2
+
+    def is_valley(self, gap: Gap) -> bool:
+        rule = self.criterion
+        return gap.significance > rule.significance and gap.valley < rule.valley
+
+    def _is_state(self, found: Markers) -> bool:
+        return found.of_states > PROGRAMME * (found.strength + 0.01)
 
 
-def join_fragments(
-    cells: Expression, groups: Groups, criterion: Criterion, rng: np.random.Generator
-) -> Groups:
-    """Mend types that an early split cut in two.
-
-    These groups have passed the test once, so they are joined only if they now clearly fail it.
-    """
-    lenient = replace(
-        criterion, significance=0.7 * criterion.significance, valley=1.2 * criterion.valley
-    )
-    logged = cells.logged()
-    return join_until_apart(
-        groups,
-        lambda rows: logged[rows].mean(axis=0),
-        lambda first, second: gap_between(cells, first, second, rng),
-        lenient,
-        n_nearest=2,
-    )
+def typical_sharpness(cells: Expression, clusters: list[Cluster]) -> float:
+    """That between the clusters of two random cells, if they are of different ones."""
+    pairs = list(combinations(clusters, 2))
+    sharpness = [markers(a, b, cells.state_genes).sharpness for a, b in pairs]
+    return float(np.average(sharpness, weights=[len(a) * len(b) for a, b in pairs])) if pairs else 1
 
 
-def join_shared_states(cells: Expression, groups: Groups) -> Groups:
-    """Join pairs of groups that differ as at least two other pairs do, across lineages.
+def join(
+    judge: Judge, clusters: list[Cluster], apart: Apart, beside: Sequence[Cluster] = ()
+) -> list[Cluster]:
+    """A joined cluster is judged afresh as a whole, so near pairs cannot chain far ones."""
+    serial = count()
+    spaces = [profiles(judge.cells, clusters)]
+    if judge.positions is not None:
+        spaces.append(np.array([judge.position(cluster) for cluster in clusters]))
+    half_norms = [np.einsum("cg,cg->c", space, space) / 2 for space in spaces]
+    alive: dict[int, Cluster] = dict(enumerate(clusters))
+    queue: list[tuple[float, int, int, int, Cluster, Cluster]] = []
+    seen: set[frozenset[Cluster]] = set()
 
-    Damage, stimulation or a batch can part every type in two by the same genes. What many types
-    share is a state, however deep its valley.
-    """
-    while pairs := _parallel_pairs(cells.centroids(groups), np.array([len(g) for g in groups])):
-        joined = {index for pair in pairs for index in pair}
-        rest = [group for index, group in enumerate(groups) if index not in joined]
-        groups = rest + [np.concatenate([groups[a], groups[b]]) for a, b in pairs]
-    return groups
+    counts = None if judge.cells.batches is None else batch_counts(judge.cells, clusters)
 
+    def meet_rivals(i: int) -> None:
+        ways = [norms - space @ space[i] for space, norms in zip(spaces, half_norms, strict=True)]
+        if counts is not None:  # Its copy in another batch may be further than its neighbours.
+            ways.append(np.where(found_together(judge.cells, counts[i], counts), np.inf, ways[0]))
+        for distances in ways:
+            distances[i] = np.inf
+            nearest = np.argsort(distances)[:N_RIVALS]
+            for j in nearest[np.isfinite(distances[nearest])].tolist():
+                if (pair := frozenset((alive[i], alive[j]))) not in seen:
+                    seen.add(pair)
+                    score = judge.distinctness(alive[i], alive[j])
+                    heapq.heappush(queue, (score, next(serial), i, j, alive[i], alive[j]))
 
-def _parallel_pairs(centres: np.ndarray, sizes: np.ndarray) -> list[tuple[int, int]]:
-    """The best supported set of three or more pairs with one difference, if there is any."""
-    pairs = np.array(near_pairs(centres, 3), int).reshape(-1, 2)
-    pairs = pairs[sizes[pairs].min(1) >= _CELLS_PER_STATE]
-    differences = centres[pairs[:, 0]] - centres[pairs[:, 1]]
-    directions = differences / (np.linalg.norm(differences, axis=1, keepdims=True) + 1e-12)
-    best, best_support = np.array([], int), 0.0
-    for cosines in directions @ directions.T:
-        strength = np.abs(cosines)
-        alike = _disjoint(pairs, np.argsort(-strength)[: (strength > _PARALLEL).sum()])
-        if len(alike) >= 3:
-            axis = np.sign(cosines[alike]) @ directions[alike]
-            alike = alike[_states_of_one_type(centres, pairs[alike], axis / np.linalg.norm(axis))]
-        if len(alike) >= 3 and strength[alike].sum() > best_support:
-            best, best_support = alike, strength[alike].sum()
-    return [(a, b) for a, b in pairs[best]]
-
-
-def _states_of_one_type(centres: np.ndarray, pairs: np.ndarray, axis: np.ndarray) -> np.ndarray:
-    """[pairs] true for those that `axis` parts as a state shared across lineages would."""
-    a, b = pairs.T
-    lengths, middles = np.linalg.norm(centres[a] - centres[b], axis=1), centres[pairs].mean(1)
-    # Apart from the state, one of the two is the other's nearest.
-    flattened = centres - np.outer(centres @ axis, axis)
-    nearest = (cdist(flattened, flattened) + np.diag(np.full(len(centres), np.inf))).argmin(1)
-    kept = (nearest[a] == b) | (nearest[b] == a)
-    if not kept.any():
-        return kept
-    # A state has the same two levels in every type. Doublets are strung out along their axis.
-    levels = middles @ axis
-    kept &= np.abs(levels - np.median(levels[kept])) < 0.7 * lengths
-    # The long sides of a parallelogram are parallel too, and those are the types.
-    apart = cdist(middles, middles[kept]).max(1, initial=0) / lengths
-    return kept & (apart > 1) & ((kept & (apart > _UNRELATED)).sum() >= 2)
-
-
-def _disjoint(pairs: np.ndarray, ranked: np.ndarray) -> np.ndarray:
-    chosen: list[int] = []
-    for i in ranked:
-        if not np.isin(pairs[i], pairs[chosen]).any():
-            chosen.append(i)
-    return np.array(chosen, int)
+    while True:  # A join may leave a third cluster with a rival that it has not met.
+        for i in alive:
+            meet_rivals(i)
+        if not queue:
+            return list(alive.values())
+        while queue:
+            _, _, i, j, a, b = heapq.heappop(queue)
+            current = alive.get(i) is a and alive.get(j) is b
+            if not current or apart(a, b, [*alive.values(), *beside]):
+                continue
+            alive[i] = a + b
+            del alive[j]
+            if counts is not None:
+                counts[i] += counts[j]
+            places = [profiles(judge.cells, [alive[i]])[0], judge.position(alive[i])]
+            for space, half_norm, place in zip(spaces, half_norms, places, strict=False):
+                space[i], half_norm[i], half_norm[j] = place, place @ place / 2, np.inf
+            meet_rivals(i)

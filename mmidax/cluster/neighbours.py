@@ -1,95 +1,95 @@
-"""The kNN graph, in a space where fine types are visible, and its communities."""
+"""The kNN graph of a group of cells, in that group's own principal components."""
 
+from functools import partial
+
+import jax
+import jax.numpy as jnp
 import numpy as np
-from sklearn.metrics import adjusted_rand_score
-from sklearn.neighbors import NearestNeighbors
+from scipy import sparse
 
-from mmidax.cluster.kmeans import k_means
-from mmidax.data.groups import Groups, to_groups, to_labels
+from mmidax.cluster.criterion import N_COMPONENTS, N_GENES, N_NEIGHBOURS
+from mmidax.data.groups import to_groups
+from mmidax.engine.blocks import BLOCK, on_blocks, split_blocks
 from mmidax.preprocess.batch_shifts import batch_shifts
 from mmidax.preprocess.expression import Expression
-from mmidax.preprocess.pca import leading_components
+from mmidax.preprocess.pca import leading_axes
+from mmidax.preprocess.variable_genes import highly_variable_genes
 
-N_NEIGHBOURS = 10
-_PIECES = 400
-_CELLS_PER_PIECE = 5
+_WIDTH = 64
+"""Points are padded to a multiple of this, and their number to a power of 4, to compile less."""
 
 
-def type_space(cells: Expression, groups: Groups, rng: np.random.Generator) -> np.ndarray:
-    """[cells, n] coordinates along the types' differences, and along the main axes within types.
+def components(cells: Expression, rng: np.random.Generator) -> np.ndarray:
+    """[cells, n] less the batches' shifts. Counts get unit length, which evens out depth."""
+    genes = highly_variable_genes(cells, N_GENES)
+    residuals = cells.residuals(genes)
+    if cells.batches is not None and cells.kinds is not None:
+        batches = np.unique(cells.batches, return_inverse=True)[1]
+        residuals -= batch_shifts(residuals, cells.kinds, batches, batches.max() + 1)[batches]
+    residuals -= residuals.mean(0)
+    if cells.counts:  # Halfway to equal variances: markers are often faint, but so is noise.
+        residuals *= (cells.moments[1][genes] + 0.05) ** -0.25
+    # Outlying cells would each claim a component, so they count for less in finding them.
+    norms = np.sqrt(np.einsum("cg,cg->c", residuals, residuals))[:, None] + 1e-12
+    weights = np.minimum(1, np.median(norms) / norms).clip(1e-6)
+    residuals *= weights
+    n = min(N_COMPONENTS, max(2, len(cells) // 5))
+    points = residuals @ leading_axes(residuals, n, rng) / weights
+    return unit(points) if cells.counts else points
 
-    Global principal components alone would miss what tells two rare types apart.
-    """
-    points = cells.logged().toarray()
-    if cells.batches is not None:
-        types, batches = to_labels(groups, len(cells)), cells.batches
-        typed = types >= 0 if groups else np.ones(len(cells), bool)
-        shifts = batch_shifts(points[typed], types[typed], batches[typed], batches.max() + 1)
-        for shift, rows in zip(shifts[np.unique(batches)], to_groups(batches), strict=True):
-            points[rows] -= shift
-    points -= points.mean(0)
-    between = np.empty((len(points), 0), np.float32)
-    if len(groups) > 1:
-        centres = np.array([points[group].mean(0) for group in groups])
-        basis = np.linalg.qr((centres[1:] - centres[0]).T)[0]
-        between = points @ basis
-        for block in range(0, len(points), 4096):  # Without a second copy of the matrix.
-            points[block : block + 4096] -= between[block : block + 4096] @ basis.T
-    return np.hstack([between, leading_components(points, 10 if groups else 30, rng)])
+
+def unit(points: np.ndarray) -> np.ndarray:
+    return points / (np.linalg.norm(points, axis=-1, keepdims=True) + 1e-12)
 
 
 def nearest_neighbours(
-    points: np.ndarray, allowed: np.ndarray, k: int = N_NEIGHBOURS
+    points: np.ndarray, allowed: np.ndarray | None = None, k: int = 10
 ) -> np.ndarray:
-    """[cells, k] the nearest other cells among those that are `allowed` [cells]."""
+    """[cells, at most k] the nearest other cells among those that are `allowed` [cells]."""
+    allowed = np.ones(len(points), bool) if allowed is None else allowed
     rows = np.flatnonzero(allowed)
-    n = min(k + 1, len(rows))
-    search = NearestNeighbors(n_neighbors=n, algorithm="brute").fit(points[rows])
-    found = rows[search.kneighbors(points, return_distance=False)]
-    return np.where(allowed[:, None], found[:, 1:], found[:, :-1])
+    points = (points - points.mean(0)).astype(np.float32)
+    points = np.pad(points, [(0, 0), (0, -points.shape[1] % _WIDTH)])
+    room = BLOCK * 4 ** int(np.ceil(np.log2(max(len(rows) / BLOCK, 1)) / 2))
+    room = min(room, len(rows) + -len(rows) % (8 * BLOCK))
+    known = np.pad(points[rows], [(0, room - len(rows)), (0, 0)])
+    half_norms = np.where(np.arange(room) < len(rows), (known**2).sum(1) / 2, np.inf)
+    search = partial(_search, k=max(k, N_NEIGHBOURS) + 1)
+    found = on_blocks(search, split_blocks(points), known.T, half_norms.astype(np.float32))
+    found = rows[np.concatenate(found)[: len(points), : min(k + 1, len(rows))]]
+    itself = found == np.arange(len(points))[:, None]
+    itself[~itself.any(1), -1] = True
+    return found[~itself].reshape(len(points), -1)
 
 
-def within_batches(
-    found: np.ndarray,
-    points: np.ndarray,
-    allowed: np.ndarray,
-    batches: np.ndarray,
-    types: np.ndarray,
+@partial(jax.jit, static_argnames="k")
+def _search(block: jax.Array, known: jax.Array, half_norms: jax.Array, k: int) -> jax.Array:
+    return jax.lax.top_k(jnp.dot(block, known, precision="highest") - half_norms, k)[1]
+
+
+def shared_neighbour_graph(points: np.ndarray) -> sparse.csr_array:
+    """Symmetric links to near cells, weighed by the Jaccard index of their neighbourhoods."""
+    neighbours = nearest_neighbours(points, k=min(N_NEIGHBOURS, max(4, len(points) // 8)))
+    n, k = neighbours.shape
+    links = np.ones(n * k, np.float32), neighbours.ravel(), np.arange(n + 1) * k
+    near = sparse.csr_array(links, (n, n))
+    closed = near + sparse.eye_array(n, dtype=np.float32)
+    shared = near.multiply(closed @ closed.T).tocsr()
+    shared.data /= 2 * (k + 1) - shared.data
+    return (shared + shared.T).tocsr()
+
+
+def neighbours_within(
+    points: np.ndarray, allowed: np.ndarray, strata: list[np.ndarray], k: int = 10
 ) -> np.ndarray:
-    """The neighbours `found`, each replaced by one of the same type from the cell's own batch."""
-    found = found.copy()
-    for rows in to_groups(batches):
-        if allowed[rows].sum() > found.shape[1]:
-            own = rows[nearest_neighbours(points[rows], allowed[rows])]
-            found[rows] = np.where(types[own] == types[found[rows]], own, found[rows])
+    """[cells, k] allowed neighbours from the last of `strata` in which a cell has enough.
+
+    Each stratum is a partition [cells]. A cell that has none in any is its own neighbour.
+    """
+    found = np.repeat(np.arange(len(points))[:, None], k, axis=1)
+    for level, stratum in enumerate(strata):
+        for rows in to_groups(stratum):
+            if allowed[rows].sum() > (k if level else 1):
+                near = rows[nearest_neighbours(points[rows], allowed[rows], k)]
+                found[rows] = near[:, np.arange(k) % near.shape[1]]
     return found
-
-
-def graph_types(cells: Expression, n_types: int, repeats: int, rng: np.random.Generator) -> Groups:
-    """Join small pieces by their links, `repeats` times, and keep the most typical result."""
-    points = type_space(cells, [], rng)
-    points /= np.linalg.norm(points, axis=1, keepdims=True) + 1e-12
-    neighbours = nearest_neighbours(points, np.ones(len(points), bool))
-    n_pieces = max(n_types, min(_PIECES, len(points) // _CELLS_PER_PIECE))
-    partitions = []
-    for _ in range(repeats):
-        pieces = to_labels(k_means(points, n_pieces, rng), len(points))
-        links = np.zeros((pieces.max() + 1,) * 2)
-        np.add.at(links, (pieces[:, None], pieces[neighbours]), 1)
-        partitions.append(_join_by_links(links + links.T, n_types)[pieces])
-    likeness = [sum(adjusted_rand_score(a, b) for b in partitions) for a in partitions]
-    return to_groups(partitions[np.argmax(likeness)])
-
-
-def _join_by_links(links: np.ndarray, n_groups: int) -> np.ndarray:
-    """[pieces] Join the two groups with the most links beyond chance, until `n_groups` remain."""
-    group = np.arange(len(links))
-    while len(links) > n_groups:
-        excess = links / np.outer(links.sum(0), links.sum(0))
-        np.fill_diagonal(excess, -1)
-        a, b = sorted(np.unravel_index(excess.argmax(), excess.shape))
-        links[a] += links[b]
-        links[:, a] += links[:, b]
-        links = np.delete(np.delete(links, b, 0), b, 1)
-        group = np.where(group == b, a, group - (group > b))
-    return group

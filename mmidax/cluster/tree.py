@@ -1,16 +1,36 @@
-"""The tree over types, and partitions with a set number of types."""
+"""The levels above and below the types: a tree over them, their classes, and their subtypes."""
+
+from typing import NamedTuple
 
 import numpy as np
 from scipy.cluster import hierarchy
+from scipy.spatial.distance import squareform
 
-from mmidax.cluster.kmeans import k_means
+from mmidax.cluster.contrasts import Cluster, profiles
+from mmidax.cluster.criterion import CLASS_DISTANCE
+from mmidax.cluster.discovery import propose
+from mmidax.cluster.joining import Judge, join
+from mmidax.cluster.kmeans import k_means_of_rows
+from mmidax.cluster.neighbours import components, unit
 from mmidax.data.groups import Groups, to_groups
 from mmidax.preprocess.expression import Expression
 
 
+def type_distances(centres: np.ndarray) -> np.ndarray:
+    """[types, types] one minus the correlation of their differences from the average type."""
+    directions = unit(centres - centres.mean(0))
+    return (1 - directions @ directions.T).clip(0) * (1 - np.eye(len(centres)))
+
+
 def type_tree(centres: np.ndarray) -> np.ndarray:
-    """[types - 1, 4] SciPy's linkage matrix, by average distance between the types' centres."""
-    return hierarchy.linkage(centres, "average") if len(centres) > 1 else np.empty((0, 4))
+    """[types - 1, 4] SciPy's linkage matrix, by the average of `type_distances`."""
+    if len(centres) < 2:
+        return np.empty((0, 4))
+    return hierarchy.linkage(squareform(type_distances(centres), checks=False), "average")
+
+
+def count_classes(tree: np.ndarray) -> int:
+    return 1 + int(np.count_nonzero(tree[:, 2] > CLASS_DISTANCE))
 
 
 def cut(tree: np.ndarray, n_groups: int) -> np.ndarray:
@@ -19,6 +39,38 @@ def cut(tree: np.ndarray, n_groups: int) -> np.ndarray:
     for step, (a, b) in enumerate(tree[: len(group) - n_groups, :2]):
         group[(group == a) | (group == b)] = len(tree) + 1 + step
     return np.unique(group, return_inverse=True)[1]
+
+
+def branches(tree: np.ndarray, n_groups: int, sizes: np.ndarray) -> list[str]:
+    """[types] the same groups, named by their rank in cells."""
+    group = cut(tree, n_groups)
+    rank = np.argsort(np.argsort(-np.bincount(group, sizes), kind="stable"))
+    return list(map(str, rank[group]))
+
+
+class Division(NamedTuple):
+    """A group of cells in two parts. Each part's own divisions follow."""
+
+    rows: tuple[np.ndarray, np.ndarray]
+    """The larger part first."""
+    distinctness: float
+    further: tuple["Division | None", "Division | None"]
+
+
+def divide_into_subtypes(judge: Judge, cluster: Cluster) -> Division | None:
+    """The tree of a type's communities that a valley and some marker tell apart."""
+    parts = join(judge, propose(judge, cluster), judge.are_subtypes)
+    divisions: dict[Cluster, Division | None] = dict.fromkeys(parts)
+    while len(parts) > 1:
+        centres = profiles(judge.cells, parts)
+        distances = np.linalg.norm(centres[:, None] - centres, axis=2)
+        np.fill_diagonal(distances, np.inf)
+        pair = [parts[i] for i in np.unravel_index(distances.argmin(), distances.shape)]
+        a, b = sorted(pair, key=len, reverse=True)
+        parts = [*(part for part in parts if part not in pair), a + b]
+        further = divisions[a], divisions[b]
+        divisions[parts[-1]] = Division((a.rows, b.rows), judge.distinctness(a, b), further)
+    return divisions[parts[0]]
 
 
 def resize(cells: Expression, groups: Groups, n_types: int, rng: np.random.Generator) -> Groups:
@@ -37,7 +89,7 @@ def _halves(cells: Expression, rows: np.ndarray, rng: np.random.Generator) -> tu
     """The sum of squares that halving a group explains, and its halves."""
     if len(rows) < 2:
         return 0.0, [rows]
-    points = cells[rows].components(rng)
-    halves = k_means(points, 2, rng)
+    points = components(cells[rows], rng)
+    halves = k_means_of_rows(points, np.arange(len(rows)), 2, int(rng.integers(2**31)))
     gain = sum(len(half) * ((points[half].mean(0) - points.mean(0)) ** 2).sum() for half in halves)
     return gain if len(halves) > 1 else 0.0, [rows[half] for half in halves]

@@ -14,7 +14,8 @@ Groups = list[np.ndarray]
 
 def to_groups(labels: np.ndarray) -> Groups:
     """The rows of each label that occurs, in its order. Negative labels are left out."""
-    return [np.flatnonzero(labels == label) for label in np.unique(labels[labels >= 0])]
+    rows = np.argsort(labels, kind="stable")[np.count_nonzero(labels < 0) :]
+    return np.split(rows, np.flatnonzero(np.diff(labels[rows])) + 1) if len(rows) else []
 
 
 def to_labels(groups: Sequence[np.ndarray], n_cells: int) -> np.ndarray:

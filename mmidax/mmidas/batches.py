@@ -1,15 +1,28 @@
 """The batches that a model knows, by name."""
 
+import logging
+import re
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy import stats
+from sklearn.metrics import mutual_info_score
 
 from mmidax.data.labels import categories, read_column
 from mmidax.data.names import examples
 from mmidax.errors import InputError
 
+logger = logging.getLogger(__name__)
+
 MAX_BATCHES = 5000
+_SAMPLE_LIKE = re.compile(
+    r"batch|sample|donor|patient|individual|subject|animal|librar|chemistr|protocol|platform"
+    r"|assay|stud(y|ies)|dataset|replicate|condition|orig.ident|(\b|_)(file|lane|plate|run|mouse)(\b|_)",
+    re.IGNORECASE,
+)
+_FOLLOWS = 0.3
+"""The share of a column's entropy that the types tell. Samples of one tissue give about 0.1."""
 _ADAPT = "use model.adapt or predict --adapt"
 
 
@@ -46,6 +59,31 @@ def read_batches(obs: pd.DataFrame, key: str) -> tuple[np.ndarray, list[str]]:
             "many for batches. Use a column such as the sample, donor or chemistry."
         )
     return codes, names
+
+
+def note_confounding(obs: pd.DataFrame, types: np.ndarray, batch_key: str | None) -> None:
+    """Say if the types follow a column that looks like a sample, or are the batches themselves."""
+    columns = [batch_key] if batch_key else [c for c in obs if _SAMPLE_LIKE.search(str(c))]
+    shares = {}
+    for column in columns:
+        codes = pd.factorize(obs[column])[0]
+        kept = (codes >= 0) & (types >= 0)
+        if 1 <= codes.max() < min(MAX_BATCHES, kept.sum() // 20):
+            entropy = stats.entropy(np.bincount(codes[kept]))
+            shares[column] = mutual_info_score(codes[kept], types[kept]) / max(entropy, 1e-9)
+    column = max(shares, key=shares.__getitem__, default=None)
+    if batch_key is None and column is not None and shares[column] > _FOLLOWS:
+        logger.warning(
+            "The types follow the column %r: they tell %.0f%% of it. If its groups should not "
+            "make types, fit with --batch-key %s.",
+            *(column, 100 * shares[column], column),
+        )
+    elif column is not None and shares[column] > 1 - _FOLLOWS / 3:
+        logger.warning(
+            "The batches of %r share almost no type, so batch and type cannot be told apart. "
+            "Those that differ by markers of their own are kept as types.",
+            column,
+        )
 
 
 def _named(obs: pd.DataFrame, key: str) -> tuple[np.ndarray, list[str]]:

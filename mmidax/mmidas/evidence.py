@@ -1,26 +1,32 @@
 """How well a finished fit supports each of its types."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
 import numpy as np
-from scipy.spatial.distance import cdist
 
 from mmidax.batch import View
-from mmidax.cluster.joining import gap_between
-from mmidax.cluster.tree import type_tree
-from mmidax.data.measured import Measured
-from mmidax.data.rows import take
+from mmidax.cluster.contrasts import Gap, measure_gap, profiles, summarise
+from mmidax.cluster.criterion import N_RIVALS
+from mmidax.cluster.discriminant import class_means, within_covariance
+from mmidax.cluster.joining import Judge
+from mmidax.cluster.tree import divide_into_subtypes, type_tree
+from mmidax.data.groups import to_groups, to_labels
+from mmidax.data.rows import as_rows, take
 from mmidax.mmidas import objective
 from mmidax.mmidas.network import Network
 from mmidax.mmidas.objective import Augmenter
 from mmidax.mmidas.pruning import Agreement, agreement
+from mmidax.mmidas.subtypes import Subtypes, fit_subtypes
 from mmidax.mmidas.training_set import TrainingSet
 from mmidax.nn import noise
 from mmidax.preprocess.expression import Expression
+from mmidax.preprocess.sampling import thinned
 
-_CELLS_PER_TYPE = 2000
+_CELLS_PER_TYPE, _CELLS_IN_ALL = (60, 2000), 40_000
+_CELLS_FOR_MOMENTS = 5000
 
 
 class Layout(NamedTuple):
@@ -29,7 +35,10 @@ class Layout(NamedTuple):
     nearest: np.ndarray
     separation: np.ndarray
     valley: np.ndarray
+    apart: np.ndarray
+    """True where a valley parts a type from each of its nearest."""
     tree: np.ndarray
+    subtypes: Subtypes
 
 
 def held_out_agreement(network: Network, training_set: TrainingSet) -> Agreement:
@@ -37,7 +46,7 @@ def held_out_agreement(network: Network, training_set: TrainingSet) -> Agreement
     cells = training_set.start.held_out
     values = {name: x[cells] for name, x in training_set.sample.values.items()}
     batches = None if training_set.batches is None else training_set.sample.batches[cells]
-    return _agreement(network.log_posteriors(values, batches).argmax(-1), network)
+    return _agreement(network.ranked_choices(values, batches)[..., 0], network)
 
 
 def view_agreement(
@@ -67,7 +76,7 @@ def view_agreement(
                 np.asarray(jax.jit(objective.augment)(augmenter, keys, view))
             )
     batches = None if training_set.batches is None else np.tile(sample.batches[cells], n_arms)
-    choices = network.log_posteriors(copies, batches).argmax(-1)
+    choices = network.ranked_choices(copies, batches)[..., 0]
     choices = choices.reshape(len(copies), n_arms, n_arms, -1)
     return _agreement(np.einsum("maan->man", choices), network)
 
@@ -77,27 +86,77 @@ def _agreement(choices: np.ndarray, network: Network) -> Agreement:
     return agreement(choices, everywhere[:, 0], everywhere[0], len(network.variables.active))
 
 
+def with_ordered_state(network: Network, training_set: TrainingSet) -> Network:
+    """Turn and scale each modality's state so that its first axis explains most within types."""
+    sample, axes = training_set.sample, {}
+    for name, values in sample.values.items():
+        rows = thinned(np.flatnonzero(sample.present[name]), _CELLS_FOR_MOMENTS)
+        batches = None if sample.batches is None else sample.batches[rows]
+        cells = replace(
+            training_set.data[name], rows=as_rows(values[rows]), present=np.ones(len(rows), bool)
+        )
+        found = network.assign({name: cells}, batches=batches)
+        states, types = found.states[name], found.category
+        states = states - class_means(states, types, types.max() + 1)[0][types]
+        axes[name] = _explaining_axes(states, network.inputs(name, values[rows], batches))
+    variables = network.variables._replace(state_axes=training_set.devices.broadcast(axes))
+    return replace(network, variables=variables)
+
+
+def _explaining_axes(states: np.ndarray, x: np.ndarray) -> np.ndarray:
+    """[S, S] Each axis's variance is what it explains of `x`, the first's being about 1."""
+    variances, directions = np.linalg.eigh(states.T.astype(float) @ states / len(states))
+    whiten = directions / np.sqrt(variances + 0.01 * variances.max() + 1e-12)
+    effects = (states @ whiten).T @ x
+    explained, turn = np.linalg.eigh(effects @ effects.T)
+    sizes = np.sqrt((explained / (explained.max() + 1e-12)).clip(1e-4))
+    axes = (whiten @ turn * sizes)[:, ::-1]
+    return (axes * np.where(((states @ axes) ** 3).sum(0) < 0, -1, 1)).astype(np.float32)
+
+
 def type_layout(
-    measured: Measured, types: np.ndarray, n_types: int, seed: int, batches: np.ndarray | None
+    network: Network, training_set: TrainingSet, types: np.ndarray, n_types: int
 ) -> Layout:
     """From a bounded number of the cells of each type in `types` [cells]."""
-    rng = np.random.default_rng(seed)
-    members = [np.flatnonzero((types == k) & measured.present) for k in range(n_types)]
-    most = max(200, min(_CELLS_PER_TYPE, 30_000 // n_types))
-    members = [rng.permutation(rows)[:most] for rows in members]
-    rows = np.concatenate(members)
-    theirs = None if batches is None else batches[rows]
-    cells = Expression.of(take(measured.rows, rows), measured.scale, theirs)
-    groups = np.split(np.arange(len(cells)), np.cumsum([len(rows) for rows in members])[:-1])
-    centres = np.nan_to_num(cells.centroids(groups))
-    distances = cdist(centres, centres) + np.diag(np.full(n_types, np.inf))
-    nearest = distances.argmin(1) if n_types > 1 else np.full(1, -1)
+    (name, measured), *_ = training_set.data.items()
+    rng, types = np.random.default_rng(training_set.settings.seed), types.copy()
+    types[~measured.present] = -1
+    sizes, known = np.bincount(types + 1, minlength=n_types + 1)[1:], np.unique(types[types >= 0])
+    most = np.clip(_CELLS_IN_ALL // n_types, *_CELLS_PER_TYPE)
+    rows = np.sort(np.concatenate([rng.permutation(rows)[:most] for rows in to_groups(types)]))
+    values, groups = take(measured.rows, rows), to_groups(types[rows])
+    batches = None if training_set.batches is None else training_set.batches[rows]
+    cells = Expression.of(values, measured.scale, batches, training_set.start.state_genes)
+    cells = replace(cells, kinds=None if batches is None else types[rows])
+    judge = Judge(cells, training_set.settings.start.criterion, rng)
+    clusters = dict(zip(known.tolist(), summarise(cells, groups), strict=True))
+
+    centres = np.zeros((n_types, values.shape[1]), np.float32)
+    centres[known] = profiles(cells, list(clusters.values()))
+    half_norms = np.where(sizes > 0, np.square(centres).sum(1) / 2, np.inf)
+    nearest, apart = np.full(n_types, -1), sizes > 0
     separation, valley = np.full((2, n_types), np.nan)
-    gaps = {}
-    for k, other in enumerate(nearest):
-        a, b = sorted((k, other))
-        if other >= 0 and min(len(groups[a]), len(groups[b])) >= 2:
+    gaps: dict[tuple[int, int], Gap] = {}
+    for k in clusters:
+        order = np.argsort(half_norms - centres @ centres[k])[: len(known)]
+        for other in order[order != k][:N_RIVALS][::-1].tolist():
+            a, b = sorted((k, other))
             if (a, b) not in gaps:
-                gaps[a, b] = gap_between(cells, groups[a], groups[b], rng)
-            separation[k], valley[k] = gaps[a, b].separation, min(gaps[a, b].valley, 1)
-    return Layout(nearest, separation, valley, type_tree(centres))
+                gaps[a, b] = measure_gap(cells, clusters[a], clusters[b], rng, (sizes[a], sizes[b]))
+            apart[k] &= judge.is_valley(gap := gaps[a, b])
+            nearest[k], separation[k], valley[k] = other, gap.separation, min(gap.valley, 1)
+
+    def inputs(some: np.ndarray) -> np.ndarray:
+        theirs = None if batches is None else batches[some]
+        return network.inputs(name, values[some].toarray(), theirs)
+
+    subtypes = Subtypes.none(values.shape[1])
+    divisions = [
+        divide_into_subtypes(judge, clusters[k]) if sizes[k] else None for k in range(n_types)
+    ]
+    if any(divisions):
+        some = thinned(np.arange(len(cells)), _CELLS_FOR_MOMENTS)
+        x, labels = inputs(some), to_labels(groups, len(cells))[some]
+        spread = within_covariance(x, labels, class_means(x, labels, len(groups))[0])
+        subtypes = fit_subtypes(divisions, lambda part: inputs(part).mean(0), spread)
+    return Layout(nearest, separation, valley, apart, type_tree(centres), subtypes)

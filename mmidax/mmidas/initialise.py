@@ -6,22 +6,29 @@ from dataclasses import replace
 import jax
 import numpy as np
 
-from mmidax.data.groups import group_sums
+from mmidax.cluster.discriminant import (
+    class_means,
+    deal_genes,
+    fit_discriminant,
+    within_covariance,
+)
+from mmidax.data.groups import group_sums, to_groups
 from mmidax.data.rows import LOG_TOTAL
 from mmidax.data.scale import Scale
 from mmidax.errors import InputError
 from mmidax.mmidas import objective
-from mmidax.mmidas.network import Network, Variables
+from mmidax.mmidas.network import Network, Variables, standardised_cells
 from mmidax.mmidas.objective import Modality
 from mmidax.mmidas.parts import BUILT_IN, Parts
-from mmidax.mmidas.settings import Settings
+from mmidax.mmidas.settings import OPEN_CATEGORIES, Settings
 from mmidax.mmidas.training_set import TrainingSet
-from mmidax.nn.arm import with_start
+from mmidax.nn.arm import MARKER_SCALE, with_start
 from mmidax.nn.layers import Tree
 from mmidax.nn.likelihoods import LIKELIHOODS, Gaussian, Likelihood, NegativeBinomial
 from mmidax.nn.normalise import Normaliser
 from mmidax.preprocess.batch_shifts import batch_shifts
 from mmidax.preprocess.normalise import log_counts, standardised
+from mmidax.preprocess.pca import type_axes
 from mmidax.preprocess.sampling import thinned
 
 _MILLION = 1e6
@@ -54,8 +61,13 @@ def build_modalities(
     for name, (scale, n_features) in shapes.items():
         architecture = settings.other_architecture if modalities else settings.architecture
         likelihood = choose_likelihood(settings, scale, is_first=not modalities)
-        architecture = replace(architecture, categories=n_categories)
         own = BUILT_IN if modalities else parts
+        # Modalities are independent evidence already, and a deeper encoder is there to be used.
+        direct = settings.start.enabled and len(shapes) == 1
+        direct &= own.encoder is None and not architecture.encoder_layers
+        architecture = replace(
+            architecture, categories=n_categories, own_genes=architecture.own_genes and direct
+        )
         modalities[name] = Modality(
             architecture,
             settings.arms,
@@ -73,13 +85,13 @@ def build_network(
 ) -> Network:
     """The simplex has a vertex for each of the start's types, or `max_types` without a start."""
     sample, labels = training_set.sample, training_set.start.labels
-    n_categories = settings.n_types or settings.max_types
+    n_categories = settings.n_types or settings.max_types or OPEN_CATEGORIES
     if settings.start.enabled:
         n_categories = int(max(labels.max(), training_set.given.max())) + 1
     shapes = {name: (m.scale, m.rows.shape[1]) for name, m in training_set.data.items()}
     modalities = build_modalities(settings, shapes, n_categories, training_set.n_batches, parts)
     params, statistics = jax.device_get(objective.init(jax.random.key(settings.seed), modalities))
-    normalisers, shifts = {}, {}
+    normalisers, shifts, axes, rng = {}, {}, {}, np.random.default_rng(settings.seed)
     for name, modality in modalities.items():
         values, used = sample.values[name], _trained(training_set, name)
         some = thinned(used, _CELLS_FOR_MOMENTS)
@@ -95,8 +107,32 @@ def build_network(
                 modality.likelihood, Gaussian | NegativeBinomial
             ):
                 params[name] = jax.device_get(with_start(params[name], covariate_profiles=effects))
+        if modality.architecture.own_genes:
+            x = standardised_cells(values, normalisers[name], shifts.get(name), sample.batches)
+            seen = np.where(~training_set.hidden & (labels >= 0)[:, None], labels[:, None], -1)
+            params[name], statistics[name] = _with_markers(
+                params[name], statistics[name], x, seen.T, training_set
+            )
+            axes[name] = type_axes(x, labels, modality.architecture.embedding, rng)
     active = np.ones(n_categories, bool)
-    return Network(modalities, Variables(params, statistics, normalisers, active, shifts))
+    return Network(modalities, Variables(params, statistics, normalisers, active, shifts, axes, {}))
+
+
+def _with_markers(
+    params: Tree, statistics: Tree, x: np.ndarray, labels: np.ndarray, training_set: TrainingSet
+) -> tuple[Tree, Tree]:
+    """Each arm begins as the discriminant of its own genes, in its own `labels` [arms, cells]."""
+    kernels, biases = (np.zeros_like(params["markers"][name]) for name in ("kernel", "bias"))
+    everyone, n_categories = training_set.start.labels, biases.shape[1]
+    means, _ = class_means(x, everyone, n_categories)
+    covariance, hands = within_covariance(x, everyone, means), deal_genes(means, len(labels))
+    for arm, (genes, seen) in enumerate(zip(hands, labels, strict=True)):
+        means, sizes = class_means(x, seen, n_categories)
+        kernel, bias = fit_discriminant(means[:, genes], sizes, covariance[np.ix_(genes, genes)])
+        drawn = np.log(np.maximum(sizes, 1)) * (1 - training_set.balance(np.arange(n_categories)))
+        kernels[arm, genes], biases[arm] = kernel / MARKER_SCALE, bias + drawn
+    params = jax.device_get(with_start(params, marker_kernel=kernels, marker_bias=biases))
+    return params, statistics | {"markers": {"genes": hands.astype(np.float32)}}
 
 
 def feature_spread(training_set: TrainingSet, name: str) -> np.ndarray:
@@ -124,7 +160,9 @@ def _normaliser(
     x = np.where(measured, x - centre.astype(np.float32), 0)
     unit = x.std(0) if scale == "units" else np.ones(x.shape[1], np.float32)
     unit[unit == 0] = 1
-    within = sum((x[labels == k] / unit).var(0).mean() * (labels == k).mean() for k in set(labels))
+    within = sum(
+        (x[rows] / unit).var(0).mean() * len(rows) for rows in to_groups(labels + 1)
+    ) / len(x)
     spread = unit * (np.sqrt(within) or 1)
     return Normaliser(centre.astype(np.float32), spread.astype(np.float32), total)
 

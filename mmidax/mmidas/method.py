@@ -11,17 +11,18 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
+from mmidax.cluster.tree import branches, count_classes
 from mmidax.data.cells import Cells
 from mmidax.data.features import FeatureSpace
 from mmidax.data.labels import read_labels, training_labels
 from mmidax.data.names import examples
 from mmidax.engine import Devices
 from mmidax.errors import InputError
-from mmidax.mmidas.batches import Batches, read_batches
+from mmidax.mmidas.batches import Batches, note_confounding, read_batches
 from mmidax.mmidas.model import Model
 from mmidax.mmidas.parts import BUILT_IN, Parts
 from mmidax.mmidas.recipe import Fit, check_fit, fit_arrays
-from mmidax.mmidas.settings import Settings, to_dict
+from mmidax.mmidas.settings import OPEN_CATEGORIES, Settings, to_dict
 from mmidax.run.fit import Method, refuse_beyond_memory
 from mmidax.run.model import label_hashes, name_types
 
@@ -87,6 +88,7 @@ def fit_cells(
         settings,
         labels=codes,
         batches=batch_codes,
+        genes=next(iter(cells.modalities.values())).features,
         devices=devices,
         checkpoint_folder=checkpoint_folder,
         **parts.given(),
@@ -102,10 +104,13 @@ def fit_cells(
         label_key,
         batches,
         fit.type_means,
-        results=_results(fit, names, devices.count, time.monotonic() - began),
+        fit.layout.subtypes,
+        results=_results(fit, settings, names, devices.count, time.monotonic() - began),
         labelled_cells=label_hashes(cells.obs.index, codes, label_names),
     )
-    return model, model.describe(cells.obs, fit.assignment)
+    described = model.describe(cells.obs, fit.assignment)
+    note_confounding(cells.obs, fit.assignment.category, batch_key)
+    return model, described
 
 
 def _batches(cells: Cells, key: str | None) -> tuple[np.ndarray | None, Batches]:
@@ -127,14 +132,20 @@ def _columns(cells: Cells, label_key: str | None, batch_key: str | None) -> byte
     )
 
 
-def _results(fit: Fit, names: list[str], n_devices: int, seconds: float) -> dict[str, Any]:
+def _results(
+    fit: Fit, settings: Settings, names: list[str], n_devices: int, seconds: float
+) -> dict[str, Any]:
     """Everything for `uns` but the settings."""
     categories, record, layout = fit.categories, fit.record, fit.layout
     chosen = fit.assignment.category
+    sizes, consensus = np.bincount(chosen[chosen >= 0])[categories], np.array(record.consensus)
+    disputed = consensus[categories] < settings.pruning.bar(len(fit.network.modalities))
     types = {
         "type": names,
-        "n_cells": np.bincount(chosen[chosen >= 0])[categories],
-        "consensus": np.array(record.consensus)[categories],
+        "class": branches(layout.tree, count_classes(layout.tree), sizes),
+        "n_cells": sizes,
+        "supported": layout.apart & ~disputed,
+        "consensus": consensus[categories],
         "n_held_out": np.array(record.n_checked)[categories],
         "nearest": np.array([*names, ""])[layout.nearest],
         "separation": layout.separation,
@@ -142,6 +153,9 @@ def _results(fit: Fit, names: list[str], n_devices: int, seconds: float) -> dict
     }
     summary = {
         "n_types": len(names),
+        "n_supported": int(np.count_nonzero(types["supported"])),
+        "n_classes": count_classes(layout.tree),
+        "n_subtypes": len(names) + len(layout.subtypes.parents),
         "n_cells": len(chosen),
         "n_empty_cells": int((chosen < 0).sum()),
         "n_held_out": int(fit.start.held_out.sum()),
@@ -164,7 +178,9 @@ def _needed_bytes(
     settings: Settings, shapes: Sequence[tuple[int, ...]], n_batches: int
 ) -> dict[str, float]:
     """By the settings that each part grows with, for modalities of `shapes` (cells, features)."""
-    categories = settings.n_types or (1 if settings.start.enabled else settings.max_types)
+    categories = settings.n_types or (
+        1 if settings.start.enabled else settings.max_types or OPEN_CATEGORIES
+    )
     cells = settings.training.batch_size / jax.device_count()
     sample = weights = activations = 0.0
     for i, (n_cells, n_features) in enumerate(shapes):

@@ -11,11 +11,12 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
-from mmidax.cluster.tree import cut
+from mmidax.cluster.tree import branches, count_classes, type_tree
 from mmidax.data.cells import Cells, open_cells
 from mmidax.data.features import FeatureSpace
 from mmidax.data.measured import Measured
 from mmidax.data.names import examples
+from mmidax.data.rows import dense_blocks
 from mmidax.errors import InputError
 from mmidax.mmidas.batches import Batches, read_batches
 from mmidax.mmidas.initialise import build_modalities
@@ -23,6 +24,7 @@ from mmidax.mmidas.network import Assignment, Network, Variables, with_new_batch
 from mmidax.mmidas.parts import Parts, require_parts
 from mmidax.mmidas.recipe import places
 from mmidax.mmidas.settings import Settings, load_settings, to_dict
+from mmidax.mmidas.subtypes import Subtypes
 from mmidax.nn.layers import Tree
 from mmidax.nn.normalise import Normaliser
 from mmidax.run.model import FittedModel, Saved
@@ -35,7 +37,7 @@ _SAVED_AS_THEY_ARE = ("categories", "spreads", "generators", "labelled_cells", "
 class Model(FittedModel):
     """What `mmidax.fit` and `mmidax.load` return."""
 
-    KIND, KEY, COLUMNS = "mmidas", "mmidax", ("type", "confidence", "agree")
+    KIND, KEY, COLUMNS = "mmidas", "mmidax", ("type", "class", "confidence", "agree")
 
     settings: Settings
     network: Network
@@ -50,6 +52,7 @@ class Model(FittedModel):
     batches: Batches
     type_means: dict[str, np.ndarray]
     """By modality, what `adapt` compares a new batch with."""
+    subtypes: Subtypes
 
     def __repr__(self) -> str:
         features = ", ".join(f"{len(s.names):,} {name} features" for name, s in self.spaces.items())
@@ -76,11 +79,18 @@ class Model(FittedModel):
 
         Args:
             data: An AnnData, a MuData, a path or a list of paths.
-            n_types: Give the coarser level of the tree that has this many types.
+            n_types: Give the level of the tree that has this many: coarser ones join types, and
+                finer ones, up to `summary["n_subtypes"]`, divide them.
             modality: Use this modality alone, or say which one a single matrix is.
             reading: `layer`, `scale`, `obs`, `orientation` or `genome`, as for `fit`.
         """
-        self.level(len(self.categories) if n_types is None else n_types)
+        n_found = len(self.categories)
+        n_types = n_found if n_types is None else n_types
+        if not 1 <= n_types <= (most := n_found + len(self.subtypes.parents)):
+            raise InputError(
+                f"The model has {n_found} types and supports {most} subtypes, so a level has "
+                f"1 to {most}. For exactly {n_types}, fit with --n-types."
+            )
         cells = self._open(data, reading)
         batches = self.batches.codes(cells.obs)
         allowed = places(self.categories, len(self.network.variables.active))[:-1] >= 0
@@ -88,7 +98,10 @@ class Model(FittedModel):
         kept = self._kept_labels(cells.obs, self.label_key)
         fixed = np.append(self.categories, -1)[kept].astype(np.int32)
         assignment = self.network.assign(aligned, allowed, fixed, batches)
-        return self.describe(cells.obs, assignment, key_added, n_types)
+        result = self.describe(cells.obs, assignment, key_added, min(n_types, n_found))
+        if n_types > n_found:
+            self._subdivide(result, aligned, batches, key_added, n_types)
+        return result
 
     def adapt(
         self,
@@ -126,9 +139,8 @@ class Model(FittedModel):
             )
         if n_types == len(types):
             return {name: name for name in self.type_names}
-        group = cut(self.results["tree"], n_types)
-        rank = np.argsort(np.argsort(-np.bincount(group, types["n_cells"]), kind="stable"))
-        return dict(zip(self.type_names, map(str, rank[group]), strict=True))
+        groups = branches(self.results["tree"], n_types, types["n_cells"].to_numpy())
+        return dict(zip(self.type_names, groups, strict=True))
 
     def decode(self, types: Sequence[str], states: Any, modality: str | None = None) -> np.ndarray:
         """[n, features] the expected log-normalised expression at n types and `states` [n, S]."""
@@ -155,8 +167,11 @@ class Model(FittedModel):
         codes, choices = to_type[found.category], to_type[found.choices]
         probabilities = _pooled(found.probabilities, to_type[:-1], len(names))
         confidence = probabilities[np.arange(len(codes)), codes]
+        classes = pd.Categorical(self.types["class"], sorted(set(self.types["class"]), key=int))
+        types = places(self.categories, found.probabilities.shape[1])[found.category]
         columns = {
             f"{key}_type": pd.Categorical.from_codes(codes, pd.Index(names, dtype=object)),
+            f"{key}_class": classes.take(types, allow_fill=True),
             f"{key}_confidence": np.where(codes >= 0, np.minimum(confidence, 1), np.nan),
             f"{key}_agree": ((choices == codes[:, None]) | (found.choices < 0)).all(1)
             & (codes >= 0),
@@ -169,6 +184,32 @@ class Model(FittedModel):
         if coarse:
             uns["types"]["group"] = list(level.values())
         return AnnData(obs=obs.assign(**columns), obsm=obsm, uns={key: uns})
+
+    def _subdivide(
+        self, result: AnnData, data: dict[str, Measured], batches: Any, key: str, n_groups: int
+    ) -> None:
+        """Put subtypes in place of the types. Those of type "3" are "3_1", "3_2" and so on."""
+        name, n_types = self._modality(None), len(self.categories)
+        if name not in data:
+            raise InputError(f"Subtypes are told apart by {name!r}, which these cells lack.")
+        types, parts = result.obs[f"{key}_type"].cat.codes.to_numpy(int), []
+        for here, values in dense_blocks(data[name].rows, 2048):
+            x = self.network.inputs(name, values, None if batches is None else batches[here])
+            parts.append(self.subtypes.assign(x, types[here], n_types, n_groups))
+        groups, sure = map(np.concatenate, zip(*parts, strict=True))
+        of_type = pd.Series(self.subtypes.types_of_groups(n_types, n_groups))
+        numbers = (of_type.groupby(of_type).cumcount() + 1).map("_{}".format)
+        names = np.array(self.type_names, object)[of_type]
+        names += numbers.where(of_type.duplicated(keep=False), "").to_numpy(object)
+        while (taken := pd.Index(names).duplicated()).any():  # A given label may end alike.
+            names[taken] += "_"
+        order = np.argsort(of_type.to_numpy(), kind="stable")
+        codes = np.append(np.argsort(order), -1)[groups]
+        result.obs[f"{key}_type"] = pd.Categorical.from_codes(
+            codes, pd.Index(names[order], dtype=object)
+        )
+        result.obs[f"{key}_confidence"] *= sure
+        del result.obsm[f"{key}_probabilities"]
 
     def _to_saved(self) -> Saved:
         variables = self.network.variables
@@ -187,6 +228,7 @@ class Model(FittedModel):
         arrays = {name: getattr(self, name) for name in _SAVED_AS_THEY_ARE}
         return description, {
             "variables": variables._asdict() | {"normalisers": normalisers},
+            "subtypes": self.subtypes._asdict(),
             **arrays,
         }
 
@@ -198,6 +240,8 @@ class Model(FittedModel):
         results: dict[str, Any],
         **parts: Any,
     ) -> Self:
+        if description["format"] == 1:
+            _from_format_1(description, arrays, results)
         settings, saved = load_settings(None, description["settings"]), arrays["variables"]
         spaces = {name: FeatureSpace.from_dict(s) for name, s in description["modalities"].items()}
         normalisers = {name: Normaliser(**n) for name, n in saved["normalisers"].items()}
@@ -214,6 +258,7 @@ class Model(FittedModel):
             spaces,
             label_key=description["label_key"],
             batches=Batches(batches["key"], tuple(batches["names"])),
+            subtypes=Subtypes(**arrays["subtypes"]),
             results=results,
             **{name: arrays[name] for name in _SAVED_AS_THEY_ARE},
         )
@@ -248,6 +293,19 @@ class Model(FittedModel):
             )
             pairs = {name: offered}
         return {name: self.spaces[name].align(offered) for name, offered in pairs.items()}
+
+
+def _from_format_1(
+    description: dict[str, Any], arrays: dict[str, Any], results: dict[str, Any]
+) -> None:
+    """Its arms read the category off z, and it has no classes or subtypes."""
+    for table in ("architecture", "other_architecture"):
+        description["settings"][table]["own_genes"] = False
+    arrays["variables"] |= {"axes": {}, "state_axes": {}}
+    means = arrays["type_means"][next(iter(description["modalities"]))]
+    arrays["subtypes"] = Subtypes.none(means.shape[1])._asdict()
+    n_classes, types = count_classes(type_tree(means)), results["types"]
+    types["class"] = branches(results["tree"], n_classes, types["n_cells"].to_numpy())
 
 
 def _pooled(probabilities: sparse.csr_array, to_type: np.ndarray, n_types: int) -> sparse.csr_array:

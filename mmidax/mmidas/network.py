@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,8 @@ from mmidax.preprocess.normalise import standardised
 BLOCK = 512
 """Blocks are padded to this size, so that one compiled program gives every cell's result."""
 _NEGLIGIBLE = 1e-3
+_CHOICES = 17
+"""One more than pruning drops in a round by default."""
 _Modalities = tuple[tuple[str, Modality], ...]
 _CELLS_PER_TYPE = 300
 _CELLS_PER_BATCH = 5000
@@ -38,6 +40,10 @@ class Variables(NamedTuple):
     """[K] false for a pruned category."""
     shifts: Mapping[str, np.ndarray]
     """[batches, features] taken off the normalised cells. Empty if there are no batches."""
+    axes: Mapping[str, np.ndarray]
+    """[features, n] gives the embedding in place of z, where z does not decide the category."""
+    state_axes: Mapping[str, np.ndarray]
+    """[S, S] from the first arm's state to axes that explain less and less."""
 
 
 class Assignment(NamedTuple):
@@ -45,13 +51,13 @@ class Assignment(NamedTuple):
 
     category: np.ndarray
     probabilities: sparse.csr_array
-    """[cells, K] the mean over the arms."""
+    """[cells, K] the mean over the arms, or the product if each has genes of its own."""
     choices: np.ndarray
     """[cells, arms of all modalities] each arm's likeliest category, or -1."""
     embeddings: dict[str, np.ndarray]
-    """z of each modality's first arm."""
+    """Along each modality's `axes`, or else z of its first arm."""
     states: dict[str, np.ndarray]
-    """The same arm's mean state, within `category`."""
+    """The first arm's mean state, within `category`."""
 
 
 @dataclass(frozen=True)
@@ -87,28 +93,53 @@ class Network:
             parts.append(part._replace(probabilities=sparse.csr_array(part.probabilities)))
         return jax.tree.map(_joined, *parts)
 
-    def log_posteriors(
+    def ranked_choices(
         self, values: Mapping[str, np.ndarray], batches: np.ndarray | None = None
     ) -> np.ndarray:
-        """[modalities, arms, cells, K] from each modality's values [cells, features]."""
+        """[modalities, arms, cells, a few] the likeliest categories first."""
         variables, parts = jax.device_put(self.variables), []
         modalities = tuple(self.modalities.items())
         n_cells = len(next(iter(values.values())))
         for start in range(0, max(n_cells, 1), BLOCK):
             here = slice(start, start + BLOCK)
             block = jax.tree.map(lambda x, here=here: padded(x[here], BLOCK), (values, batches))
-            parts.append(np.asarray(_log_posteriors(modalities, variables, *block)))
+            parts.append(np.asarray(_ranked_choices(modalities, variables, *block)))
         return np.concatenate(parts, axis=2)[:, :, :n_cells]
+
+    def inputs(self, name: str, values: np.ndarray, batches: np.ndarray | None) -> np.ndarray:
+        """[cells, features] what the arms of a modality see of these `values`."""
+        normaliser, shifts = self.variables.normalisers[name], self.variables.shifts.get(name)
+        return standardised_cells(values, normaliser, shifts, batches)
 
     def decode(self, name: str, category: np.ndarray, state: np.ndarray) -> np.ndarray:
         """[cells, features] the first arm's expectation. Counts come back log-normalised."""
         modality, normaliser = self.modalities[name], self.variables.normalisers[name]
+        if name in self.variables.state_axes:
+            state = state @ np.linalg.inv(self.variables.state_axes[name])
         expected = decode(modality.arm, self.variables.params[name], category, state)[0]
         if isinstance(modality.likelihood, Gaussian):
             expected = normaliser.invert(expected, LOG_TOTAL)
         if normaliser.total is not None:
             expected = Normaliser(total=LOG_TOTAL)(expected)
         return np.asarray(expected)
+
+
+def standardised_cells(
+    values: np.ndarray, normaliser: Normaliser, shifts: np.ndarray | None, batches: Any
+) -> np.ndarray:
+    """The arms' input [cells, features], on the host, with no second copy of its size."""
+    x = np.empty(values.shape, np.float32)
+    for start in range(0, len(x), 8 * BLOCK):
+        here = slice(start, start + 8 * BLOCK)
+        x[here] = standardised(values[here], normaliser)
+        if shifts is not None and batches is not None:
+            x[here] -= shifts[batches[here]]
+    return x
+
+
+def _input(name: str, v: Variables, values: jax.Array, batches: jax.Array | None) -> jax.Array:
+    x = v.normalisers[name].standardise(values)
+    return fill_missing(x if batches is None else x - v.shifts[name][batches])
 
 
 def _encode(
@@ -119,12 +150,19 @@ def _encode(
     batches: jax.Array | None,
     category: jax.Array | None = None,
 ) -> Encoding:
-    x = v.normalisers[name].standardise(values)
-    x = fill_missing(x if batches is None else x - v.shifts[name][batches])
+    x = _input(name, v, values, batches)
     return infer(modality.arm, v.params[name], v.statistics[name], x, v.active, category)
 
 
 @partial(jax.jit, static_argnums=0)
+def _ranked_choices(
+    modalities: _Modalities, variables: Variables, values: Tree, batches: jax.Array | None
+) -> jax.Array:
+    log_q = _log_posteriors(modalities, variables, values, batches)
+    ranked = jax.lax.top_k(log_q.reshape(-1, log_q.shape[-1]), min(log_q.shape[-1], _CHOICES))[1]
+    return ranked.reshape(*log_q.shape[:-1], -1)
+
+
 def _log_posteriors(
     modalities: _Modalities, variables: Variables, values: Tree, batches: jax.Array | None
 ) -> jax.Array:
@@ -145,7 +183,10 @@ def _assign(
 ) -> Assignment:
     log_q = _log_posteriors(modalities, variables, values, batches)
     seen = jnp.stack([present[name] for name, _ in modalities])[:, None, :]
-    q = jnp.where(seen[..., None] & allowed, jnp.exp(log_q) + 1e-30, 0).sum((0, 1))
+    if modalities[0][1].architecture.own_genes:  # Independent evidence multiplies.
+        q = seen[0, 0, :, None] * jax.nn.softmax(log_q[0].sum(0), where=allowed)
+    else:
+        q = jnp.where(seen[..., None] & allowed, jnp.exp(log_q) + 1e-30, 0).sum((0, 1))
     q = jnp.where(q > _NEGLIGIBLE * q.sum(-1, keepdims=True), q, 0)
     q /= jnp.maximum(q.sum(-1, keepdims=True), 1e-30)
     category = jnp.where(seen.any((0, 1)), jnp.where(fixed >= 0, fixed, q.argmax(-1)), -1)
@@ -153,8 +194,13 @@ def _assign(
     embeddings, states = {}, {}
     for name, modality in modalities:
         encoding = _encode(name, modality, variables, values[name], batches, category)
-        embeddings[name] = jnp.where(present[name][:, None], encoding.z[0], jnp.nan)
-        states[name] = jnp.where(present[name][:, None], encoding.state_mean[0], jnp.nan)
+        embedding, state = encoding.z[0], encoding.state_mean[0]
+        if name in variables.axes:
+            embedding = _input(name, variables, values[name], batches) @ variables.axes[name]
+        if name in variables.state_axes:
+            state = state @ variables.state_axes[name]
+        embeddings[name] = jnp.where(present[name][:, None], embedding, jnp.nan)
+        states[name] = jnp.where(present[name][:, None], state, jnp.nan)
     return Assignment(category, q, choices, embeddings, states)  # type: ignore[arg-type]
 
 

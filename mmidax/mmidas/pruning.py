@@ -8,6 +8,7 @@ import numpy as np
 from mmidax.mmidas.settings import Pruning
 
 _FEW_PAIRED = 20
+_DOUBT = 3
 
 
 class Agreement(NamedTuple):
@@ -29,6 +30,12 @@ class Agreement(NamedTuple):
         larger = np.maximum(self.matrix.sum(0), self.matrix.sum(1))
         return np.diag(self.matrix) / np.where(larger > 0, larger, np.nan)
 
+    @property
+    def with_benefit_of_doubt(self) -> np.ndarray:
+        """[K] the same with a few more cells that agree, so that none fails for being rare."""
+        larger = np.maximum(self.matrix.sum(0), self.matrix.sum(1))
+        return (np.diag(self.matrix) + _DOUBT) / (larger + _DOUBT)
+
 
 def agreement(
     choices: np.ndarray, present: np.ndarray, unseen: np.ndarray, n_categories: int
@@ -40,10 +47,10 @@ def agreement(
     agree with the other only if the category generalises. Modalities are compared with each
     other, on cells that neither arm saw.
     """
-    n_modalities, n_arms, n_cells = choices.shape
+    n_modalities, n_arms, _ = choices.shape
     arms = product(range(n_modalities), range(n_arms))
     matrix = np.zeros((n_categories, n_categories), int)
-    chosen = np.zeros((n_categories, n_cells), bool)
+    chosen = [np.zeros(0, int)]
     for (m, a), (n, b) in combinations(arms, 2):
         if m == n and n_modalities > 1:
             continue
@@ -51,12 +58,13 @@ def agreement(
         cells = np.flatnonzero(fair & present[m] & present[n])
         first, second = choices[m, a, cells], choices[n, b, cells]
         np.add.at(matrix, (first, second), 1)
-        chosen[first, cells] = chosen[second, cells] = True
-    return Agreement(matrix, chosen.sum(1))
+        chosen += [cells * n_categories + first, cells * n_categories + second]
+    chosen_by_any = np.unique(np.concatenate(chosen)) % n_categories
+    return Agreement(matrix, np.bincount(chosen_by_any, minlength=n_categories))
 
 
 def prune(
-    log_q: np.ndarray,
+    ranked: np.ndarray,
     present: np.ndarray,
     unseen: np.ndarray,
     active: np.ndarray,
@@ -65,18 +73,17 @@ def prune(
 ) -> tuple[np.ndarray, Agreement]:
     """The categories that stay, and the agreement before any were dropped.
 
-    `log_q` is [modalities, arms, cells, K]. The worst category goes first and its cells move to
-    their next choice, so of two that are confused with each other, one survives.
+    `ranked` is [modalities, arms, cells, choices]. The worst category goes first and its cells
+    move to their next choice, so of two that are confused with each other, one survives.
     """
     active, first = active.copy(), None
-    least = pruning.min_consensus if len(log_q) == 1 else pruning.min_consensus_between_modalities
+    least = pruning.bar(len(ranked))
     for _ in range(pruning.per_round):
-        choices = np.where(active, log_q, -np.inf).argmax(-1)
+        choices = np.take_along_axis(ranked, active[ranked].argmax(-1)[..., None], -1)[..., 0]
         found = agreement(choices, present, unseen, len(active))
         first = first or found
-        # A category that is in use is not dropped for want of cells to test it on.
         used = np.isin(np.arange(len(active)), choices.transpose(1, 0, 2)[:, present])
-        scores = np.where(used, np.nan_to_num(found.by_category, nan=np.inf), -1)
+        scores = np.where(used, found.with_benefit_of_doubt, -1)
         scores[_unpaired(choices, present, len(active))] = np.inf
         scores[~active | protected] = np.inf
         if active.sum() == 1 or scores.min() >= least:

@@ -1,6 +1,6 @@
 """A whole fit on plain arrays. It needs neither AnnData nor pandas."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -11,20 +11,28 @@ import numpy as np
 
 from mmidax.data.measured import Measured, measure
 from mmidax.engine import Checkpoints, Devices, Progress
+from mmidax.engine.blocks import dealing_to
 from mmidax.errors import InputError
 from mmidax.mmidas.augmenters import choose_augmenters, train_generator
-from mmidax.mmidas.evidence import Layout, held_out_agreement, type_layout, view_agreement
+from mmidax.mmidas.evidence import (
+    Layout,
+    held_out_agreement,
+    type_layout,
+    view_agreement,
+    with_ordered_state,
+)
 from mmidax.mmidas.initialise import build_network, choose_likelihood, feature_spread
 from mmidax.mmidas.network import Assignment, Network, type_means
 from mmidax.mmidas.objective import Augmenter
 from mmidax.mmidas.parts import Parts
 from mmidax.mmidas.pruning import Agreement
-from mmidax.mmidas.settings import Settings
-from mmidax.mmidas.start import StartingPoint, find_start
+from mmidax.mmidas.settings import OPEN_CATEGORIES, Settings
+from mmidax.mmidas.start import Milestones, StartingPoint, find_start
 from mmidax.mmidas.training import Record, Stages
 from mmidax.mmidas.training_set import TrainingSet
 from mmidax.nn.layers import Tree
 from mmidax.preprocess.pca import one_thread
+from mmidax.preprocess.programmes import programme_genes
 from mmidax.run.checks import MIN_CELLS, hash_arrays, quick_fingerprint, require_cells
 
 
@@ -55,6 +63,7 @@ def fit_arrays(
     *,
     labels: np.ndarray | None = None,
     batches: np.ndarray | None = None,
+    genes: Sequence[str] | None = None,
     start: StartingPoint | None = None,
     devices: Devices | None = None,
     checkpoint_folder: str | Path | None = None,
@@ -67,6 +76,7 @@ def fit_arrays(
             modalities to those. Types start from the first modality.
         labels: [cells] known categories from 0 up, with -1 for an unlabelled cell.
         batches: [cells] each cell's batch from 0 up, if batches are to be taken out.
+        genes: The first modality's names, by which the cell cycle and the like are known.
         start: The start of an earlier fit to the same data, to use in place of a new one.
         own_parts: An `augmenter`, `encoder` or other of the `Parts`, in place of the settings'.
     """
@@ -83,15 +93,20 @@ def fit_arrays(
         batches = np.asarray(batches, np.int32)
         if batches.shape != given.shape or batches.min() < 0:
             raise InputError("The batches must be one number from 0 up for each cell.")
-    choices = settings, parts.names(), hash_arrays([given, batches])
+    programmes = None if genes is None else np.any([*programme_genes(genes).values()], axis=0)
+    choices = settings, parts.names(), hash_arrays([given, batches, programmes])
     fingerprint = quick_fingerprint(data, *choices) if checkpoint_folder else ""
     checkpoints = Checkpoints(checkpoint_folder, fingerprint)
     latest: tuple[dict[str, Any], dict[str, Any]] = checkpoints.latest() or ({}, {})
     extras, saved = latest
-    with Progress() as progress:
-        if not extras:
+    with Progress() as progress, dealing_to(devices.mesh.local_devices):
+        if "start" not in extras:
             progress.stage("Finding first types")
-            start = start or find_start(data, given, settings, batches)
+            steps = Milestones(extras, lambda d: checkpoints.save(None, d, {}), devices.broadcast)
+            with one_thread():
+                start = start or find_start(
+                    data, given, settings, batches, programmes, progress, steps
+                )
             extras = {"start": devices.broadcast(start)._asdict()}
             checkpoints.save(None, extras, {})
         start = StartingPoint(**extras["start"])
@@ -124,7 +139,7 @@ def fit_arrays(
             with checkpoints:
                 network = stages.run(resuming=bool(saved))
         progress.stage("Assigning cells")
-        return _finish(network, training_set, augmenters, record, generators)
+        return _finish(network, training_set, augmenters, record, generators, progress)
 
 
 def _finish(
@@ -133,8 +148,10 @@ def _finish(
     augmenters: Mapping[str, Augmenter | None],
     record: Record,
     generators: dict[str, Tree],
+    progress: Progress,
 ) -> Fit:
     seed, n_categories = training_set.settings.seed, len(network.variables.active)
+    network = with_ordered_state(network, training_set)
     held_out = held_out_agreement(network, training_set)
     across_views = view_agreement(network, training_set, augmenters, jax.random.key(seed))
     spreads = {name: feature_spread(training_set, name) for name in training_set.data}
@@ -145,9 +162,9 @@ def _finish(
     sizes = np.bincount(assignment.category + 1, minlength=n_categories + 1)[1:]
     categories = np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes)]
     types = places(categories, n_categories)[assignment.category]
+    progress.stage("Testing the types")
     with one_thread():
-        first = next(iter(training_set.data.values()))
-        layout = type_layout(first, types, len(categories), seed, training_set.batches)
+        layout = type_layout(network, training_set, types, len(categories))
     return Fit(
         network,
         categories,
@@ -189,7 +206,9 @@ def check_fit(data: Mapping[str, Measured], given: np.ndarray, settings: Setting
             f"No labelled cell has any {leader!r} data, which types start from. "
             "Label some that do, or leave out --label-key."
         )
-    if given.max() >= (capacity := settings.n_types or settings.max_types):
+    # Without a limit, a column of barcodes or measurements would pass for labels.
+    most_labels = max(OPEN_CATEGORIES, len(given) // 20 * settings.start.enabled)
+    if given.max() >= (capacity := settings.n_types or settings.max_types or most_labels):
         raise InputError(
             f"There are {given.max() + 1} different labels, but room for only {capacity} types. "
             "Raise --max-types, or check that the column holds cell types."

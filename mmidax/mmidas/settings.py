@@ -18,13 +18,14 @@ from mmidax.run.settings import (
     preset_files,
 )
 
+OPEN_CATEGORIES = 256
 LikelihoodName = Literal["auto", "gaussian", "nb", "zinb"]
 DEFAULT_ARCHITECTURE = Architecture(
     hidden=128,
     encoder_layers=0,  # A linear encoder generalises best from the few cells of a rare type.
     decoder_layers=1,
     embedding=64,
-    state=2,
+    state=10,
     input_dropout=0.0,
     input_noise=1.0,  # As much again as a type's own spread, so that borders hold for new cells.
     state_dropout=0.0,
@@ -32,6 +33,7 @@ DEFAULT_ARCHITECTURE = Architecture(
     straight_through=True,
     linear_embedding=True,
     profiles=True,
+    own_genes=True,
     norm_momentum=0.05,
     norm_epsilon=1e-5,
 )
@@ -97,13 +99,17 @@ class Pruning:
     hidden_share: float = 0.3
     """The share of cells that an arm does not see until pruning is over."""
 
+    def bar(self, n_modalities: int) -> float:
+        return self.min_consensus if n_modalities == 1 else self.min_consensus_between_modalities
+
 
 @dataclass(frozen=True)
 class Settings:
     """The defaults need no tuning. `load_settings` reads presets and files."""
 
     seed: int = 0
-    max_types: int = 256
+    max_types: int | None = None
+    """No limit, unless every category is open from the beginning: then 256."""
     n_types: int | None = None
     """Find exactly this many types, whatever the evidence."""
     arms: int = 2

@@ -1,26 +1,34 @@
-"""What is decided on the host before training: cells, features, first types and neighbours."""
+"""What is decided before training: cells, features, first types and neighbours."""
 
 import logging
-from collections.abc import Mapping
-from dataclasses import replace
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmidax.cluster.discovery import find_types, rare_types
+from mmidax.cluster.atlas import Atlas, Found
+from mmidax.cluster.communities import cut_graph
+from mmidax.cluster.discovery import find_types
 from mmidax.cluster.labelled import spread_labels
-from mmidax.cluster.neighbours import graph_types, nearest_neighbours, type_space, within_batches
+from mmidax.cluster.neighbours import neighbours_within
 from mmidax.cluster.tree import resize
-from mmidax.data.groups import Groups, to_groups, to_labels
+from mmidax.data.groups import to_groups, to_labels
 from mmidax.data.measured import Measured
 from mmidax.data.rows import select_columns
+from mmidax.engine import Progress
 from mmidax.mmidas.settings import Settings
+from mmidax.preprocess.batch_shifts import batch_shifts
 from mmidax.preprocess.expression import Expression, read_expression
-from mmidax.preprocess.pca import one_thread
+from mmidax.preprocess.pca import leading_axes, type_axes
 from mmidax.preprocess.sampling import sample_and_hold_out
-from mmidax.preprocess.variable_genes import candidate_genes, highly_variable_genes
+from mmidax.preprocess.variable_genes import candidate_genes, modelled_genes
 
 logger = logging.getLogger(__name__)
+
+_MOST_ROUNDS = 4
+"""Each can divide every type a hundredfold."""
+_LEAST_PER_TYPE, _AMPLE_PER_TYPE = 40, 200
 
 
 class StartingPoint(NamedTuple):
@@ -36,6 +44,24 @@ class StartingPoint(NamedTuple):
     """[cells, n] places in the sample."""
     columns: dict[str, np.ndarray]
     """The features that the arms see, by modality."""
+    state_genes: np.ndarray
+    """[the first modality's columns] true for the genes of programmes and responses."""
+
+
+@dataclass
+class Milestones:
+    """Lets a long start go on from where it was stopped."""
+
+    reached: dict[str, Any] = field(default_factory=dict)
+    save: Callable[[dict[str, Any]], object] = id
+    share: Callable[[Any], Any] = lambda result: result
+    """Gives every process the leader's result."""
+
+    def once(self, name: str, work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        if name not in self.reached:
+            self.reached[name] = self.share(work())
+            self.save(self.reached)
+        return self.reached[name]
 
 
 def find_start(
@@ -43,93 +69,154 @@ def find_start(
     given: np.ndarray,
     settings: Settings,
     batches: np.ndarray | None = None,
+    state_genes: np.ndarray | None = None,
+    progress: Progress | None = None,
+    milestones: Milestones | None = None,
 ) -> StartingPoint:
-    """Types start from the first modality, and from the `given` labels [all cells] >= 0."""
-    rng = np.random.default_rng(settings.seed)
+    """Types start from the first modality, and from the `given` labels [all cells] >= 0.
+
+    `state_genes` [features] marks that modality's genes that are to make no type.
+    """
     (name, first), *others = data.items()
+    progress = progress or Progress()
     rows, held_out = sample_and_hold_out(data, given, settings.training.sample_size, batches)
     candidates = candidate_genes(first, rows[~held_out], settings.n_genes)
-    with one_thread():
-        rows, held_out, labels = _first_types(
-            first, candidates, rows, held_out, batches, settings, rng
-        )
+    usable, types = first.present.copy(), np.full(len(given), -1, np.int32)
+    usable[rows[held_out]] = False
+    states = np.zeros(first.rows.shape[1], bool) if state_genes is None else state_genes.copy()
+    if settings.start.enabled:
+        used = rows[usable[rows]]
+        sample = read_expression(first, used, candidates, batches, states)
+        everything = select_columns(first.rows, candidates)
+        atlas = Atlas(everything, usable, batches, sample, used, [], settings.start.criterion)
+        types, responsive = _first_types(atlas, settings, progress, milestones or Milestones())
+        states[candidates] = responsive
+        rows, held_out = _with_every_type(rows, held_out, types, settings)
+        del sample, atlas
 
-    seen = first.present[rows]
-    cells = read_expression(first, rows[seen], candidates, batches)
-    trained = np.flatnonzero(~held_out[seen])
-    chosen = highly_variable_genes(
-        cells[trained], to_groups(labels[seen][trained]), settings.n_genes
+    progress.stage("Choosing genes and neighbours")
+    rng, labels, seen = _generator(settings, "neighbours"), types[rows], first.present[rows]
+    cells, trained = (
+        read_expression(first, rows[seen], candidates, batches, states),
+        ~held_out[seen],
     )
+    labels[seen] = _as_many_as_asked(cells, labels[seen], settings, rng)
+    chosen = modelled_genes(cells, to_groups(labels[seen]), settings.n_genes, trained)
     columns = {name: candidates[chosen]}
     columns |= {key: _features_of(other, rows[~held_out], settings) for key, other in others}
 
-    groups = to_groups(labels[seen])
-    points = type_space(replace(cells, values=cells.values[:, chosen]), groups, rng)
-    near = nearest_neighbours(points, ~held_out[seen])
-    if cells.batches is not None:
-        near = within_batches(near, points, ~held_out[seen], cells.batches, labels[seen])
-    neighbours = np.flatnonzero(seen)[near]
-    alone = np.repeat(np.arange(len(rows))[:, None], neighbours.shape[1], axis=1)
-    alone[seen] = neighbours
-
+    points = _type_space(cells, chosen, labels[seen], rng)
+    neighbours = _neighbours(points, cells, labels[seen], trained)
+    everyone = np.repeat(np.arange(len(rows))[:, None], neighbours.shape[1], axis=1)
+    everyone[seen] = np.flatnonzero(seen)[neighbours]
     if given.max() >= 0:
         used = seen & ~held_out
         labels = _with_given(points[trained], labels, given[rows], used, held_out, settings)
-    return StartingPoint(rows, held_out, labels, alone, columns)
+    return StartingPoint(rows, held_out, labels, everyone, columns, states[columns[name]])
+
+
+def _generator(settings: Settings, stage: str) -> np.random.Generator:
+    """Each stage has its own, so that a resumed start draws what an unbroken one would."""
+    return np.random.default_rng([settings.seed, *stage.encode()])
 
 
 def _first_types(
-    measured: Measured,
-    columns: np.ndarray,
-    rows: np.ndarray,
-    held_out: np.ndarray,
-    batches: np.ndarray | None,
-    settings: Settings,
-    rng: np.random.Generator,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The sample's rows, held-out cells and labels, with the cells of any rarer types added."""
-    labels = np.full(len(rows), -1, np.int32)
-    if not settings.start.enabled:
-        return rows, held_out, labels
-    used = measured.present[rows] & ~held_out
-    cells = read_expression(measured, rows[used], columns, batches)
-    groups = _start(cells, settings, rng)
-    labels[used] = to_labels(groups, len(cells))
+    atlas: Atlas, settings: Settings, progress: Progress, milestones: Milestones
+) -> tuple[np.ndarray, np.ndarray]:
+    """[all cells] the type of each that was looked at, and the sample's state genes."""
+    sample, start, rng = atlas.sample, settings.start, _generator(settings, "sample")
 
-    unseen = measured.present.copy()
-    unseen[rows] = False
-    room = (settings.n_types or settings.max_types) - len(groups)
-    if cells.counts and room and unseen.sum() >= len(rows):
-        everything, criterion = select_columns(measured.rows, columns), settings.start.criterion
-        rare = rare_types(
-            everything, measured.scale, unseen, cells, groups, criterion, rng, batches
-        )
-        for label, members in enumerate(rare[:room], len(groups)):
-            rows = np.append(rows, members)
-            held_out = np.append(held_out, np.zeros(len(members), bool))
-            labels = np.append(labels, np.full(len(members), label, np.int32))
-    return rows, held_out, labels
+    def in_sample() -> dict[str, Any]:
+        if start.method == "graph" and settings.n_types:
+            genes = modelled_genes(sample, [], settings.n_genes)
+            points = _type_space(sample, genes, np.full(len(sample), -1), rng)
+            found = cut_graph(points, settings.n_types, start.repeats, rng), sample.state_genes
+        else:
+            found = find_types(sample, start, rng)
+        return {"labels": to_labels(found[0], len(sample)), "state_genes": found[1]}
+
+    deepens = start.method == "valleys" and sample.counts and atlas.usable.sum() > len(sample)
+    first = milestones.once("sample", in_sample) if deepens else in_sample()
+    sample = replace(sample, state_genes=first["state_genes"])
+    atlas = replace(atlas, sample=sample, sample_types=to_groups(first["labels"]))
+    found = atlas.first()
+    for name in map("round_{}".format, range(_MOST_ROUNDS * deepens)):
+        if found.settled.all():
+            break
+
+        def deepen(found: Found = found, name: str = name) -> dict[str, Any]:
+            return atlas.deepen(found, _generator(settings, name), progress)._asdict()
+
+        found = Found(**milestones.once(name, deepen))
+    return found.labels, sample.state_genes
 
 
-def _start(cells: Expression, settings: Settings, rng: np.random.Generator) -> Groups:
-    if settings.start.method == "graph" and settings.n_types:
-        return graph_types(cells, settings.n_types, settings.start.repeats, rng)
-    groups = find_types(cells, settings.start, rng)
-    if settings.n_types is None and len(groups) > settings.max_types:
+def _with_every_type(
+    rows: np.ndarray, held_out: np.ndarray, types: np.ndarray, settings: Settings
+) -> tuple[np.ndarray, np.ndarray]:
+    """The sample, with more cells of the types that it holds few of."""
+    groups, rng = to_groups(types), _generator(settings, "training cells")
+    least = np.clip(settings.training.sample_size // len(groups), _LEAST_PER_TYPE, _AMPLE_PER_TYPE)
+    inside = np.zeros(len(types), bool)
+    inside[rows] = True
+    extra = [
+        rng.permutation(group[~inside[group]])[: max(least - inside[group].sum(), 0)]
+        for group in groups
+    ]
+    larger = np.union1d(rows, np.concatenate(extra))
+    return larger, np.isin(larger, rows[held_out])
+
+
+def _as_many_as_asked(
+    cells: Expression, labels: np.ndarray, settings: Settings, rng: np.random.Generator
+) -> np.ndarray:
+    """[cells] numbered by falling size."""
+    groups = to_groups(labels)
+    wanted = settings.n_types or min(len(groups), settings.max_types or len(groups))
+    if settings.n_types is None and wanted < len(groups):
         logger.warning(
             "The data has about %d types, so some are joined. Raise --max-types to keep them all.",
             len(groups),
         )
-    wanted = settings.n_types or min(len(groups), settings.max_types)
-    return groups if wanted == len(groups) else resize(cells, groups, wanted, rng)
+    if groups and wanted != len(groups):
+        groups = resize(cells, groups, wanted, rng)
+    return to_labels(sorted(groups, key=len, reverse=True), len(labels))
+
+
+def _type_space(
+    cells: Expression, genes: np.ndarray, labels: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    x, typed = cells.logged[:, genes].toarray(), labels >= 0
+    if cells.batches is not None:
+        known = typed if typed.any() else ~typed
+        shifts = batch_shifts(x[known], labels[known], cells.batches[known], len(cells.batch_sizes))
+        for rows in to_groups(cells.batches):
+            x[rows] -= shifts[cells.batches[rows[0]]]
+    x -= x.mean(0)
+    return x @ (type_axes(x, labels, 64, rng) if typed.any() else leading_axes(x, 30, rng))
+
+
+def _neighbours(
+    points: np.ndarray, cells: Expression, labels: np.ndarray, allowed: np.ndarray
+) -> np.ndarray:
+    """Within a cell's type, and within its batch where that has enough of the type."""
+    if (loose := labels < 0).any() and not loose.all():
+        centres = np.array([points[rows].mean(0) for rows in to_groups(labels)])
+        nearest = (points[loose] @ centres.T - np.square(centres).sum(1) / 2).argmax(1)
+        labels = labels.copy()
+        labels[loose] = nearest
+    strata = [np.maximum(labels, 0)]
+    if cells.batches is not None:
+        strata.append(strata[0] * len(cells.batch_sizes) + cells.batches)
+    return neighbours_within(points, allowed, strata)
 
 
 def _features_of(measured: Measured, rows: np.ndarray, settings: Settings) -> np.ndarray:
     candidates = candidate_genes(measured, rows, settings.n_genes)
     if len(candidates) <= settings.n_genes:
         return candidates
-    cells = read_expression(measured, rows[measured.present[rows]], candidates, None)
-    return candidates[highly_variable_genes(cells, [], settings.n_genes)]
+    cells = read_expression(measured, rows[measured.present[rows]], candidates)
+    return candidates[modelled_genes(cells, [], settings.n_genes)]
 
 
 def _with_given(
@@ -142,7 +229,7 @@ def _with_given(
 ) -> np.ndarray:
     labels = np.where(held_out, -1, given).astype(np.int32)
     if settings.start.enabled and labels[used].max() >= 0:
-        n_spare = (settings.n_types or settings.max_types) - (given.max() + 1)
-        groups = to_groups(found[used])
+        groups, room = to_groups(found[used]), settings.n_types or settings.max_types
+        n_spare = room - (given.max() + 1) if room else len(groups)
         labels[used] = spread_labels(points, labels[used], groups, given.max() + 1, n_spare)
     return labels

@@ -21,6 +21,8 @@ from mmidax.mmidas.training_set import TrainingSet
 
 _CHUNK = 100
 """Steps between looks at the clock, the learning rate and the history."""
+_MOST_ROUNDS = 4
+"""Of pruning after a start, which leaves few categories to drop."""
 
 
 @dataclass
@@ -133,9 +135,11 @@ class Stages:
             self.settings.n_types
         )
         cells = ~self.training_set.start.held_out
-        log_q = self._network_of(run).log_posteriors(sample.values, sample.batches)[:, :, cells]
+        ranked = self._network_of(run).ranked_choices(sample.values, sample.batches)[:, :, cells]
         present = np.stack([sample.present[name][cells] for name in self.network.modalities])
-        decided = prune(log_q, present, hidden[cells].T, before, protected, self.settings.pruning)
+        if self.settings.start.enabled and len(record.path) >= _MOST_ROUNDS:
+            protected[:] = True
+        decided = prune(ranked, present, hidden[cells].T, before, protected, self.settings.pruning)
         active, found = self.devices.broadcast(decided)
         scores = found.by_category[before & ~np.isnan(found.by_category)]
         record.active, record.consensus = active.tolist(), found.by_category.tolist()

@@ -13,9 +13,11 @@ from mmidax.engine.batches import CellArrays, Draws, SampleSource, StreamSource,
 from mmidax.mmidas.settings import Settings
 from mmidax.mmidas.start import StartingPoint
 
-_MOST_STREAMED_STEPS = 4000
+_MOST_STREAMED_STEPS = 2000
 _TYPES_PER_SCHEDULE = 30
 """Stages grow in proportion beyond this many types, so that each is still seen as often."""
+_MOST_GROWTH = 3.0
+"""The arms begin close to their types, and the state is shared, so more would add little."""
 _GOLDEN_RATIO = (5**0.5 + 1) / 2
 """Its multiples, modulo 1, are evenly spread however few are taken."""
 
@@ -79,9 +81,7 @@ class TrainingSet:
         start, training = self.start, self.settings.training
         labels = np.where((start.labels >= 0) & active[start.labels], start.labels, -1)
         sizes = np.bincount(start.labels + 1)[start.labels + 1]
-        was_given = start.labels <= self.given.max()
-        balance = np.where(was_given, training.balance_of_labels, training.balance)
-        chances = (sizes.max() / sizes) ** balance
+        chances = (sizes.max() / sizes) ** self.balance(start.labels)
         chances[start.labels < 0] = 1
         visible = np.ones_like(self.hidden) if refining else ~self.hidden
         visible[start.held_out] = False
@@ -90,10 +90,17 @@ class TrainingSet:
         importance = (chances[visible.any(1)].mean() / chances).astype("f4")
         return Draws(cumulative, visible, labels.astype("i4"), anchored.astype("f4"), importance)
 
+    def balance(self, categories: np.ndarray) -> np.ndarray:
+        """How far the chance to be drawn makes up for each category's size."""
+        training = self.settings.training
+        was_given = categories <= self.given.max()
+        return np.where(was_given, training.balance_of_labels, training.balance)
+
     def steps(self, length: int) -> int:
         """A stage's length in steps."""
         if self.settings.training.unit == "steps":
-            return round(length * max(1, (int(self.start.labels.max()) + 1) / _TYPES_PER_SCHEDULE))
+            growth = (int(self.start.labels.max()) + 1) / _TYPES_PER_SCHEDULE
+            return round(length * max(1, min(growth, _MOST_GROWTH)))
         return length * -(-int(self._streamed.sum()) // self.sample_source.batch_size)
 
     def refining_steps(self) -> int:

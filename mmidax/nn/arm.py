@@ -12,12 +12,24 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.typing import ArrayLike
 
 from mmidax.nn import noise
-from mmidax.nn.layers import STATISTICS, BatchNorm, Dense, Training, Tree, init_kernel, wide_affine
+from mmidax.nn.layers import (
+    STATISTICS,
+    BatchNorm,
+    Dense,
+    Training,
+    Tree,
+    init_kernel,
+    product,
+    wide_affine,
+)
 from mmidax.nn.likelihoods import Likelihood, Outputs, Target
 from mmidax.nn.simplex import gumbel_softmax, masked_log_softmax
 
 # Each use of noise derives its own stream from a cell's key.
 _INPUT_DROPOUT, _INPUT_NOISE, _ENCODER, _CATEGORY, _STATE, _STATE_DROPOUT = range(6)
+
+MARKER_SCALE = 0.1
+"""Slows `Markers`, whose thousands of weights would each move a logit by a whole Adam step."""
 
 _STARTS = {
     "profiles": "decoder/profiles",
@@ -27,6 +39,8 @@ _STARTS = {
     "encoder_bias": "encoder/dense0/bias",
     "category_kernel": "category/kernel",
     "category_bias": "category/bias",
+    "marker_kernel": "markers/kernel",
+    "marker_bias": "markers/bias",
     "log_shape": "log_shape",
 }
 
@@ -55,6 +69,8 @@ class Architecture:
     """No ReLU on the embedding, and no layer of its width at the start of the decoder."""
     profiles: bool = False
     """Add a learned profile of each category to the decoder's first output."""
+    own_genes: bool = False
+    """Read the category straight off this arm's own share of the features, and not off z."""
     norm_momentum: float = 0.01
     """The share of each batch in batch norm's running statistics."""
     norm_epsilon: float = 1e-8
@@ -96,6 +112,20 @@ class Encoder(nn.Module):
                 x = nn.relu(x)
             x = BatchNorm(a.norm_momentum, a.norm_epsilon, name=f"norm{i}")(x, training)
         return x
+
+
+class Markers(nn.Module):
+    """The category's logits, linear in the features that its statistic `genes` marks."""
+
+    categories: int
+    dtype: str = "float32"
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        genes = self.variable(STATISTICS, "genes", jnp.ones, x.shape[-1])
+        kernel = self.param("kernel", init_kernel, (x.shape[-1], self.categories))
+        bias = self.param("bias", nn.initializers.zeros, (self.categories,))
+        return product(x * (MARKER_SCALE * genes.value), kernel, self.dtype) + bias
 
 
 class Decoder(nn.Module):
@@ -155,7 +185,10 @@ class Arm(nn.Module):
 
     def setup(self) -> None:
         a = self.architecture
-        self.category = Dense(a.categories)
+        if a.own_genes:
+            self.markers = Markers(a.categories, a.dtype)
+        else:
+            self.category = Dense(a.categories)
         self.state_mean = Dense(a.state)
         self.state_variance = Dense(a.state)
         own = self.likelihood.init(self.n_features)
@@ -191,9 +224,9 @@ class Arm(nn.Module):
     ) -> Encoding:
         """The state is that within `category` [cells]; by default a sample or the likeliest."""
         a = self.architecture
-        z = self._embed(x, training)
+        x, z = self._embed(x, training)
         chex.assert_shape(z, (len(x), None), custom_message="The encoder must give [cells, n].")
-        logits = self.category(z)
+        logits = self.markers(x) if a.own_genes else self.category(z)
         log_q = masked_log_softmax(logits if a.tau is None else nn.softmax(logits) / a.tau, active)
         q = jnp.exp(log_q)
         if category is None and training is not None:
@@ -221,14 +254,15 @@ class Arm(nn.Module):
         )
         return outputs
 
-    def _embed(self, x: jax.Array, training: Training | None) -> jax.Array:
+    def _embed(self, x: jax.Array, training: Training | None) -> tuple[jax.Array, jax.Array]:
+        """The input with its noise, and z."""
         if training is None:
-            return self.encoder(x, None)
+            return x, self.encoder(x, None)
         a, keys = self.architecture, training.keys
         x = noise.dropout(noise.derive(keys, _INPUT_DROPOUT), x, a.input_dropout)
         if a.input_noise:
             x += a.input_noise * noise.normal(noise.derive(keys, _INPUT_NOISE), x.shape[-1])
-        return self.encoder(x, training._replace(keys=noise.derive(keys, _ENCODER)))
+        return x, self.encoder(x, training._replace(keys=noise.derive(keys, _ENCODER)))
 
 
 @partial(jax.jit, static_argnames=("arm", "n_arms"))
@@ -245,7 +279,7 @@ def with_start(params: Tree, **values: ArrayLike) -> Tree:
 
     The keywords are `profiles` [K, G], `covariate_profiles` [C, G], `output_bias` [G],
     `encoder_kernel` [G, width], `encoder_bias` [width], `category_kernel` [L, K], `category_bias`
-    [K] and `log_shape` [G].
+    [K], `marker_kernel` [G, K], `marker_bias` [K] and `log_shape` [G].
     """
     flat = flatten_dict(params, sep="/", keep_empty_nodes=True)
     for name, value in values.items():

@@ -1,33 +1,59 @@
-"""Principal component analysis, and how many components stand above noise."""
+"""Principal component analysis."""
 
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from scipy import linalg
 from sklearn.utils.extmath import randomized_svd
 from threadpoolctl import threadpool_limits
 
+from mmidax.data.groups import to_groups
+from mmidax.engine.blocks import dealt_blocks, on_blocks
 from mmidax.preprocess.normalise import is_expression, standardiser
+from mmidax.preprocess.sampling import thinned
 
 N_COMPONENTS = 50
+_ITERATIONS = 3
+_CELLS_FOR_AXES = 10_000
 
 
-def leading_components(centred: np.ndarray, n: int, rng: np.random.Generator) -> np.ndarray:
-    """[cells, at most n] principal components, by subspace iteration unless the cells are few."""
-    if len(centred) < 250:
-        variances, scores = np.linalg.eigh(centred @ centred.T)
-        return (scores * np.sqrt(np.abs(variances)))[:, ::-1][:, : min(n, centred.shape[1])]
-    basis = rng.standard_normal((centred.shape[1], n + 4), dtype=np.float32)
-    for _ in range(4):
-        basis = linalg.qr(centred.T @ (centred @ basis), mode="economic", check_finite=False)[0]
-    scores = centred @ basis
-    return scores @ np.linalg.eigh(scores.T @ scores)[1][:, ::-1][:, :n]
+def leading_axes(centred: np.ndarray, n: int, rng: np.random.Generator) -> np.ndarray:
+    """[features, at most n] principal axes, by subspace iteration on the devices."""
+    width = min(N_COMPONENTS, centred.shape[1])  # Whatever `n` is, so that one program serves.
+    blocks = dealt_blocks(centred)
+    basis = rng.standard_normal((centred.shape[1], width), dtype=np.float32)
+    for _ in range(_ITERATIONS):
+        basis = linalg.qr(_scattered(blocks, basis), mode="economic", check_finite=False)[0]
+    return basis @ np.linalg.eigh(basis.T @ _scattered(blocks, basis))[1][:, ::-1][:, :n]
 
 
-def noise_edge(variances: np.ndarray, n_cells: int) -> float:
-    """The Marchenko-Pastur edge: the top eigenvalue if features of these variances were apart."""
-    grid = np.linspace(0.01, 0.99, 50)[:, None] / max(variances.max(), 1e-12)
-    return float((1 / grid[:, 0] + (variances / (1 - variances * grid)).sum(1) / n_cells).min())
+def type_axes(
+    centred: np.ndarray, labels: np.ndarray, n: int, rng: np.random.Generator
+) -> np.ndarray:
+    """[features, at most n] orthonormal axes: between the types `labels`, and then within them.
+
+    The components of all cells would miss what tells two rare types apart.
+    """
+    typed = np.flatnonzero(labels >= 0)
+    means = np.array([centred[rows].mean(0) for rows in to_groups(labels)])
+    n_between = min(len(means) - 1, n - n // 4, centred.shape[1])
+    between = principal_axes(means - means.mean(0), n_between) if n_between else means[:0].T
+    rest = centred[thinned(typed, _CELLS_FOR_AXES)]
+    rest -= rest @ between @ between.T
+    within = leading_axes(rest, min(n, centred.shape[1]) - n_between, rng)
+    return np.hstack([between, within]).astype(np.float32)
+
+
+def _scattered(blocks: list[jax.Array], basis: np.ndarray) -> np.ndarray:
+    """The scatter matrix times `basis`, summed in an order that no number of devices changes."""
+    return np.sum(on_blocks(_scatter_product, blocks, basis), axis=0)
+
+
+@jax.jit
+def _scatter_product(block: jax.Array, basis: jax.Array) -> jax.Array:
+    with jax.default_matmul_precision("highest"):
+        return ((block @ basis).T @ block).T
 
 
 def principal_axes(centred: np.ndarray, n: int) -> np.ndarray:

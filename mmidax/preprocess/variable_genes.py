@@ -5,29 +5,44 @@ import numpy as np
 from mmidax.data.groups import Groups, streamed_sums
 from mmidax.data.measured import Measured
 from mmidax.data.rows import Rows, take, transformed
-from mmidax.preprocess.expression import Expression, moments
+from mmidax.preprocess.expression import Expression
 from mmidax.preprocess.sampling import thinned
 
 _CELLS_FOR_GENES = 10_000
 _LEAST_CANDIDATES = 3000
+_NOISE_FLOOR = 0.02
+"""Keeps a gene that a cell or two express from heading the list."""
 
 
 def candidate_genes(measured: Measured, rows: np.ndarray, n_genes: int) -> np.ndarray:
-    """The columns worth reading: the most variable, and those that few cells express highly."""
-    n_variable = max(n_genes, _LEAST_CANDIDATES)
-    if measured.rows.shape[1] <= n_variable:
+    """The columns worth reading: the most variable, and those that vary most beyond noise."""
+    if measured.rows.shape[1] <= max(n_genes, _LEAST_CANDIDATES):
         return np.arange(measured.rows.shape[1])
     spaced = thinned(rows[measured.present[rows]], _CELLS_FOR_GENES)
     cells = Expression.of(take(measured.rows, spaced), measured.scale)
-    mean, variance = moments(cells.logged())
-    dispersion = variance / (np.abs(mean) + 0.01)
-    return np.union1d(_highest(variance, n_variable), _highest(dispersion, n_variable // 3))
+    beyond_noise = _highest(_variance_ratio(cells), _LEAST_CANDIDATES)
+    return np.union1d(_highest(cells.moments[1], n_genes), beyond_noise)
 
 
-def highly_variable_genes(cells: Expression, groups: Groups, n_genes: int) -> np.ndarray:
-    """The sorted columns of cells in memory, whose types so far are `groups`."""
+def highly_variable_genes(cells: Expression, n_genes: int) -> np.ndarray:
+    """The sorted columns that vary most beyond sampling noise, but for those of states."""
+    scores = np.where(cells.state_genes, -1, _variance_ratio(cells))
+    return _highest(scores, min(n_genes, int((~cells.state_genes).sum())))
+
+
+def modelled_genes(
+    cells: Expression, groups: Groups, n_genes: int, used: np.ndarray | None = None
+) -> np.ndarray:
+    """The sorted columns that vary most among the `used` cells, and among the types `groups`."""
+    if cells.values.shape[1] <= n_genes:
+        return np.arange(cells.values.shape[1])
     between_types = cells.centroids(groups).var(0) if groups else 0
-    return _highest(moments(cells.logged())[1] + between_types, n_genes)
+    return _highest((cells if used is None else cells[used]).moments[1] + between_types, n_genes)
+
+
+def _variance_ratio(cells: Expression) -> np.ndarray:
+    noise = cells.noise_variance() + _NOISE_FLOOR if cells.counts else 1
+    return cells.moments[1] / noise
 
 
 def streamed_variable_genes(

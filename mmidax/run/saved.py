@@ -14,7 +14,7 @@ import numpy as np
 from mmidax.data.write import replacing
 from mmidax.errors import InputError
 
-FORMAT = 1
+FORMAT = 2
 
 _LOADERS = {"mmidas": "mmidax.load", "inclust": "mmidax.inclust.load"}
 _EMPTY = "%"  # Stands inside an empty dict. No quoted key is a bare percent sign.

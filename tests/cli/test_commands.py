@@ -38,7 +38,7 @@ def test_the_run_folder_holds_every_cell_and_the_planted_types(tiny, contents):
     assert adjusted_rand_score(obs["cell_type"], obs["mmidax_type"]) > 0.9
     table = pd.read_csv(tiny.run / "cells.csv", index_col="cell", dtype={"mmidax_type": str})
     assert table["mmidax_type"].to_dict() == obs["mmidax_type"].to_dict()
-    states = table[["mmidax_state_1", "mmidax_state_2"]]
+    states = table[[f"mmidax_state_{axis}" for axis in range(1, 11)]]
     np.testing.assert_allclose(states, tiny.cells.obsm["X_mmidax_state"], rtol=1e-6)
     markers = pd.read_csv(tiny.run / "markers.csv", dtype={"type": str})
     assert set(markers["type"]) == set(obs["mmidax_type"])

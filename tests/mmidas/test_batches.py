@@ -11,9 +11,7 @@ from sklearn.metrics import adjusted_rand_score
 
 import mmidax as mx
 from mmidax.cluster.discovery import Start, find_types
-from mmidax.cluster.neighbours import nearest_neighbours, within_batches
-from mmidax.cluster.splitting import join_across_batches
-from mmidax.data.groups import to_groups, to_labels
+from mmidax.data.groups import to_labels
 from mmidax.data.simulate import plan_simulation
 from mmidax.preprocess.expression import Expression
 from mmidax.preprocess.pca import one_thread
@@ -110,36 +108,20 @@ def test_a_column_that_cannot_hold_batches_is_refused(reference, key, message):
         mx.fit(adata, batch_key=key)
 
 
-@pytest.mark.parametrize("seed", [1, 2, 4, 5])
-def test_two_similar_types_that_never_share_a_batch_stay_two(seed):
-    adata = batched([[200, 0, 150, 150, 150], [0, 200, 150, 150, 150]], seed)
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        pytest.param([[200, 0, 150, 150, 150], [0, 200, 150, 150, 150]], id="never together"),
+        pytest.param([[150, 150, 150, 150], [150, 0, 0, 0]], id="a batch of one known type"),
+        pytest.param([[150, 150, 150, 150, 0], [0, 0, 0, 0, 150]], id="a batch of a new type"),
+        pytest.param(120 * np.eye(4, dtype=int), id="sorted samples"),
+        pytest.param([[200], [200], [200]], id="one type"),
+    ],
+)
+def test_copies_are_joined_across_batches_and_similar_types_are_not(sizes, seed):
+    adata = batched(sizes, seed)
     with one_thread():
-        groups = find_types(expression(adata), Start(repeats=1), np.random.default_rng(0))
-    assert len(groups) == 5
+        groups, _ = find_types(expression(adata), Start(), np.random.default_rng(0))
+    assert len(groups) == len(sizes[0])
     assert adjusted_rand_score(adata.obs["truth"], to_labels(groups, len(adata))) > 0.9
-
-
-def test_only_a_types_own_parts_are_joined_across_batches():
-    adata = batched([[200, 0, 150, 150, 150], [0, 200, 150, 150, 150]], seed=2)
-    truth = adata.obs["truth"].to_numpy()
-    parts = to_groups(2 * truth + adata.obs["code"].to_numpy())
-    joined = join_across_batches(expression(adata), parts)
-    assert adjusted_rand_score(truth, to_labels(joined, len(adata))) == 1
-
-
-@pytest.mark.parametrize("lone", [[150, 0, 0, 0, 0], [0, 0, 0, 0, 150]])
-def test_a_batch_of_one_type_is_joined_only_to_that_type(lone):
-    adata = batched([[150, 150, 150, 150, 0], lone])
-    truth = adata.obs["truth"].to_numpy()
-    parts = to_groups(2 * truth + adata.obs["code"].to_numpy())
-    joined = join_across_batches(expression(adata), parts)
-    assert adjusted_rand_score(truth, to_labels(joined, len(adata))) == 1
-
-
-def test_neighbours_come_from_a_cells_own_batch_unless_its_type_is_scarce_there():
-    types, batches = np.repeat([0, 1], 60), np.r_[np.arange(60) % 2, 0, np.ones(59, int)]
-    points = np.random.default_rng(0).normal(size=(120, 2)) + 20 * types[:, None]
-    allowed = np.ones(120, bool)
-    found = within_batches(nearest_neighbours(points, allowed), points, allowed, batches, types)
-    assert (types[found] == types[:, None]).all()
-    assert np.flatnonzero((batches[found] != batches[:, None]).any(1)).tolist() == [60]

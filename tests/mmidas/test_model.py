@@ -45,6 +45,7 @@ def test_planted_types_and_gradient_are_recovered(model, cells, planted):
     assert model.summary["consensus"] > 0.95
     assert (model.types["consensus"] >= model.settings.pruning.min_consensus).all()
     assert (model.types["separation"] > 4).all()
+    assert model.types["supported"].all()
 
 
 def test_untrained_arms_recover_neither(model, counts, planted):

@@ -11,9 +11,11 @@ EVERYONE = np.ones((2, 60), bool)
 def pruned(first, second, unseen=EVERYONE, protected=(), **settings):
     """Of four categories, 0 and 1 are each other's second choice."""
     likeness = np.eye(4) + 0.5 * np.eye(4)[[1, 0, 0, 0]]
-    log_q = likeness[np.array([[first, second]])]
+    ranked = np.argsort(-likeness[np.array([[first, second]])])
     protected = np.isin(np.arange(4), protected)
-    active, _ = prune(log_q, EVERYONE[:1], unseen, np.ones(4, bool), protected, Pruning(**settings))
+    active, _ = prune(
+        ranked, EVERYONE[:1], unseen, np.ones(4, bool), protected, Pruning(**settings)
+    )
     return np.flatnonzero(active).tolist()
 
 
@@ -46,8 +48,8 @@ def test_one_of_two_confused_categories_survives_and_an_empty_one_goes():
 def test_a_type_that_the_other_modality_missed_is_not_pruned_for_a_stray_cell():
     kind = np.arange(60) // 20
     present = np.array([np.ones(60, bool), np.arange(60) <= 40])
-    log_q = np.eye(3)[np.array([[kind] * 2, [kind % 2] * 2])]
-    assert prune(log_q, present, EVERYONE, np.ones(3, bool), np.zeros(3, bool), Pruning())[0].all()
+    ranked = np.argsort(-np.eye(3)[np.array([[kind] * 2, [kind % 2] * 2])])
+    assert prune(ranked, present, EVERYONE, np.ones(3, bool), np.zeros(3, bool), Pruning())[0].all()
 
 
 def test_a_rare_category_with_no_hidden_cell_is_kept():

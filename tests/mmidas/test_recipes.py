@@ -5,6 +5,7 @@ import jax
 import mudata
 import numpy as np
 import optax
+import pytest
 from sklearn.metrics import adjusted_rand_score
 
 import mmidax as mx
@@ -82,8 +83,9 @@ def test_a_sorted_file_larger_than_the_sample_is_streamed(counts, planted, quick
     assert adjusted_rand_score(planted.obs["cell_type"], found) > 0.95
 
 
-def test_a_type_thirty_times_rarer_than_its_neighbour_is_not_learned_by_heart():
-    simulated = mx.simulate(7500, 600, 2, seed=0)
+@pytest.mark.parametrize("seed", range(2))
+def test_a_type_thirty_times_rarer_than_its_neighbour_is_not_learned_by_heart(seed):
+    simulated = mx.simulate(7500, 600, 2, seed=seed)
     types, gradient = simulated.obs["cell_type"], simulated.obs["gradient"].to_numpy()
     rare = (types != types.mode()[0]).to_numpy()
     fit = fit_arrays(simulated.X[:1500], devices=Devices.use(1))
@@ -95,7 +97,7 @@ def test_a_type_thirty_times_rarer_than_its_neighbour_is_not_learned_by_heart():
 
 
 def test_arbitrary_categories_are_pruned_even_though_they_can_be_learned_by_heart(quick):
-    truth, n_types, scores = np.arange(300) % 2, [], []
+    truth = np.arange(300) % 2
     settings = load_settings(None, quick, {"arms": 3, "training": {"pruning_round": 100}})
     for rng in map(np.random.default_rng, range(3)):
         points = rng.normal(size=(300, 100)) + 2 * truth[:, None]
@@ -104,10 +106,8 @@ def test_arbitrary_categories_are_pruned_even_though_they_can_be_learned_by_hear
         start = start._replace(labels=arbitrary)
         fit = fit_arrays(points, settings, start=start, devices=Devices.use(1))
         assert fit.record.path[0]["n_types"] == 6
-        n_types.append(len(fit.categories))
-        scores.append(adjusted_rand_score(truth, fit.assignment.category))
-    # In about one fit in ten, the arms settle on the same line through noise and keep one extra.
-    assert max(n_types) <= 3 and np.median(scores) > 0.9
+        assert len(fit.categories) == 2
+        assert adjusted_rand_score(truth, fit.assignment.category) > 0.9
 
 
 def test_the_papers_recipe_trains_its_gan_and_prunes_one_category_a_round(counts, tmp_path):
@@ -149,7 +149,7 @@ def test_pmap_the_trainer_and_one_device_take_the_same_step(counts, quick):
     settings = load_settings(None, quick, {"n_genes": 40})
     training_set = training_set_of(counts.X, settings, Devices.use(1))
     network = build_network(training_set, settings)
-    params, statistics, normalisers, active, _ = network.variables
+    params, statistics, normalisers, active, *_ = network.variables
     augmenters = choose_augmenters(network, settings, {}, None)
     weights = objective.Weights(distance=0.01, agreement=1.0, labels=1.0)
     context = objective.Context(active, weights, normalisers, augmenters, variance_floor=0.01)

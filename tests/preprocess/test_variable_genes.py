@@ -4,7 +4,11 @@ from scipy import sparse
 from mmidax.data.groups import to_groups
 from mmidax.data.rows import as_rows
 from mmidax.preprocess.expression import Expression
-from mmidax.preprocess.variable_genes import highly_variable_genes, streamed_variable_genes
+from mmidax.preprocess.variable_genes import (
+    highly_variable_genes,
+    modelled_genes,
+    streamed_variable_genes,
+)
 
 
 def test_a_rare_types_marker_is_chosen_once_the_type_is_known():
@@ -13,8 +17,17 @@ def test_a_rare_types_marker_is_chosen_once_the_type_is_known():
     x[:, 2] += 5 * labels
     cells, every = Expression.of(sparse.csr_array(x), "real"), np.ones(5, bool)
     for types, expected in ((0 * labels, np.sort(np.argsort(x.var(0))[-2:])), (labels, [2, 3])):
-        np.testing.assert_array_equal(highly_variable_genes(cells, to_groups(types), 2), expected)
+        np.testing.assert_array_equal(modelled_genes(cells, to_groups(types), 2), expected)
         np.testing.assert_array_equal(
             streamed_variable_genes(as_rows(x), types, every, 2), expected
         )
     assert streamed_variable_genes(as_rows(x), labels, np.arange(5) != 3, 2).tolist() == [1, 2]
+
+
+def test_a_faint_marker_outranks_a_loud_gene_that_only_samples_and_a_state_gene_is_left_out():
+    rates = np.tile(np.geomspace(0.1, 20, 200), (2000, 1))
+    rates[:100, :2] = 5
+    counts = sparse.csr_array(np.random.default_rng(0).poisson(rates).astype("f4"))
+    assert highly_variable_genes(Expression.of(counts, "counts"), 2).tolist() == [0, 1]
+    cells = Expression.of(counts, "counts", state_genes=np.arange(200) == 0)
+    assert highly_variable_genes(cells, 1).tolist() == [1]

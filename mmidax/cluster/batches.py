@@ -1,0 +1,86 @@
+"""Telling a type that only some batches hold from a batch's copy of another type."""
+
+import numpy as np
+
+from mmidax.cluster.contrasts import (
+    Cluster,
+    best,
+    explained_variance,
+    profiles,
+    specificity,
+    summarise,
+)
+from mmidax.cluster.criterion import CELLS_PER_SIDE, COPY_LEANING, N_RIVALS, SCARCE, Criterion
+from mmidax.preprocess.expression import Expression
+
+
+def batch_counts(cells: Expression, clusters: list[Cluster]) -> np.ndarray:
+    """[clusters, batches]"""
+    batches, n = np.asarray(cells.batches), len(cells.batch_sizes)
+    return np.array([np.bincount(batches[cluster.rows], minlength=n) for cluster in clusters])
+
+
+def found_together(cells: Expression, own: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """[others] whether either cluster is found where the other is, from their `batch_counts`."""
+    sizes = np.maximum(cells.batch_sizes, 1)
+    met = others @ (own / sizes)
+    at_home = (others**2 / sizes).sum(1) * own.sum() / others.sum(1)
+    own_at_home = (own**2 / sizes).sum() * others.sum(1) / own.sum()
+    return met >= SCARCE * np.minimum(at_home, own_at_home)
+
+
+def share_a_batch(cells: Expression, a: Cluster, b: Cluster) -> bool:
+    if cells.batches is None:
+        return True
+    counts = batch_counts(cells, [a, b])
+    return bool(found_together(cells, counts[0], counts[1:])[0])
+
+
+def are_copies(
+    cells: Expression, a: Cluster, b: Cluster, others: list[Cluster], criterion: Criterion
+) -> bool:
+    """Whether clusters of different batches are one type.
+
+    A copy keeps what tells a type from its neighbours in the same batch, whatever else the batch
+    changes. Where each is alone in its batch, two types must at least both have markers.
+    """
+    counts = batch_counts(cells, [a, b])
+    side = np.sign(counts[0] / len(a) - counts[1] / len(b))[cells.batches]
+    others = [other for other in others if other is not a and other is not b]
+    leanings = [
+        _leanings(cells, own, across, [other.rows[side[other.rows] == sign] for other in near])
+        for own, across, sign in ((a, b, 1), (b, a, -1))
+        if (near := _nearest_first(cells, own, others))
+    ]
+    if any(map(len, leanings)):
+        return bool(np.concatenate(leanings).mean() < COPY_LEANING)
+    if not cells.counts:
+        return False
+    first, second = a.moments[2], b.moments[2]
+    scores = explained_variance(a, b) * specificity(first, second) * ~cells.state_genes
+    weaker = min(best(scores * (first > second)), best(scores * (first < second)))
+    return weaker < criterion.weak_markers / 2 or best(scores) < 3 * criterion.weak_markers
+
+
+def _nearest_first(cells: Expression, own: Cluster, others: list[Cluster]) -> list[Cluster]:
+    centres = profiles(cells, [own, *others])
+    return [others[i] for i in np.argsort(np.linalg.norm(centres[1:] - centres[0], axis=1))]
+
+
+def _leanings(
+    cells: Expression, own: Cluster, across: Cluster, beside: list[np.ndarray]
+) -> np.ndarray:
+    """How far `across` lies along the lines from `own` to the first groups `beside` it.
+
+    A batch's effect is unrelated to those lines, which gives 0. A type of its own lies midway.
+    """
+    beside = [rows[:CELLS_PER_SIDE] for rows in beside if len(rows) >= 10][:N_RIVALS]
+    if not beside:
+        return np.zeros(0)
+    # Two halves of `own` have unrelated noise, which would otherwise lean every line alike.
+    halves = [own.rows[i::2][:CELLS_PER_SIDE] for i in (0, 1)]
+    even, odd, other, *ends = profiles(
+        cells, [*summarise(cells, halves), across, *summarise(cells, beside)]
+    )
+    lines = np.array(ends) - even
+    return lines @ (other - odd) / np.maximum((lines * (ends - odd)).sum(1), 1e-9)

@@ -1,0 +1,61 @@
+"""Every constant that decides which cells form a type, each with its reason.
+
+`distinctness` is the one that was fitted to labelled data; `benchmarks/constants.py` chooses it
+leaving one set out at a time. The sizes of the graph are scanpy's.
+"""
+
+from dataclasses import dataclass
+
+N_GENES = 2000
+"""The highly variable genes of a group, from which its own components come."""
+N_COMPONENTS = 40
+N_NEIGHBOURS = 15
+N_MARKERS = 10
+"""People name a type by a handful of genes, so only the best few count."""
+N_RIVALS = 3
+"""A group is compared with this many nearest ones. Further ones are told apart through those."""
+STANDARD_ERRORS = 2.0
+"""Taken off every difference, since the best of thousands of genes flatters a small group."""
+CELLS_PER_SIDE = 800
+"""Enough to measure a valley to a tenth of its depth."""
+FEW_CELLS = 20
+"""Fewer have no components of their own, and cannot show what a batch or a response does."""
+PROGRAMME = 1.5
+"""A difference is a state if known programmes mark it this much better than other genes do."""
+PARALLEL = 0.6
+"""The least cosine between two differences for them to be the same response."""
+RESPONSE_GENES = 0.05
+"""A response lies in at most this share of genes. What is spread wider is kinship of types."""
+SCARCE = 0.25
+"""A group is absent from batches where its share of the cells is under this much of its usual."""
+COPY_LEANING = 0.25
+"""Halfway between a batch's copy of a type, at 0, and a type of its own, at a half."""
+CELLS_PER_LOOK = 2000
+"""The fresh sample of a type in data too large for memory, in which a 1% part is plain to see."""
+OUTLIER_SHARE = 0.2
+"""The part of that sample that is chosen for fitting the type worst."""
+CLASS_DISTANCE = 0.8
+"""The types of a class lie on the same side of the average cell: one minus their correlation."""
+
+
+@dataclass(frozen=True)
+class Criterion:
+    """What two neighbouring groups must show to be two types."""
+
+    distinctness: float = 0.9
+    """Their sharpness, over that of a typical pair in the data, weighed by their distance. Being
+    relative, it means the same in shallow nuclei and in deep cells."""
+    significance: float = 3.6
+    """The standard errors of a valley, which allows for the hundreds of pairs that are tried."""
+    valley: float = 0.8
+    """With enough cells any ripple is significant, so the density must fall this low as well."""
+    strong_markers: float = 0.25
+    """Distinct groups with markers this good need no valley, or a lineage would chain into one."""
+    separation: float = 10.0
+    """Groups this many standard deviations apart, count noise aside, need not be distinct. The
+    halves of an even gradient are 3.5 apart, and donors seldom twice that."""
+    clean_valley: float = 0.3
+    """The valley that must go with that separation, and that parts values other than counts."""
+    weak_markers: float = 0.03
+    """Below this, no gene tells two groups apart."""
+    min_cells: int = 6

@@ -1,0 +1,66 @@
+"""Linear discriminant analysis on thousands of genes, which needs few cells of a type."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import linalg
+
+from mmidax.data.groups import group_sums
+from mmidax.preprocess.sampling import thinned
+
+_CELLS_FOR_COVARIANCE = 6000
+
+
+class Discriminant(NamedTuple):
+    """Gives each class's log-probability, up to a constant."""
+
+    kernel: np.ndarray
+    """[features, classes]"""
+    bias: np.ndarray
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        return x @ self.kernel + self.bias
+
+
+def class_means(x: np.ndarray, labels: np.ndarray, n_classes: int) -> tuple[np.ndarray, np.ndarray]:
+    """[classes, features] and each class's size. Cells labelled -1 are left out."""
+    sizes = np.bincount(labels + 1, minlength=n_classes + 1)[1:]
+    sums = group_sums(x, labels + 1, n_classes + 1)[1:]
+    return (sums / np.maximum(sizes, 1)[:, None]).astype(np.float32), sizes
+
+
+def within_covariance(x: np.ndarray, labels: np.ndarray, means: np.ndarray) -> np.ndarray:
+    some = thinned(np.flatnonzero(labels >= 0), _CELLS_FOR_COVARIANCE)
+    within = x[some] - means[labels[some]]
+    return within.T @ within / len(some)
+
+
+def fit_discriminant(means: np.ndarray, sizes: np.ndarray, covariance: np.ndarray) -> Discriminant:
+    """Classes are equally likely. The covariance gets its own mean variance added to each gene."""
+    ridge = max(float(np.trace(covariance)) / len(covariance), 1e-3 * means.var(0).mean(), 1e-12)
+    inverse = linalg.inv(covariance + ridge * np.eye(len(covariance), dtype=np.float32))
+    centre = means.mean(0)
+    kernel = inverse @ (means - centre).T
+    lengths = np.einsum("kg,gk->k", means - centre, kernel)
+    # The noise in a small class's mean makes it look further from every cell than it is.
+    noise = np.einsum("gh,gh->", inverse, covariance) / np.maximum(sizes, 1)
+    bias = np.where(sizes > 0, (np.minimum(noise, lengths / 2) - lengths) / 2, -lengths.max())
+    return Discriminant(kernel.astype(np.float32), (bias - centre @ kernel).astype(np.float32))
+
+
+def deal_genes(means: np.ndarray, n_hands: int) -> np.ndarray:
+    """[hands, genes] disjoint sets of genes, each with its share of every class's markers.
+
+    Only a feature that is most of what marks a class goes to every hand.
+    """
+    products = means @ means.T
+    distances = np.diag(products) - 2 * products + np.diag(np.full(len(means), np.inf))
+    marks = np.square(means - means[distances.argmin(1)]).T
+    marks /= marks.sum(0) + 1e-12
+    held, hand_of = np.zeros((n_hands, len(means))), np.zeros(len(marks), int)
+    for turn, gene in enumerate(np.argsort(-marks.max(1), kind="stable")):
+        needs = np.roll(held @ marks[gene], -turn)  # Ties go round.
+        hand_of[gene] = (needs.argmin() + turn) % n_hands
+        held[hand_of[gene]] += marks[gene]
+    hands = (hand_of == np.arange(n_hands)[:, None]) | (marks.max(1) > 0.4)
+    return hands | ~hands.any(1, keepdims=True)

@@ -1,0 +1,74 @@
+"""Divisions finer than the types, each a plane through the standardised genes."""
+
+import heapq
+from collections.abc import Callable, Sequence
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from mmidax.cluster.discriminant import fit_discriminant
+from mmidax.cluster.tree import Division
+
+
+class Subtypes(NamedTuple):
+    """Division d moves some cells of the group `parents[d]` to a new one, numbered types + d.
+
+    The first groups are the types. The most distinct divisions come first.
+    """
+
+    parents: np.ndarray
+    kernel: np.ndarray
+    """[divisions, features]"""
+    bias: np.ndarray
+    """[divisions] With the kernel, the log-odds that a cell moves."""
+
+    @classmethod
+    def none(cls, n_features: int) -> "Subtypes":
+        return cls(np.zeros(0, int), np.zeros((0, n_features), "f4"), np.zeros(0, "f4"))
+
+    def types_of_groups(self, n_types: int, n_groups: int) -> np.ndarray:
+        """[n_groups] the type that each is part of."""
+        types = list(range(n_types))
+        for parent in self.parents[: n_groups - n_types]:
+            types.append(types[parent])
+        return np.array(types)
+
+    def assign(
+        self, x: np.ndarray, types: np.ndarray, n_types: int, n_groups: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """[cells] the group of cells `x` of these `types`, and its probability within the type."""
+        groups, sure = types.copy(), np.ones(len(types), np.float32)
+        for d, parent in enumerate(self.parents[: n_groups - n_types]):
+            rows = np.flatnonzero(groups == parent)
+            odds = np.einsum("cg,g->c", x[rows], self.kernel[d]) + self.bias[d]
+            groups[rows[odds > 0]] = n_types + d
+            sure[rows] *= special.expit(np.abs(odds))
+        return groups, sure
+
+
+def fit_subtypes(
+    divisions: Sequence[Division | None],
+    mean_of: Callable[[np.ndarray], np.ndarray],
+    covariance: np.ndarray,
+) -> Subtypes:
+    """From each type's tree of divisions, the mean of any of their rows, and the noise."""
+    serial = count()
+    ordered: list[np.ndarray] = []
+    parents: list[int] = []
+    waiting = [(-d.distinctness, next(serial), k, d) for k, d in enumerate(divisions) if d]
+    heapq.heapify(waiting)
+    while waiting:
+        _, _, group, division = heapq.heappop(waiting)
+        for part, d in zip((group, len(divisions) + len(parents)), division.further, strict=True):
+            if d is not None:
+                heapq.heappush(waiting, (-d.distinctness, next(serial), part, d))
+        parents.append(group)
+        ordered += division.rows
+    if not parents:
+        return Subtypes.none(len(covariance))
+    sizes = np.array([len(rows) for rows in ordered])
+    kernel, bias = fit_discriminant(np.array([mean_of(r) for r in ordered]), sizes, covariance)
+    bias = bias + np.log(sizes).astype(np.float32)
+    return Subtypes(np.array(parents), (kernel[:, 1::2] - kernel[:, ::2]).T, bias[1::2] - bias[::2])

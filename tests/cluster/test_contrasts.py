@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+from scipy import sparse, stats
+
+from mmidax.cluster.contrasts import deepest_valley, markers, measure_gap, summarise
+from mmidax.cluster.criterion import Criterion
+from mmidax.cluster.joining import Judge
+from mmidax.data.groups import to_groups
+from mmidax.preprocess.expression import Expression
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+def judged(points, second, rng, scale="real"):
+    cells = Expression.of(sparse.csr_array(points.astype("f4")), scale)
+    return Judge(cells, Criterion(), rng), *summarise(cells, to_groups(second.astype(int)))
+
+
+@pytest.mark.parametrize("population", [stats.norm, stats.uniform, stats.expon, stats.t(2)])
+@pytest.mark.parametrize("cut_at", [0.5, 0.9])
+def test_no_cut_through_one_population_makes_two_types(population, cut_at, rng):
+    points = population.rvs(size=(20_000, 1), random_state=rng)
+    judge, a, b = judged(points, points[:, 0] > population.ppf(cut_at), rng)
+    assert not judge.are_types(a, b, [])
+
+
+@pytest.mark.parametrize(("n_rare", "distance"), [(500, 5), (100, 5), (8, 10)])
+def test_two_normals_have_a_gap_of_their_distance(n_rare, distance, rng):
+    second = np.arange(1000 + n_rare) >= 1000
+    points = rng.normal(size=(len(second), 3)) + np.outer(second, [distance, 0, 0])
+    judge, a, b = judged(points, second, rng)
+    assert judge.are_types(a, b, [])
+    assert judge.gap(a, b).separation == pytest.approx(distance, rel=0.25)
+
+
+def test_the_valley_is_the_mixtures_own(rng):
+    line = rng.normal(np.arange(400_000) % 2, 0.25)
+    mass = np.array([stats.norm([0, 1], 0.25).cdf([[x - 0.15], [x + 0.15]]) for x in (0.5, 0)])
+    between, at_an_end = np.diff(mass.sum(2))[:, 0]
+    _, valley = deepest_valley(line, np.ones(len(line)))
+    assert valley == pytest.approx(between / at_an_end, rel=0.03)
+
+
+def test_an_arbitrary_few_cells_among_thousands_of_genes_have_no_gap(rng):
+    points = rng.normal(size=(60, 3000))
+    judge, a, b = judged(points, np.arange(60) < 8, rng)
+    assert judge.gap(a, b).separation < 2
+
+
+def test_count_noise_is_left_out_of_the_true_separation_and_a_continuum_is_not(rng):
+    second, loadings = np.arange(1600) >= 800, np.full(40, 4 / 40**0.5)
+    gaps = []
+    for spread in (0, 0.2):
+        places = second + rng.normal(0, spread, 1600)
+        judge, a, b = judged(np.outer(places, loadings) + rng.normal(size=(1600, 40)), second, rng)
+        gaps.append(measure_gap(judge.cells, a, b, rng))
+    assert gaps[0].separation == pytest.approx(4, rel=0.15) and gaps[0].true_separation > 10
+    assert gaps[1].true_separation < 8
+
+
+def test_genes_that_switch_are_markers_and_genes_that_double_are_not(rng):
+    second, found = np.arange(600) >= 300, {}
+    for fold in (0, 0.5):
+        rates = np.where(second[:, None] & (np.arange(400) < 10), 20 * fold, 20)
+        judge, a, b = judged(rng.poisson(rates), second, rng, "counts")
+        found[fold] = judge.markers(a, b).strength
+        assert markers(a, b, np.arange(400) < 10)[:2] == pytest.approx((0, found[fold]), abs=1e-3)
+    assert found[0] > 0.95 and found[0.5] < 0.02

@@ -1,0 +1,73 @@
+"""Consensus and support can fail, and the levels and the state's axes mean what they say."""
+
+import logging
+
+import anndata
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.metrics import adjusted_rand_score
+
+import mmidax as mx
+from mmidax.mmidas.batches import note_confounding
+
+
+def blind(counts):
+    return anndata.AnnData(np.asarray(counts, "f4"))
+
+
+def test_arms_disagree_on_types_forced_on_noise(quick):
+    rng = np.random.default_rng(0)
+    counts = rng.poisson(rng.lognormal(0, 1.2, 400) * rng.lognormal(0, 0.3, (1500, 1)))
+    model = mx.fit(blind(counts), n_types=4, config=quick, devices=1)
+    assert model.summary["consensus"] < 0.45
+    assert not model.types["supported"].any()
+
+
+def test_arms_agree_on_cuts_through_a_gradient_but_none_is_supported(quick):
+    counts = mx.simulate(1500, 400, 1).X.toarray()
+    model = mx.fit(blind(counts), n_types=4, config=quick, devices=1)
+    assert model.summary["consensus"] > 0.45
+    assert len(model.types) == 4 and not model.types["supported"].any()
+
+
+def test_types_joined_by_a_limit_are_reached_as_subtypes(quick, tmp_path, caplog):
+    simulated = mx.simulate(1500, 400, 10)
+    adata, truth = blind(simulated.X.toarray()), simulated.obs["cell_type"]
+    mx.fit(adata, max_types=2, config=quick, devices=1).save(tmp_path)
+    assert "Raise --max-types" in caplog.text
+    model = mx.load(tmp_path)
+    coarse = model.predict(adata).obs
+    assert adjusted_rand_score(simulated.obs["family"], coarse["mmidax_class"]) > 0.95
+    for n in (3, model.summary["n_subtypes"]):
+        fine = model.predict(adata, n_types=n).obs["mmidax_type"]
+        assert fine.nunique() == n
+        assert [name.split("_")[0] for name in fine] == list(coarse["mmidax_type"])
+    assert adjusted_rand_score(truth, fine) > 0.9
+
+
+def test_the_states_first_axis_is_the_stronger_of_two_gradients(quick):
+    rng = np.random.default_rng(0)
+    gradients, effects = rng.normal(size=(1500, 2)), np.zeros((2, 400))
+    effects[0, :40], effects[1, 40:80] = rng.choice([-1, 1], (2, 40)) * [[0.5], [0.25]]
+    adata = blind(rng.poisson(np.exp(rng.normal(1.5, 0.5, 400) + gradients @ effects)))
+    states = mx.fit(adata, config=quick, devices=1).predict(adata).obsm["X_mmidax_state"]
+    likeness = np.abs(np.corrcoef(gradients.T, states[:, :2].T)[:2, 2:])
+    assert likeness[0, 0] > 0.9 and likeness[1, 1] > 0.8
+
+
+@pytest.mark.parametrize(
+    ("column", "follows", "key", "message"),
+    [
+        ("donor_id", True, None, "--batch-key donor_id"),
+        ("donor_id", False, None, ""),
+        ("cell_type", True, None, ""),
+        ("tube", True, "tube", "cannot be told apart"),
+    ],
+)
+def test_types_that_follow_a_sample_are_pointed_out(column, follows, key, message, caplog):
+    types = np.arange(600) % 4
+    obs = pd.DataFrame({column: (types // 2 if follows else np.arange(600) % 3).astype(str)})
+    with caplog.at_level(logging.WARNING):
+        note_confounding(obs, types, key)
+    assert message in caplog.text and bool(caplog.text) == bool(message)
