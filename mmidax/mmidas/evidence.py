@@ -1,6 +1,6 @@
 """How well a finished fit supports each of its types."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from mmidax.batch import View
-from mmidax.cluster.contrasts import Gap, measure_gap, profiles, summarise
+from mmidax.cluster.contrasts import Cluster, Gap, measure_gap, profiles, summarise
 from mmidax.cluster.criterion import N_RIVALS
 from mmidax.cluster.discriminant import class_means, within_covariance
 from mmidax.cluster.joining import Judge
@@ -39,6 +39,8 @@ class Layout(NamedTuple):
     """True where a valley parts a type from each of its nearest."""
     tree: np.ndarray
     subtypes: Subtypes
+    gaps: np.ndarray
+    """As from `measure_gaps`."""
 
 
 def held_out_agreement(network: Network, training_set: TrainingSet) -> Agreement:
@@ -133,18 +135,12 @@ def type_layout(
 
     centres = np.zeros((n_types, values.shape[1]), np.float32)
     centres[known] = profiles(cells, list(clusters.values()))
-    half_norms = np.where(sizes > 0, np.square(centres).sum(1) / 2, np.inf)
     nearest, apart = np.full(n_types, -1), sizes > 0
     separation, valley = np.full((2, n_types), np.nan)
-    gaps: dict[tuple[int, int], Gap] = {}
-    for k in clusters:
-        order = np.argsort(half_norms - centres @ centres[k])[: len(known)]
-        for other in order[order != k][:N_RIVALS][::-1].tolist():
-            a, b = sorted((k, other))
-            if (a, b) not in gaps:
-                gaps[a, b] = measure_gap(cells, clusters[a], clusters[b], rng, (sizes[a], sizes[b]))
-            apart[k] &= judge.is_valley(gap := gaps[a, b])
-            nearest[k], separation[k], valley[k] = other, gap.separation, min(gap.valley, 1)
+    gaps = measure_gaps(judge, clusters, sizes, clusters)
+    for (k, other), (*gap, parted) in zip(gaps[:, :2].astype(int), gaps[:, 2:], strict=True):
+        apart[k] &= bool(parted)
+        nearest[k], (separation[k], valley[k]) = other, gap
 
     def inputs(some: np.ndarray) -> np.ndarray:
         theirs = None if batches is None else batches[some]
@@ -159,4 +155,27 @@ def type_layout(
         x, labels = inputs(some), to_labels(groups, len(cells))[some]
         spread = within_covariance(x, labels, class_means(x, labels, len(groups))[0])
         subtypes = fit_subtypes(divisions, lambda part: inputs(part).mean(0), spread)
-    return Layout(nearest, separation, valley, apart, type_tree(centres), subtypes)
+    return Layout(nearest, separation, valley, apart, type_tree(centres), subtypes, gaps)
+
+
+def measure_gaps(
+    judge: Judge, clusters: Mapping[int, Cluster], sizes: np.ndarray, types: Iterable[int]
+) -> np.ndarray:
+    """[pairs, 5] each of `types`, a rival, their separation, their valley, and 1 if it parts them.
+
+    A type's nearest rival comes last. `clusters` are samples of types of these `sizes`.
+    """
+    known, centres = np.array(list(clusters)), profiles(judge.cells, list(clusters.values()))
+    half_norms = np.square(centres).sum(1) / 2
+    gaps: dict[tuple[int, int], Gap] = {}
+    rows = []
+    for k in types:
+        order = known[np.argsort(half_norms - centres @ centres[known == k][0])]
+        for other in order[order != k][:N_RIVALS][::-1].tolist():
+            a, b = sorted((k, other))
+            if (a, b) not in gaps:
+                pair = clusters[a], clusters[b]
+                gaps[a, b] = measure_gap(judge.cells, *pair, judge.rng, (sizes[a], sizes[b]))
+            gap = gaps[a, b]
+            rows.append((k, other, gap.separation, min(gap.valley, 1), judge.is_valley(gap)))
+    return np.array(rows, float).reshape(-1, 5)

@@ -168,6 +168,7 @@ def _results(
         "summary": summary,
         "types": pd.DataFrame(types),
         "tree": layout.tree,
+        "gaps": layout.gaps,
         "consensus_matrix": fit.held_out.matrix[np.ix_(categories, categories)],
         "pruning": pd.DataFrame(record.path),
         "history": pd.DataFrame(record.history),

@@ -16,15 +16,16 @@ from mmidax.data.cells import Cells, open_cells
 from mmidax.data.features import FeatureSpace
 from mmidax.data.measured import Measured
 from mmidax.data.names import examples
-from mmidax.data.rows import dense_blocks
 from mmidax.errors import InputError
 from mmidax.mmidas.batches import Batches, read_batches
 from mmidax.mmidas.initialise import build_modalities
+from mmidax.mmidas.leaves import Inputs, Leaves, finer_level, place, pooled
 from mmidax.mmidas.network import Assignment, Network, Variables, with_new_batches
 from mmidax.mmidas.parts import Parts, require_parts
 from mmidax.mmidas.recipe import places
 from mmidax.mmidas.settings import Settings, load_settings, to_dict
 from mmidax.mmidas.subtypes import Subtypes
+from mmidax.mmidas.type_states import decode_types
 from mmidax.nn.layers import Tree
 from mmidax.nn.normalise import Normaliser
 from mmidax.run.model import FittedModel, Saved
@@ -44,7 +45,7 @@ class Model(FittedModel):
     spaces: dict[str, FeatureSpace]
     """By modality, the first being the one that types started from."""
     categories: np.ndarray
-    """[types] the network's category for each type."""
+    """[fitted types] the network's category for each."""
     spreads: dict[str, np.ndarray]
     generators: dict[str, Tree]
     """Each modality's GAN augmenter, if it had one."""
@@ -53,10 +54,20 @@ class Model(FittedModel):
     type_means: dict[str, np.ndarray]
     """By modality, what `adapt` compares a new batch with."""
     subtypes: Subtypes
+    edits: Leaves | None = None
+    """What `rename` and `split` have made of the fitted types."""
 
     def __repr__(self) -> str:
         features = ", ".join(f"{len(s.names):,} {name} features" for name, s in self.spaces.items())
-        return f"<MMIDAS model: {len(self.categories)} types, {features}>"
+        return f"<MMIDAS model: {len(self.type_names)} types, {features}>"
+
+    @property
+    def leaves(self) -> Leaves:
+        return self.edits or Leaves.as_fitted(self.subtypes, self.results)
+
+    @property
+    def _fitted_names(self) -> list[str]:
+        return self.leaves.fitted_names.tolist()
 
     def features(self, modality: str | None = None) -> list[str]:
         """The genes or other features that the model uses."""
@@ -84,24 +95,18 @@ class Model(FittedModel):
             modality: Use this modality alone, or say which one a single matrix is.
             reading: `layer`, `scale`, `obs`, `orientation` or `genome`, as for `fit`.
         """
-        n_found = len(self.categories)
+        n_found = len(self.type_names)
         n_types = n_found if n_types is None else n_types
-        if not 1 <= n_types <= (most := n_found + len(self.subtypes.parents)):
+        if not 1 <= n_types <= (most := len(self.leaves.types)):
             raise InputError(
                 f"The model has {n_found} types and supports {most} subtypes, so a level has "
                 f"1 to {most}. For exactly {n_types}, fit with --n-types."
             )
         cells = self._open(data, reading)
-        batches = self.batches.codes(cells.obs)
-        allowed = places(self.categories, len(self.network.variables.active))[:-1] >= 0
-        aligned = self._aligned(cells, modality)
-        kept = self._kept_labels(cells.obs, self.label_key)
-        fixed = np.append(self.categories, -1)[kept].astype(np.int32)
-        assignment = self.network.assign(aligned, allowed, fixed, batches)
-        result = self.describe(cells.obs, assignment, key_added, min(n_types, n_found))
-        if n_types > n_found:
-            self._subdivide(result, aligned, batches, key_added, n_types)
-        return result
+        assignment, inputs = self._assign(cells, modality)
+        if n_types > n_found and inputs.name not in inputs.data:
+            raise InputError(f"Subtypes are told apart by {inputs.name!r}, which these cells lack.")
+        return self.describe(cells.obs, assignment, key_added, n_types, inputs)
 
     def adapt(
         self,
@@ -153,63 +158,60 @@ class Model(FittedModel):
         shape = len(index), self.network.modalities[name].architecture.state
         if states.shape != shape:
             raise InputError(f"The states must have the shape {shape}, not {states.shape}.")
-        return self.network.decode(name, self.categories[index], states)
+        return decode_types(self.network, name, self.categories, self.leaves, index, states)
 
     def describe(
-        self, obs: pd.DataFrame, found: Assignment, key: str = "mmidax", n_types: int | None = None
+        self,
+        obs: pd.DataFrame,
+        found: Assignment,
+        key: str = "mmidax",
+        n_types: int | None = None,
+        inputs: Inputs | None = None,
     ) -> AnnData:
-        """Put the network's assignment of the cells `obs` into the terms of this model's types."""
-        level = self.level(n_types or len(self.categories))
-        coarse = len(set(level.values())) < len(level)
-        names = sorted(set(level.values()), key=int) if coarse else self.type_names
-        to_type = np.append(pd.Index(names).get_indexer(list(level.values())), -1)
-        to_type = to_type[places(self.categories, found.probabilities.shape[1])]
-        codes, choices = to_type[found.category], to_type[found.choices]
-        probabilities = _pooled(found.probabilities, to_type[:-1], len(names))
-        confidence = probabilities[np.arange(len(codes)), codes]
-        classes = pd.Categorical(self.types["class"], sorted(set(self.types["class"]), key=int))
-        types = places(self.categories, found.probabilities.shape[1])[found.category]
-        columns = {
-            f"{key}_type": pd.Categorical.from_codes(codes, pd.Index(names, dtype=object)),
-            f"{key}_class": classes.take(types, allow_fill=True),
-            f"{key}_confidence": np.where(codes >= 0, np.minimum(confidence, 1), np.nan),
-            f"{key}_agree": ((choices == codes[:, None]) | (found.choices < 0)).all(1)
-            & (codes >= 0),
-        }
-        obsm = {f"{key}_probabilities": sparse.csr_matrix(probabilities)}
-        obsm |= self._coordinates(found, key)
+        """Put the network's assignment of the cells `obs` into the terms of this model's types.
+
+        `inputs` are needed where a fitted type is divided.
+        """
+        leaves, n_found = self.leaves, len(self.type_names)
+        groups, names = finer_level(self.subtypes, leaves, self.type_names, n_types or n_found)
+        leaf, of_leaves = place(self.subtypes, leaves, groups, self.categories, found, inputs)
         uns = {"settings": json.dumps(to_dict(self.settings)), **copy.deepcopy(self.results)}
         if self.batches.key is not None:
             uns["batch_key"] = self.batches.key
-        if coarse:
-            uns["types"]["group"] = list(level.values())
+        if n_types and n_types < n_found:
+            uns["types"]["group"] = level = list(self.level(n_types).values())
+            groups, names = np.array(level, int)[groups], list(map(str, range(n_types)))
+        codes = np.append(groups, -1)[leaf]
+        probabilities = pooled(of_leaves, groups, len(names))
+        confidence = probabilities[np.arange(len(codes)), codes]
+        # An arm knows only categories, so it agrees with any group that has a part of its choice.
+        has_part = np.zeros((found.probabilities.shape[1], len(names)), bool)
+        has_part[self.categories[leaves.roots], groups] = True
+        agree = (has_part[found.choices, codes[:, None]] | (found.choices < 0)).all(1)
+        classes = pd.Categorical(self.types["class"], sorted(set(self.types["class"]), key=int))
+        columns = {
+            f"{key}_type": pd.Categorical.from_codes(codes, pd.Index(names, dtype=object)),
+            f"{key}_class": classes.take(np.append(leaves.types, -1)[leaf], allow_fill=True),
+            f"{key}_confidence": np.where(codes >= 0, np.minimum(confidence, 1), np.nan),
+            f"{key}_agree": agree & (codes >= 0),
+        }
+        moved = {
+            name: found.states[name] + x[leaf]
+            for name, x in leaves.offsets.items()
+            if name in found.states
+        }
+        obsm = {f"{key}_probabilities": sparse.csr_matrix(probabilities)}
+        obsm |= self._coordinates(found._replace(states=found.states | moved), key)
         return AnnData(obs=obs.assign(**columns), obsm=obsm, uns={key: uns})
 
-    def _subdivide(
-        self, result: AnnData, data: dict[str, Measured], batches: Any, key: str, n_groups: int
-    ) -> None:
-        """Put subtypes in place of the types. Those of type "3" are "3_1", "3_2" and so on."""
-        name, n_types = self._modality(None), len(self.categories)
-        if name not in data:
-            raise InputError(f"Subtypes are told apart by {name!r}, which these cells lack.")
-        types, parts = result.obs[f"{key}_type"].cat.codes.to_numpy(int), []
-        for here, values in dense_blocks(data[name].rows, 2048):
-            x = self.network.inputs(name, values, None if batches is None else batches[here])
-            parts.append(self.subtypes.assign(x, types[here], n_types, n_groups))
-        groups, sure = map(np.concatenate, zip(*parts, strict=True))
-        of_type = pd.Series(self.subtypes.types_of_groups(n_types, n_groups))
-        numbers = (of_type.groupby(of_type).cumcount() + 1).map("_{}".format)
-        names = np.array(self.type_names, object)[of_type]
-        names += numbers.where(of_type.duplicated(keep=False), "").to_numpy(object)
-        while (taken := pd.Index(names).duplicated()).any():  # A given label may end alike.
-            names[taken] += "_"
-        order = np.argsort(of_type.to_numpy(), kind="stable")
-        codes = np.append(np.argsort(order), -1)[groups]
-        result.obs[f"{key}_type"] = pd.Categorical.from_codes(
-            codes, pd.Index(names[order], dtype=object)
-        )
-        result.obs[f"{key}_confidence"] *= sure
-        del result.obsm[f"{key}_probabilities"]
+    def _assign(self, cells: Cells, modality: str | None) -> tuple[Assignment, Inputs]:
+        batches = self.batches.codes(cells.obs)
+        allowed = places(self.categories, len(self.network.variables.active))[:-1] >= 0
+        aligned = self._aligned(cells, modality)
+        kept = self._kept_labels(cells.obs, self.label_key)
+        fixed = np.append(self.categories, -1)[kept].astype(np.int32)
+        assignment = self.network.assign(aligned, allowed, fixed, batches)
+        return assignment, Inputs(self.network, self._modality(None), aligned, batches)
 
     def _to_saved(self) -> Saved:
         variables = self.network.variables
@@ -226,6 +228,8 @@ class Model(FittedModel):
         if own := Parts.of_model(next(iter(self.network.modalities.values()))).names():
             description["parts"] = own
         arrays = {name: getattr(self, name) for name in _SAVED_AS_THEY_ARE}
+        if self.edits is not None:
+            arrays["edits"] = self.edits._asdict()
         return description, {
             "variables": variables._asdict() | {"normalisers": normalisers},
             "subtypes": self.subtypes._asdict(),
@@ -259,6 +263,7 @@ class Model(FittedModel):
             label_key=description["label_key"],
             batches=Batches(batches["key"], tuple(batches["names"])),
             subtypes=Subtypes(**arrays["subtypes"]),
+            edits=Leaves(**arrays["edits"]) if "edits" in arrays else None,
             results=results,
             **{name: arrays[name] for name in _SAVED_AS_THEY_ARE},
         )
@@ -306,9 +311,3 @@ def _from_format_1(
     arrays["subtypes"] = Subtypes.none(means.shape[1])._asdict()
     n_classes, types = count_classes(type_tree(means)), results["types"]
     types["class"] = branches(results["tree"], n_classes, types["n_cells"].to_numpy())
-
-
-def _pooled(probabilities: sparse.csr_array, to_type: np.ndarray, n_types: int) -> sparse.csr_array:
-    """Sum categories into types, leaving out those that no cell was given."""
-    pooled = probabilities @ sparse.csr_array(to_type[:, None] == np.arange(n_types), dtype="f4")
-    return sparse.csr_array(pooled / np.maximum(pooled.sum(axis=1), 1e-30)[:, None])

@@ -6,7 +6,6 @@ from itertools import count
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
 
 from mmidax.cluster.discriminant import fit_discriminant
 from mmidax.cluster.tree import Division
@@ -15,7 +14,8 @@ from mmidax.cluster.tree import Division
 class Subtypes(NamedTuple):
     """Division d moves some cells of the group `parents[d]` to a new one, numbered types + d.
 
-    The first groups are the types. The most distinct divisions come first.
+    The first groups are the fitted types. The most distinct divisions come first, and those made
+    by hand last. The groups that are left after all of them are the leaves.
     """
 
     parents: np.ndarray
@@ -35,17 +35,12 @@ class Subtypes(NamedTuple):
             types.append(types[parent])
         return np.array(types)
 
-    def assign(
-        self, x: np.ndarray, types: np.ndarray, n_types: int, n_groups: int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """[cells] the group of cells `x` of these `types`, and its probability within the type."""
-        groups, sure = types.copy(), np.ones(len(types), np.float32)
-        for d, parent in enumerate(self.parents[: n_groups - n_types]):
-            rows = np.flatnonzero(groups == parent)
-            odds = np.einsum("cg,g->c", x[rows], self.kernel[d]) + self.bias[d]
-            groups[rows[odds > 0]] = n_types + d
-            sure[rows] *= special.expit(np.abs(odds))
-        return groups, sure
+    def extended(self, parent: int, kernel: np.ndarray, bias: float) -> "Subtypes":
+        """With one more division."""
+        kernels = np.vstack([self.kernel, kernel], dtype="f4")
+        return Subtypes(
+            np.append(self.parents, parent), kernels, np.append(self.bias, np.float32(bias))
+        )
 
 
 def fit_subtypes(

@@ -95,8 +95,12 @@ class FittedModel(ABC):
         cls, description: dict[str, Any], arrays: dict[str, Any], results: dict[str, Any]
     ) -> Self: ...
 
+    @property
+    def _fitted_names(self) -> list[str]:
+        return self.type_names
+
     def _kept_labels(self, obs: pd.DataFrame, key: str | None) -> np.ndarray:
-        """[cells] the place in `type_names` of a training cell's label, and -1 for other cells."""
+        """[cells] the place in `_fitted_names` of a training cell's label, and -1 for others."""
         none = np.full(len(obs), -1, np.int32)
         if key is None or key not in obs or obs[key].isna().all():
             return none
@@ -106,7 +110,7 @@ class FittedModel(ABC):
         # Some or all of the training cells, and not others that happen to share their names.
         if not (known[codes >= 0].all() or np.isin(self.labelled_cells, hashes).all()):
             return none
-        places = np.append(pd.Index(self.type_names).get_indexer(names), -1)
+        places = np.append(pd.Index(self._fitted_names).get_indexer(names), -1)
         return np.where(known, places[codes], -1).astype(np.int32)
 
 

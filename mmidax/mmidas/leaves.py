@@ -1,0 +1,173 @@
+"""From the network's categories to the types that a user sees.
+
+The planes of `Subtypes` divide the fitted types into leaves, and a type is any set of leaves. So
+an edit never moves a cell out of its leaf, and the types that it does not name keep their cells.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse, special
+
+from mmidax.data.measured import Measured
+from mmidax.data.rows import take
+from mmidax.mmidas.network import Assignment, Network
+from mmidax.mmidas.recipe import places
+from mmidax.mmidas.subtypes import Subtypes
+
+_BLOCK = 2048
+
+
+class Leaves(NamedTuple):
+    """Which type each leaf belongs to, and what edits need to remember of the fit."""
+
+    types: np.ndarray
+    """[leaves] the row of the types' table."""
+    roots: np.ndarray
+    """[leaves] the fitted type."""
+    sizes: np.ndarray
+    """[leaves] Until a split has counted them, a fitted type's first leaf stands for the others."""
+    fitted_names: np.ndarray
+    fitted_classes: np.ndarray
+    fitted_tree: np.ndarray
+    offsets: Mapping[str, np.ndarray]
+    """By modality, [leaves, S] added to the network's state. Zero but in a joined type."""
+    corrections: Mapping[str, Mapping[str, np.ndarray]]
+    """By modality and the number of a leaf, [features] what it has beyond the decoder's values."""
+
+    @classmethod
+    def as_fitted(cls, subtypes: Subtypes, results: Mapping[str, Any]) -> "Leaves":
+        table, n_divisions = results["types"], len(subtypes.parents)
+        roots = subtypes.types_of_groups(len(table), len(table) + n_divisions)
+        sizes = np.pad(table["n_cells"].to_numpy(int), (0, n_divisions))
+        names, classes = (np.array(list(table[column]), str) for column in ("type", "class"))
+        return cls(roots, roots, sizes, names, classes, results["tree"], {}, {})
+
+
+class Inputs(NamedTuple):
+    """Cells as the planes see them, which is in the modality `name`."""
+
+    network: Network
+    name: str
+    data: Mapping[str, Measured]
+    batches: np.ndarray | None
+
+    def present(self, rows: np.ndarray) -> np.ndarray:
+        measured = self.data.get(self.name)
+        return np.zeros(len(rows), bool) if measured is None else measured.present[rows]
+
+    def read(self, rows: np.ndarray) -> np.ndarray:
+        values = take(self.data[self.name].rows, rows).toarray()
+        batches = None if self.batches is None else self.batches[rows]
+        return self.network.inputs(self.name, values, batches)
+
+
+def links(subtypes: Subtypes, groups: np.ndarray) -> np.ndarray:
+    """[leaves] the leaf that each was divided from, if that is in its group, or else itself."""
+    leaves = np.arange(len(groups))
+    above = np.concatenate([leaves[: len(groups) - len(subtypes.parents)], subtypes.parents])
+    return np.where(groups[above] == groups, above, leaves)
+
+
+def tops(above: np.ndarray) -> np.ndarray:
+    """[leaves] where following `above` ends."""
+    while (above != above[above]).any():
+        above = above[above]
+    return above
+
+
+def finer_level(
+    subtypes: Subtypes, leaves: Leaves, names: list[str], n_groups: int
+) -> tuple[np.ndarray, list[str]]:
+    """[leaves] each one's group, and the groups' names. Joins come apart first, then subtypes."""
+    if n_groups <= len(names):
+        return leaves.types, names
+    numbers, above = np.arange(len(leaves.types)), links(subtypes, leaves.types)
+    first, linked = np.unique(leaves.types, return_index=True)[1], above != numbers
+    waiting = np.setdiff1d(numbers, first)
+    opened = waiting[np.argsort(linked[waiting], kind="stable")][: n_groups - len(names)]
+    above = np.where(linked, above, first[leaves.types])
+    above[opened] = opened
+    keys, groups = np.unique(leaves.types * len(numbers) + tops(above), return_inverse=True)
+    return groups, numbered([names[k] for k in keys // len(numbers)])
+
+
+def numbered(names: Iterable[str]) -> list[str]:
+    """A name that occurs once stays. The repeats of "3" become "3_1", "3_2" and so on."""
+    counts, seen, result = Counter(names := list(names)), Counter[str](), []
+    taken = {name for name in names if counts[name] == 1}
+    for name in names:
+        if counts[name] > 1:
+            seen[name] += 1
+            name = f"{name}_{seen[name]}"
+            while name in taken:
+                name += "_"
+            taken.add(name)
+        result.append(name)
+    return result
+
+
+def place(
+    subtypes: Subtypes,
+    leaves: Leaves,
+    groups: np.ndarray,
+    categories: np.ndarray,
+    found: Assignment,
+    inputs: Inputs | None,
+) -> tuple[np.ndarray, sparse.csr_array]:
+    """Each cell's leaf or -1, and its probabilities [cells, leaves], as far as `groups` differ.
+
+    A cell without the planes' modality follows the sizes of the leaves.
+    """
+    to_leaf = places(categories, found.probabilities.shape[1])
+    leaf, probabilities = (
+        to_leaf[found.category],
+        _summed(found.probabilities, to_leaf[:-1], len(groups)),
+    )
+    priors = _needed_divisions(subtypes, leaves, groups)
+    divided = np.isin(np.arange(len(groups)), subtypes.parents[list(priors)])
+    touched = np.append(divided, False)[leaf] | (probabilities @ divided > 0)
+    if inputs is None or not touched.any():
+        return leaf, probabilities
+    parts, waiting = [probabilities[~touched]], np.flatnonzero(touched)
+    for rows in np.split(waiting, range(_BLOCK, len(waiting), _BLOCK)):
+        p, here, seen = probabilities[rows].toarray(), leaf[rows], inputs.present(rows)
+        x = (
+            inputs.read(rows)
+            if seen.any()
+            else np.zeros((len(rows), subtypes.kernel.shape[1]), "f4")
+        )
+        for d, prior in priors.items():
+            old, new = subtypes.parents[d], len(categories) + d
+            some = np.flatnonzero((p[:, old] > 0) | (here == old))
+            odds = np.einsum("cg,g->c", x[some], subtypes.kernel[d]) + subtypes.bias[d]
+            odds = np.where(seen[some], odds, prior)
+            here[some[(here[some] == old) & (odds > 0)]] = new
+            p[some, new], p[some, old] = p[some, old] * special.expit([odds, -odds])
+        leaf[rows] = here
+        parts.append(sparse.csr_array(p))
+    order = np.argsort(np.argsort(touched, kind="stable"))
+    return leaf, sparse.vstack(parts, format="csr")[order]
+
+
+def _needed_divisions(subtypes: Subtypes, leaves: Leaves, groups: np.ndarray) -> dict[int, float]:
+    """Those that lead to more than one group, in order, each with the log-odds of its sizes."""
+    groups, sizes, needed = groups.copy(), leaves.sizes.copy(), {}
+    for d, old in reversed(list(enumerate(subtypes.parents))):
+        new = len(leaves.fitted_names) + d
+        if groups[old] != groups[new] or groups[old] < 0:
+            needed[d], groups[old] = float(np.log((sizes[new] + 0.5) / (sizes[old] + 0.5))), -1
+        sizes[old] += sizes[new]
+    return dict(reversed(needed.items()))
+
+
+def pooled(probabilities: sparse.csr_array, groups: np.ndarray, n_groups: int) -> sparse.csr_array:
+    """Sum the columns by their `groups`, and make each row sum to one."""
+    sums = _summed(probabilities, groups, n_groups)
+    return sparse.csr_array(sums / np.maximum(sums.sum(axis=1), 1e-30)[:, None])
+
+
+def _summed(probabilities: sparse.csr_array, groups: np.ndarray, n_groups: int) -> sparse.csr_array:
+    return probabilities @ sparse.csr_array(groups[:, None] == np.arange(n_groups), dtype="f4")
