@@ -7,12 +7,21 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import Parameter
 
 import mmidax as mx
-from mmidax.cli.flags import Fitting, Hardware, Information, Modelling, Reading, Sections
+from mmidax.cli.flags import (
+    Conditions,
+    Fitting,
+    Hardware,
+    Information,
+    Modelling,
+    Reading,
+    Sections,
+)
 from mmidax.errors import InputError, local_path
 
 if TYPE_CHECKING:
     from mmidax.mmidas.model import Model
 _MODELLING, _SECTIONS = Modelling(), Sections()
+_CONDITIONS = Conditions()
 _INFORMATION = Information()
 Inputs = Annotated[list[Path], Parameter(name="INPUT")]
 FITTING, READING, HARDWARE = Fitting(), Reading(), Hardware()
@@ -113,6 +122,7 @@ def report(
     /,
     *,
     inputs: Annotated[tuple[Path, ...], Parameter(name="--input")] = (),
+    conditions: Conditions = _CONDITIONS,
     sections: Sections = _SECTIONS,
     reading: Reading = READING,
 ) -> None:
@@ -120,28 +130,43 @@ def report(
 
     Args:
         run: The run folder.
-        inputs: The fitted cells' expression, to compare with PCA. Repeat the flag for more files.
+        inputs: The fitted cells' expression, if it is not in the files that the fit read. Repeat
+            the flag for more files.
     """
     from mmidax.data.cells import open_cells
     from mmidax.data.metadata import join_metadata
+    from mmidax.data.write import write_csv
     from mmidax.report import write_report
-    from mmidax.report.results import read_results
-    from mmidax.run.folder import REPORT
+    from mmidax.report.results import fitted_input, read_results
+    from mmidax.run.folder import REPORT, REPORT_TABLES
 
-    run, options, chosen = run.expanduser(), asdict(reading), asdict(sections)
-    del options["obs"]
-    if not inputs and any(options.values()):
-        raise InputError("--layer, --scale, --orientation and --genome need --input.")
+    run, chosen = run.expanduser().resolve(), asdict(sections) | asdict(conditions)
+    options = {name: value for name, value in asdict(reading).items() if value and name != "obs"}
     start_jax()
     model, (cells, markers, key), source = mx.load(run), read_results(run), None
+    need_expression = ("condition_key", "marker_lists", "root", "gene_sets", "reference_key")
+    files = list(inputs)
+    if not files and (
+        options or any(map(chosen.get, need_expression)) or "umap" not in cells.uns[key]
+    ):
+        files, as_fitted = fitted_input(run)
+        options = as_fitted | options
+    if options and not files:
+        raise InputError("--layer, --scale, --orientation and --genome need --input.")
     if reading.obs is not None:
         cells.obs = join_metadata(cells.obs, reading.obs)
-    if inputs:
+    if files:
         space = model.space if key == "inclust" else next(iter(model.spaces.values()))
-        source = open_cells(inputs, panels=key == "inclust", **space.expectations(), **options)
+        source = open_cells(files, panels=key == "inclust", **space.expectations(), **options)
     chosen["metadata_keys"] = chosen.pop("metadata_key")
-    write_report(run / REPORT, cells, markers, model=model, source=source, key=key, **chosen)
-    print(f"Report: {(run / REPORT).resolve()}")
+    tables = write_report(
+        run / REPORT, cells, markers, model=model, source=source, key=key, **chosen
+    )
+    print(f"Report: {run / REPORT}")
+    for name, table in tables.items():
+        (run / REPORT_TABLES).mkdir(exist_ok=True)
+        write_csv(table, run / REPORT_TABLES / f"{name}.csv", index=False)
+        print(f"Table:  {run / REPORT_TABLES / name}.csv")
 
 
 def simulate(

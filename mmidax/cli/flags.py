@@ -100,9 +100,28 @@ class Hardware:
     """This process's number, from 0."""
 
 
+@Parameter(name="*", group=Group("Conditions", sort_key=0))
+@dataclass(frozen=True, kw_only=True)
+class Conditions:
+    condition_key: str | None = None
+    """A column of conditions, to compare each type's genes, abundance and state between."""
+    sample_key: str | None = None
+    """The column of donors or animals, which are the replicates. --condition-key needs it."""
+    reference: str | None = None
+    """The condition to compare the others with. By default one like control, or else the first."""
+    pair_key: str | None = None
+    """A column that pairs samples across conditions, such as their donor."""
+    covariates: Annotated[tuple[str, ...], Parameter(name=["--covariate", "--covariates"])] = ()
+    """A column with one value a sample, to adjust for. Repeat the flag for more."""
+
+
 @Parameter(name="*", group=Group("Sections", sort_key=1))
 @dataclass(frozen=True, kw_only=True)
 class Sections:
+    marker_lists: Path | None = None
+    """A GMT file or a table of marker genes, to suggest names for the types. None is applied."""
+    root: str | None = None
+    """A type or a cell, to order the cells from."""
     reference_key: str | None = None
     """A column of reference labels to compare the types with."""
     taxonomy: Path | None = None

@@ -19,7 +19,7 @@ from mmidax.engine import timed
 from mmidax.errors import InputError, MmidaxError
 from mmidax.report.page import write_report
 from mmidax.report.summaries import summaries
-from mmidax.run.folder import CELLS, REPORT, SUMMARY, RunFolder
+from mmidax.run.folder import CELLS, REPORT, SUMMARY, RunFolder, modified_at
 from mmidax.run.model import FittedModel
 
 logger = logging.getLogger(__name__)
@@ -71,14 +71,14 @@ def read_results(run: Path) -> tuple[AnnData, pd.DataFrame, str]:
 
 
 def fitted_input(run: Path) -> tuple[list[Path], dict[str, Any]]:
-    """The files that a run was fitted on and how they were read, if it knows and they are there."""
+    """The files that a run was fitted on and how they were read, if they are as they were."""
     summary = json.loads((run / SUMMARY).read_bytes()) if (run / SUMMARY).exists() else {}
-    origin = summary.get("input", {"files": [], "reading": {}})
-    files = list(map(Path, origin["files"]))
-    if gone := [path for path in files if not path.exists()]:
-        logger.warning("The fit's input %s is no longer there. Name it with --input.", gone[0])
-        return [], {}
-    return files, origin["reading"]
+    origin = summary.get("input", {"files": {}, "reading": {}})
+    for name, then in origin["files"].items():
+        if modified_at(Path(name)) != then:
+            logger.warning("The fit's input %s has changed or moved. Give it with --input.", name)
+            return [], {}
+    return list(map(Path, origin["files"])), origin["reading"]
 
 
 def _add_markers(annotated: AnnData, cells: Cells, key: str) -> pd.DataFrame:

@@ -25,7 +25,7 @@ from mmidax.data.scale import Scale
 from mmidax.engine import Devices, timed, timing_stages
 from mmidax.errors import InputError, MmidaxError, StoppedTogether
 from mmidax.run import console
-from mmidax.run.folder import RunFolder
+from mmidax.run.folder import RunFolder, modified_at
 from mmidax.run.model import FittedModel
 
 logger = logging.getLogger(__name__)
@@ -101,7 +101,19 @@ def run_fit(
         folder = stack.enter_context(closing(RunFolder(out, resume=resume, overwrite=overwrite)))
         files = [data, config, *map(reading.get, ["genes", "exclude_genes", "obs"])]
         seconds = stack.enter_context(timing_stages())
-        return _fit_into(folder, method, read, _paths(files), devices, write_results, seconds)
+        facts = {"stage_seconds": seconds} | _origin(data, reading)
+        return _fit_into(folder, method, read, _paths(files), devices, write_results, facts)
+
+
+def _origin(data: Any, reading: Reading) -> dict[str, Any]:
+    """How a later report can read the same cells with all their genes, if they are in files."""
+    sources = data if isinstance(data, list | tuple) else [data]
+    if not all(isinstance(each, str | Path) for each in sources):
+        return {}
+    others = ("genes", "exclude_genes", "obs")
+    options = {name: value for name, value in reading.items() if value and name not in others}
+    modified = {str(path.resolve()): modified_at(path) for path in _paths(sources)}
+    return {"input": {"files": modified, "reading": options}}
 
 
 def _fit_into(
@@ -111,7 +123,7 @@ def _fit_into(
     inputs: list[Path],
     devices: Devices,
     write_results: WriteResults,
-    stage_seconds: dict[str, float],
+    facts: dict[str, Any],
 ) -> Model:
     """Fit the cells that `read` opens from the files `inputs`. Only the leader writes."""
     began, stamp, needed = console.command_began.get(time.monotonic()), "", True
@@ -134,8 +146,8 @@ def _fit_into(
     with synchronised():
         if devices.is_leader:
             cells = method.comparable(model, cells)
-            facts: dict[str, Any] = {"platform": devices.platform, "device_kind": devices.kind}
-            facts |= {"stage_seconds": stage_seconds, "fingerprint": stamp}
+            facts = {"platform": devices.platform, "device_kind": devices.kind} | facts
+            facts["fingerprint"] = stamp
             write_results(folder, model, annotated, cells, facts, began)
     return model
 

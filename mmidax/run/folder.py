@@ -17,6 +17,9 @@ from mmidax.errors import InputError, local_path
 SUMMARY = "summary.json"
 REPORT = "report.html"
 CELLS = "cells.h5ad"
+REPORT_TABLES = "report_tables"
+_TABLES = ["differential_expression", "differential_abundance", "state_shift", "suggested_names"]
+_TABLES += ["pseudotime", "gene_set_variation"]
 RESULTS = ("model/arrays.npz", "model/model.json", CELLS, "cells.csv", "markers.csv", REPORT)
 
 _LOCK = ".mmidax.lock"
@@ -84,7 +87,8 @@ class RunFolder:
         """Move the staged results into place. A stop halfway leaves a run to be resumed."""
         (self.path / SUMMARY).unlink(missing_ok=True)
         (self.path / "model").mkdir(exist_ok=True)
-        for name in RESULTS:
+        # The tables of a later report describe the types that are being replaced.
+        for name in (*RESULTS, *(f"{REPORT_TABLES}/{table}.csv" for table in _TABLES)):
             (self.path / name).unlink(missing_ok=True)
         for name in (*RESULTS, SUMMARY):
             if (self.staging / name).exists():
@@ -142,3 +146,8 @@ def refuse_to_replace(inputs: Iterable[Path], outputs: list[Path]) -> None:
         around = [path, *path.resolve().parents]
         if any(out.samefile(place) for out in outputs if out.exists() for place in around):
             raise InputError(f"This --out would replace the input {path}. Choose another.")
+
+
+def modified_at(path: Path) -> int | None:
+    """When an input last changed, in seconds, or None if it is not there."""
+    return int(path.stat().st_mtime) if path.exists() else None

@@ -91,6 +91,33 @@ def test_report_adds_the_sections_asked_for(tiny, run, mmidax, tmp_path):
     assert all(heading in (run / "report.html").read_text("utf-8") for heading in headings)
 
 
+def test_report_compares_conditions_in_the_fits_own_input(tiny, run, mmidax, contents, tmp_path):
+    donors = np.arange(450) % 4
+    metadata = pd.DataFrame({"donor": donors, "group": donors // 2}, tiny.cells.obs_names)
+    metadata.to_csv(tmp_path / "metadata.csv")
+    markers = pd.read_csv(run / "markers.csv").query("comparison == 'rest' and rank <= 3")
+    markers.assign(type="kind " + markers["type"].astype(str)).to_csv(tmp_path / "lists.csv")
+    before = contents(run)
+    done = mmidax(
+        *["report", run, "--obs", tmp_path / "metadata.csv", "--root", "0"],
+        *["--condition-key", "group", "--sample-key", "donor", "--reference", "1"],
+        *["--marker-lists", tmp_path / "lists.csv"],
+    )
+    assert done.status == 0, done.err
+    assert "Volcano plots" in (run / "report.html").read_text("utf-8")
+    genes = pd.read_csv(run / "report_tables/differential_expression.csv")
+    assert set(genes["reference"]) == {1} and genes["type"].nunique() == 3
+    names = pd.read_csv(run / "report_tables/suggested_names.csv")
+    assert list(names["name"]) == [f"kind {name}" for name in names["type"]]
+    assert len(pd.read_csv(run / "report_tables/pseudotime.csv")) == 450
+    assert {name for name, held in before.items() if contents(run)[name] != held} == {"report.html"}
+    summary = json.loads((run / "summary.json").read_text())
+    summary["input"]["files"][str(tiny.data)] -= 1
+    (run / "summary.json").write_text(json.dumps(summary))
+    done = mmidax("report", run, "--root", "0")
+    assert done.status == 1 and "has changed" in done.err and "--input" in done.err
+
+
 @pytest.mark.parametrize(
     ("command", "message"),
     [
