@@ -2,8 +2,9 @@
 
 import copy
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
@@ -17,6 +18,7 @@ from mmidax.data.features import FeatureSpace
 from mmidax.data.measured import Measured
 from mmidax.data.names import examples
 from mmidax.errors import InputError
+from mmidax.mmidas import editing
 from mmidax.mmidas.batches import Batches, read_batches
 from mmidax.mmidas.initialise import build_modalities
 from mmidax.mmidas.leaves import Inputs, Leaves, finer_level, place, pooled
@@ -133,6 +135,29 @@ class Model(FittedModel):
         codes, aligned = pd.Index(new).get_indexer(names)[codes], self._aligned(cells, modality)
         network = with_new_batches(self.network, self.type_means, aligned, codes, len(kept))
         return replace(self, network=network, batches=Batches(key, (*kept, *new)))
+
+    def rename(self, names: Mapping[Any, str]) -> "Model":
+        """A model whose types have these new names, as in `{"3": "B", "4": "T", "6": "T"}`.
+
+        Types that end up with one name are joined, and what parted them becomes part of the state.
+        """
+        return replace(self, **editing.renamed(self, editing.new_names(self.type_names, names)))
+
+    def split(self, data: Any, type_name: str, n_types: int = 2, **reading: Any) -> "Model":
+        """A model in which a type is `n_types`. Those of "T" are "T_1", "T_2" and so on, by size.
+
+        A join is undone first. Then come the type's subtypes, its communities, and last k-means.
+        Whether the parts are discrete is in `types["supported"]`. Other types keep their cells.
+
+        Args:
+            data: The cells that were fitted, or others like them, with their expression.
+            reading: As for `predict`.
+        """
+        whole = editing.type_index(self.type_names, type_name)
+        if not isinstance(n_types, Integral) or n_types < 2:
+            raise InputError(f"A type is split into 2 or more types, not {n_types!r}.")
+        assignment, inputs = self._assign(self._open(data, reading), None)
+        return replace(self, **editing.split(self, whole, n_types, assignment, inputs))
 
     def level(self, n_types: int) -> dict[str, str]:
         """Each type's group, numbered by falling size, where the tree has `n_types` branches."""

@@ -1,7 +1,7 @@
 """The state and the decoder of a type that was joined or split.
 
-A joined type's members lie apart in its state, as far as they do in expression: on the usual axes
-where those describe the difference, and on the last axes where they do not. Decoding mixes the
+A joined type's cells are all read as of one category, so a gradient that ran through its members
+is whole again. The last axes, which explain least, also set the members apart. Decoding mixes the
 members by where a state lies between them. A part of a split type keeps its cells' states, and is
 decoded with what its cells have beyond the decoder's values.
 """
@@ -18,6 +18,9 @@ from mmidax.mmidas.leaves import Leaves
 from mmidax.mmidas.network import Network
 from mmidax.nn.likelihoods import Gaussian
 from mmidax.preprocess.normalise import log_counts
+
+_APART = 4.0
+"""How far the last axis sets a type's members apart: about the range of the first axis."""
 
 
 class Members(NamedTuple):
@@ -140,23 +143,20 @@ def leaf_corrections(
 def _places(
     network: Network, name: str, categories: np.ndarray, members: Members, spread: np.ndarray
 ) -> np.ndarray:
-    """[members, S] around zero, where a step changes expression as much as on the first axis."""
+    """[members, S] around zero."""
     n, n_axes = members.offsets.shape
     if n == 1:
         return np.zeros((1, n_axes))
-    weights = np.vstack([np.eye(n), np.tile(members.shares, (2 * n_axes, 1))])
-    steps = np.vstack([np.zeros((n, n_axes)), np.eye(n_axes) / 4, -np.eye(n_axes) / 4])
-    decoded = _mixed(network, name, categories, members, weights, steps)
-    profiles, up, down = np.split(decoded / np.where(spread > 0, spread, np.inf), [n, n + n_axes])
-    n_last, profiles = _n_last(n, n_axes), profiles - members.shares @ profiles
-    effects = 2 * (up - down)
-    unit, usual = np.linalg.norm(effects[0]) + 1e-6, effects[:-n_last]
-    # An axis that changes next to nothing must not be stretched to explain a difference.
-    gram = usual @ usual.T + (0.1 * unit) ** 2 * np.eye(len(usual))
-    along = np.linalg.solve(gram, usual @ profiles.T).T
-    turns, lengths, _ = np.linalg.svd(profiles - along @ usual, full_matrices=False)
-    beyond = (turns * lengths * np.where(turns[0] > 0, -1, 1))[:, :n_last] / unit
-    return np.hstack([along, beyond[:, ::-1]])
+    # The state is linear in the one-hot category, whose weights come last.
+    kernel = np.asarray(network.variables.params[name]["state_mean"]["kernel"][0])
+    own = kernel[-len(network.variables.active) :][categories[members.roots]]
+    places = (members.shares @ own - own) @ network.variables.state_axes.get(name, np.eye(n_axes))
+    profiles = _mixed(network, name, categories, members, np.eye(n), np.zeros((n, n_axes)))
+    profiles = (profiles - members.shares @ profiles) / np.where(spread > 0, spread, np.inf)
+    turns, lengths, _ = np.linalg.svd(profiles, full_matrices=False)
+    apart = (turns * lengths * np.where(turns[0] > 0, -1, 1))[:, : _n_last(n, n_axes)]
+    places[:, -apart.shape[1] :] = apart[:, ::-1] * _APART / (np.ptp(apart[:, 0]) + 1e-9)
+    return places
 
 
 def _mixed(

@@ -1,0 +1,166 @@
+"""Dividing a type on request, along the best borders that it has."""
+
+from collections.abc import Iterator
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+from scipy import optimize, special
+
+from mmidax.cluster.contrasts import summarise
+from mmidax.cluster.discovery import propose
+from mmidax.cluster.discriminant import class_means, deal_genes, fit_discriminant, within_covariance
+from mmidax.cluster.joining import Judge
+from mmidax.cluster.kmeans import k_means_of_rows
+from mmidax.cluster.neighbours import components
+from mmidax.cluster.tree import divide_into_subtypes
+from mmidax.data.groups import Groups, to_groups, to_labels
+from mmidax.mmidas.leaves import links, tops
+from mmidax.mmidas.subtypes import Subtypes
+
+_JOIN, _KNOWN_SUBTYPE, _SUBTYPE, _COMMUNITIES, _K_MEANS = range(5)
+"""The kinds of border, from the best down."""
+_SLOPES = 0.01, 2.0
+
+
+class Parting(NamedTuple):
+    """A type on its way to being several, and a sample of its cells."""
+
+    subtypes: Subtypes
+    groups: np.ndarray
+    """[leaves] each one's type, with new numbers for the parts."""
+    leaf: np.ndarray
+    """[cells]"""
+
+
+class _Border(NamedTuple):
+    rank: tuple[int, float]
+    """The lowest is taken first."""
+    leaves: np.ndarray
+    """Those that move to the new part, or the one that a new plane divides."""
+    plane: tuple[np.ndarray, float] | None = None
+
+
+def partings(now: Parting, judge: Judge, rows: np.ndarray, x: np.ndarray) -> Iterator[Parting]:
+    """Each has one part more. `x` are the arms' inputs for these `rows` of the judge's cells."""
+    borders: dict[int, _Border | None] = {}
+    for new in count(now.groups.max() + 1):
+        for part in set(now.groups[now.leaf].tolist()) - borders.keys():
+            borders[part] = _old_border(now, part, x) or _new_border(now, part, judge, rows, x)
+        if not (options := {part: border for part, border in borders.items() if border}):
+            return
+        part = min(options, key=lambda each: options[each].rank)
+        (subtypes, groups, leaf), (_, leaves, plane) = now, options[part]
+        del borders[part]
+        if plane is None:
+            groups = np.where(np.isin(np.arange(len(groups)), leaves), new, groups)
+        else:
+            leaf = np.where((leaf == leaves[0]) & (x @ plane[0] + plane[1] > 0), len(groups), leaf)
+            subtypes, groups = subtypes.extended(leaves[0], *plane), np.append(groups, new)
+        yield (now := Parting(subtypes, groups, leaf))
+
+
+def _old_border(now: Parting, part: int, x: np.ndarray) -> _Border | None:
+    """Between the members of a joined type, or else between the subtypes that the fit found."""
+    above, inside = links(now.subtypes, now.groups), now.groups[now.leaf] == part
+    members = to_groups(np.where(inside, tops(above)[now.leaf], -1))
+    if len(members) > 1:
+        gain, (_, moved) = _two_sides(x, members)
+        return _Border(
+            (_JOIN, -gain), np.flatnonzero(np.isin(tops(above), tops(above)[now.leaf[moved]]))
+        )
+    for leaf in np.flatnonzero((now.groups == part) & (above != np.arange(len(above)))):
+        below = np.flatnonzero(tops(np.where(np.arange(len(above)) == leaf, leaf, above)) == leaf)
+        if 0 < np.isin(now.leaf, below).sum() < inside.sum():
+            return _Border((_KNOWN_SUBTYPE, leaf), below)
+    return None
+
+
+def _new_border(
+    now: Parting, part: int, judge: Judge, rows: np.ndarray, x: np.ndarray
+) -> _Border | None:
+    """Through a part whose cells are all in one leaf."""
+    inside, least = now.groups[now.leaf] == part, judge.criterion.min_cells
+    if inside.sum() < 2 * least:
+        return None
+    for kind, gain, sides in _proposals(judge, rows[inside]):
+        if min(map(len, sides)) >= least:
+            kernel, bias = _plane(x[inside], to_labels(sides, inside.sum()))
+            if least <= np.count_nonzero(x[inside] @ kernel + bias > 0) <= inside.sum() - least:
+                return _Border((kind, -gain), now.leaf[inside][:1], (kernel, bias))
+    return None
+
+
+def _proposals(judge: Judge, rows: np.ndarray) -> Iterator[tuple[int, float, Groups]]:
+    """Ways to halve these sorted rows, each with its kind, its gain and its sides' places."""
+    (whole,) = summarise(judge.cells, [rows])
+    if division := divide_into_subtypes(judge, whole):
+        yield _SUBTYPE, division.distinctness, [rows.searchsorted(side) for side in division.rows]
+    points = components(judge.cells[rows], judge.rng)
+    if len(communities := propose(judge, whole)) > 1:
+        yield _COMMUNITIES, *_two_sides(points, [rows.searchsorted(c.rows) for c in communities])
+    halves = k_means_of_rows(points, np.arange(len(rows)), 2, int(judge.rng.integers(2**31)))
+    if len(halves) > 1:
+        yield _K_MEANS, *_two_sides(points, halves)
+
+
+def _two_sides(points: np.ndarray, groups: Groups) -> tuple[float, Groups]:
+    """Ward's joins until two remain: the sum of squares between them, and the larger first."""
+    groups, means = list(groups), np.array([points[rows].mean(0) for rows in groups])
+    while True:
+        sizes, products = np.array([len(rows) for rows in groups]), means @ means.T
+        distances = np.diag(products)[:, None] + np.diag(products) - 2 * products
+        costs = distances / np.add.outer(1 / sizes, 1 / sizes) + np.diag(
+            np.full(len(sizes), np.inf)
+        )
+        if len(groups) == 2:
+            return float(costs.min()), sorted(groups, key=len, reverse=True)
+        a, b = sorted(np.unravel_index(costs.argmin(), costs.shape))
+        means[a] = np.average(means[[a, b]], 0, sizes[[a, b]])
+        groups[a], means = np.append(groups[a], groups.pop(b)), np.delete(means, b, 0)
+
+
+def _plane(x: np.ndarray, sides: np.ndarray) -> tuple[np.ndarray, float]:
+    """The log-odds of the second side, only as steep as cells that did not place it bear out."""
+
+    def fitted(rows: np.ndarray) -> tuple[np.ndarray, float]:
+        kernel, bias = _discriminant(x[rows], sides[rows], 2)
+        return kernel[:, 1] - kernel[:, 0], float(bias[1] - bias[0])
+
+    folds, odds = _folds(sides), np.zeros(len(x))
+    for unseen in folds:
+        kernel, bias = fitted(~unseen)
+        odds[unseen] = x[unseen] @ kernel + bias
+    slope = optimize.minimize_scalar(
+        lambda slope: np.square(special.expit(slope * odds) - sides).sum(), bounds=_SLOPES
+    ).x
+    kernel, bias = fitted(np.ones(len(x), bool))
+    return kernel * np.float32(slope), bias * slope
+
+
+def agreement_within(x: np.ndarray, parts: np.ndarray, n_parts: int) -> np.ndarray:
+    """[parts, parts] what two discriminants with no gene in common say of cells that neither saw.
+
+    They stand in for the arms, which know no part of a category.
+    """
+    matrix = np.zeros((n_parts, n_parts))
+    for unseen in _folds(parts):
+        choices = []
+        for genes in deal_genes(class_means(x[~unseen], parts[~unseen], n_parts)[0], 2):
+            kernel, bias = _discriminant(x[~unseen][:, genes], parts[~unseen], n_parts)
+            choices.append((x[unseen][:, genes] @ kernel + bias).argmax(1))
+        np.add.at(matrix, tuple(choices), 1)
+    return matrix
+
+
+def _discriminant(x: np.ndarray, labels: np.ndarray, n: int) -> tuple[np.ndarray, np.ndarray]:
+    """With the classes as likely as they are frequent."""
+    means, sizes = class_means(x, labels, n)
+    kernel, bias = fit_discriminant(means, sizes, within_covariance(x, labels, means))
+    return kernel, bias + np.log(sizes + 0.5).astype(np.float32)
+
+
+def _folds(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Two masks, each of every other cell of each label."""
+    first = np.argsort(np.argsort(labels, kind="stable")) % 2 == 0
+    return first, ~first
