@@ -22,6 +22,8 @@ _DOUBTFUL = 0.75
 _APART = 4.0
 """Groups that are separated by less than this run into each other."""
 _WIDE_ANGLE = 0.4
+_IMPARTIAL = 0.8
+"""From this ratio of its distances to the two nearest types, a piece leans to neither."""
 
 
 class _Matches(NamedTuple):
@@ -94,7 +96,8 @@ def _match(points: np.ndarray, labels: np.ndarray, anchors: Groups, pieces: Grou
     middle = _middle(points, labels)
     angle = np.nan_to_num(cdist(own - middle, theirs - middle, "cosine")).min(1)
     apart = [separation(points[r], points[labels == k]) for r, k in zip(pieces, label, strict=True)]
-    return _Matches(label, mutual, _novelty(distances.min(1) / usual, angle, np.array(apart)))
+    novelty = _novelty(distances.min(1) / usual, angle, np.array(apart))
+    return _Matches(label, mutual, novelty * _impartiality(own, _means(points, types)[0]))
 
 
 def _novelty(distance: np.ndarray, angle: np.ndarray, apart: np.ndarray) -> np.ndarray:
@@ -104,6 +107,18 @@ def _novelty(distance: np.ndarray, angle: np.ndarray, apart: np.ndarray) -> np.n
     distance `angle` is large for shallow ones, and the separation `apart` for any batch effect.
     """
     return distance * angle * np.sqrt(apart) / _NEW
+
+
+def _impartiality(pieces: np.ndarray, types: np.ndarray) -> np.ndarray:
+    """[pieces] from 0 for one that has all the marks of one type, to 1 for one with no leaning.
+
+    One donor's cells can stand well apart from the rest of their type, but they keep its markers,
+    and so stay much nearer to it than to any other.
+    """
+    if len(types) < 2:
+        return np.ones(len(pieces))
+    nearest, second = np.sort(cdist(pieces, types))[:, :2].T
+    return np.minimum(nearest / (_IMPARTIAL * second + 1e-12), 1) ** 2
 
 
 def _middle(points: np.ndarray, labels: np.ndarray) -> np.ndarray:
