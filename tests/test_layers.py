@@ -13,7 +13,7 @@ LAYERS = [
     {"data"},
     {"engine"},
     {"preprocess"},
-    {"cluster"},
+    {"cluster", "confidence"},
     {"run"},
     {"mmidas", "inclust"},
     {"analysis"},
@@ -28,7 +28,7 @@ LAYERS = [
 FACADES = {"mmidax", "mmidax.inclust"}
 """They only gather the public names, each imported on first use."""
 
-BARE_PACKAGES = {"nn", "engine", "preprocess", "cluster"}
+BARE_PACKAGES = {"nn", "engine", "preprocess", "cluster", "confidence"}
 BARE_MODULES = {"objective", "algorithm", "recipe"}
 NOT_ON_A_BARE_IMAGE = ["anndata", "cyclopts", "h5py", "matplotlib", "mudata", "numba", "pandas"]
 NOT_ON_A_BARE_IMAGE += ["pydantic", "scanpy", "zarr"]

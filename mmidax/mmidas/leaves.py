@@ -5,7 +5,7 @@ an edit never moves a cell out of its leaf, and the types that it does not name 
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from scipy import sparse, special
 from mmidax.data.measured import Measured
 from mmidax.data.rows import take
 from mmidax.mmidas.network import Assignment, Network
+from mmidax.mmidas.panels import Part
 from mmidax.mmidas.recipe import places
 from mmidax.mmidas.subtypes import Subtypes
 
@@ -53,6 +54,8 @@ class Inputs(NamedTuple):
     name: str
     data: Mapping[str, Measured]
     batches: np.ndarray | None
+    parts: Sequence[Part] = ()
+    """Where some cells lack features, the networks that fill those in."""
 
     def present(self, rows: np.ndarray) -> np.ndarray:
         measured = self.data.get(self.name)
@@ -61,7 +64,12 @@ class Inputs(NamedTuple):
     def read(self, rows: np.ndarray) -> np.ndarray:
         values = take(self.data[self.name].rows, rows).toarray()
         batches = None if self.batches is None else self.batches[rows]
-        return self.network.inputs(self.name, values, batches)
+        x = self.network.inputs(self.name, values, batches)
+        for part in self.parts:
+            if self.name in part.network.variables.screening.panels:
+                here = np.isin(rows, part.rows, kind="table")
+                x[here] = part.network.inputs(self.name, values, batches)[here]
+        return x
 
 
 def links(subtypes: Subtypes, groups: np.ndarray) -> np.ndarray:

@@ -145,6 +145,7 @@ def _results(
         "class": branches(layout.tree, count_classes(layout.tree), sizes),
         "n_cells": sizes,
         "supported": layout.apart & ~disputed,
+        "flag": fit.flags,
         "consensus": consensus[categories],
         "n_held_out": np.array(record.n_checked)[categories],
         "nearest": np.array([*names, ""])[layout.nearest],

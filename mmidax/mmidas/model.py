@@ -13,7 +13,9 @@ from anndata import AnnData
 from scipy import sparse
 
 from mmidax.cluster.tree import branches, count_classes, type_tree
-from mmidax.data.cells import Cells, open_cells
+from mmidax.confidence.screening import Screening
+from mmidax.confidence.unmeasured import Coverage
+from mmidax.data.cells import Cells, Modality, open_cells
 from mmidax.data.features import FeatureSpace
 from mmidax.data.measured import Measured
 from mmidax.data.names import examples
@@ -23,8 +25,10 @@ from mmidax.mmidas.batches import Batches, read_batches
 from mmidax.mmidas.initialise import build_modalities
 from mmidax.mmidas.leaves import Inputs, Leaves, finer_level, place, pooled
 from mmidax.mmidas.network import Assignment, Network, Variables, with_new_batches
+from mmidax.mmidas.panels import Part, assign_parts, by_features
 from mmidax.mmidas.parts import Parts, require_parts
 from mmidax.mmidas.recipe import places
+from mmidax.mmidas.screening import note_new_cells, screening_from_means
 from mmidax.mmidas.settings import Settings, load_settings, to_dict
 from mmidax.mmidas.subtypes import Subtypes
 from mmidax.mmidas.type_states import decode_types
@@ -40,7 +44,8 @@ _SAVED_AS_THEY_ARE = ("categories", "spreads", "generators", "labelled_cells", "
 class Model(FittedModel):
     """What `mmidax.fit` and `mmidax.load` return."""
 
-    KIND, KEY, COLUMNS = "mmidas", "mmidax", ("type", "class", "confidence", "agree")
+    KIND, KEY = "mmidas", "mmidax"
+    COLUMNS = ("type", "class", "confidence", "novelty", "doublet", "agree")
 
     settings: Settings
     network: Network
@@ -108,6 +113,7 @@ class Model(FittedModel):
         assignment, inputs = self._assign(cells, modality)
         if n_types > n_found and inputs.name not in inputs.data:
             raise InputError(f"Subtypes are told apart by {inputs.name!r}, which these cells lack.")
+        note_new_cells(assignment.verdict.novelty[assignment.category >= 0], key_added)
         return self.describe(cells.obs, assignment, key_added, n_types, inputs)
 
     def adapt(
@@ -132,8 +138,9 @@ class Model(FittedModel):
             codes, names = read_batches(cells.obs, key)
         kept = self.batches.names if key is not None and key == self.batches.key else ()
         new = [name for name in names if name not in kept]
-        codes, aligned = pd.Index(new).get_indexer(names)[codes], self._aligned(cells, modality)
-        network = with_new_batches(self.network, self.type_means, aligned, codes, len(kept))
+        parts = self._parts(cells, modality, codes)[1]
+        codes = pd.Index(new).get_indexer(names)[codes]
+        network = with_new_batches(self.network, self.type_means, parts, codes, len(kept))
         return replace(self, network=network, batches=Batches(key, (*kept, *new)))
 
     def rename(self, names: Mapping[Any, str]) -> "Model":
@@ -208,7 +215,7 @@ class Model(FittedModel):
             groups, names = np.array(level, int)[groups], list(map(str, range(n_types)))
         codes = np.append(groups, -1)[leaf]
         probabilities = pooled(of_leaves, groups, len(names))
-        confidence = probabilities[np.arange(len(codes)), codes]
+        confidence = probabilities[np.arange(len(codes)), codes] * found.verdict.belonging
         # An arm knows only categories, so it agrees with any group that has a part of its choice.
         has_part = np.zeros((found.probabilities.shape[1], len(names)), bool)
         has_part[self.categories[leaves.roots], groups] = True
@@ -218,6 +225,8 @@ class Model(FittedModel):
             f"{key}_type": pd.Categorical.from_codes(codes, pd.Index(names, dtype=object)),
             f"{key}_class": classes.take(np.append(leaves.types, -1)[leaf], allow_fill=True),
             f"{key}_confidence": np.where(codes >= 0, np.minimum(confidence, 1), np.nan),
+            f"{key}_novelty": np.where(codes >= 0, found.verdict.novelty, np.nan),
+            f"{key}_doublet": np.where(codes >= 0, found.verdict.doublet, np.nan),
             f"{key}_agree": agree & (codes >= 0),
         }
         moved = {
@@ -232,11 +241,11 @@ class Model(FittedModel):
     def _assign(self, cells: Cells, modality: str | None) -> tuple[Assignment, Inputs]:
         batches = self.batches.codes(cells.obs)
         allowed = places(self.categories, len(self.network.variables.active))[:-1] >= 0
-        aligned = self._aligned(cells, modality)
+        aligned, parts = self._parts(cells, modality, batches)
         kept = self._kept_labels(cells.obs, self.label_key)
         fixed = np.append(self.categories, -1)[kept].astype(np.int32)
-        assignment = self.network.assign(aligned, allowed, fixed, batches)
-        return assignment, Inputs(self.network, self._modality(None), aligned, batches)
+        assignment = assign_parts(parts, allowed, fixed, batches)
+        return assignment, Inputs(self.network, self._modality(None), aligned, batches, parts)
 
     def _to_saved(self) -> Saved:
         variables = self.network.variables
@@ -255,8 +264,9 @@ class Model(FittedModel):
         arrays = {name: getattr(self, name) for name in _SAVED_AS_THEY_ARE}
         if self.edits is not None:
             arrays["edits"] = self.edits._asdict()
+        plain = {"normalisers": normalisers, "screening": variables.screening.to_arrays()}
         return description, {
-            "variables": variables._asdict() | {"normalisers": normalisers},
+            "variables": variables._asdict() | plain,
             "subtypes": self.subtypes._asdict(),
             **arrays,
         }
@@ -274,7 +284,12 @@ class Model(FittedModel):
         settings, saved = load_settings(None, description["settings"]), arrays["variables"]
         spaces = {name: FeatureSpace.from_dict(s) for name, s in description["modalities"].items()}
         normalisers = {name: Normaliser(**n) for name, n in saved["normalisers"].items()}
-        variables = Variables(**saved)._replace(normalisers=normalisers)
+        if "screening" in saved:
+            screening = Screening.from_arrays(saved["screening"])
+        else:
+            scales = {name: space.scale for name, space in spaces.items()}
+            screening = screening_from_means(arrays["type_means"], normalisers, scales)
+        variables = Variables(**saved)._replace(normalisers=normalisers, screening=screening)
         shapes = {name: (space.scale, len(space.names)) for name, space in spaces.items()}
         n_batches, batches = description["n_trained_batches"], description["batches"]
         modalities = build_modalities(
@@ -312,7 +327,20 @@ class Model(FittedModel):
             raise InputError(f"The model has no modality {name!r}, only {examples(self.spaces)}.")
         return name or next(iter(self.spaces))
 
-    def _aligned(self, cells: Cells, modality: str | None) -> dict[str, Measured]:
+    def _parts(
+        self, cells: Cells, modality: str | None, batches: np.ndarray | None
+    ) -> tuple[dict[str, Measured], list[Part]]:
+        """The cells on the model's features, and the same parted by those that they measured."""
+        offered = self._offered(cells, modality)
+        groups = np.zeros(len(cells.obs), int) if batches is None else batches.astype(int)
+        for own in offered.values():
+            if own.n_unmeasured is not None:
+                groups = groups * (len(own.features) + 1) + own.n_unmeasured
+        data = {name: self.spaces[name].align(own) for name, own in offered.items()}
+        coverage = {name: _coverage(self.spaces[name], own) for name, own in offered.items()}
+        return data, list(by_features(self.network, data, coverage, groups))
+
+    def _offered(self, cells: Cells, modality: str | None) -> dict[str, Modality]:
         """A single matrix is taken for the modality whose features it has most of."""
         wanted = list(self.spaces) if modality is None else [self._modality(modality)]
         pairs = {name: cells.modalities[name] for name in wanted if name in cells.modalities}
@@ -322,7 +350,13 @@ class Model(FittedModel):
                 key=lambda pair: pd.Index(self.spaces[pair[0]].names).isin(pair[1].features).mean(),
             )
             pairs = {name: offered}
-        return {name: self.spaces[name].align(offered) for name, offered in pairs.items()}
+        return pairs
+
+
+def _coverage(space: FeatureSpace, query: Modality) -> Coverage:
+    stretched = query.measured.scale == "counts" or bool(space.log_total and query.log_total)
+    found = query.features.get_indexer(list(space.names)) >= 0
+    return Coverage(found, space.scale == "log" and stretched)
 
 
 def _from_format_1(
@@ -336,3 +370,4 @@ def _from_format_1(
     arrays["subtypes"] = Subtypes.none(means.shape[1])._asdict()
     n_classes, types = count_classes(type_tree(means)), results["types"]
     types["class"] = branches(results["tree"], n_classes, types["n_cells"].to_numpy())
+    types["flag"] = ""

@@ -1,6 +1,6 @@
 """Trained arms, applied to cells a block at a time, and adapted to new batches."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
+from mmidax.confidence.screening import Screening, Verdict
 from mmidax.data.measured import Measured
 from mmidax.data.rows import LOG_TOTAL, dense_blocks, padded, take
 from mmidax.mmidas.objective import Modality
@@ -44,6 +45,7 @@ class Variables(NamedTuple):
     """[features, n] gives the embedding in place of z, where z does not decide the category."""
     state_axes: Mapping[str, np.ndarray]
     """[S, S] from the first arm's state to axes that explain less and less."""
+    screening: Screening = Screening()
 
 
 class Assignment(NamedTuple):
@@ -58,6 +60,7 @@ class Assignment(NamedTuple):
     """Along each modality's `axes`, or else z of its first arm."""
     states: dict[str, np.ndarray]
     """The first arm's mean state, within `category`."""
+    verdict: Verdict
 
 
 @dataclass(frozen=True)
@@ -91,7 +94,7 @@ class Network:
             part = jax.device_get(_assign(modalities, variables, allowed, *block))
             part = jax.tree.map(lambda x, n=n: x[:n], part)
             parts.append(part._replace(probabilities=sparse.csr_array(part.probabilities)))
-        return jax.tree.map(_joined, *parts)
+        return jax.tree.map(joined, *parts)
 
     def ranked_choices(
         self, values: Mapping[str, np.ndarray], batches: np.ndarray | None = None
@@ -108,8 +111,13 @@ class Network:
 
     def inputs(self, name: str, values: np.ndarray, batches: np.ndarray | None) -> np.ndarray:
         """[cells, features] what the arms of a modality see of these `values`."""
+        if name in self.variables.screening.panels:
+            return np.asarray(_input(name, self.variables, jnp.asarray(values), batches))
         normaliser, shifts = self.variables.normalisers[name], self.variables.shifts.get(name)
         return standardised_cells(values, normaliser, shifts, batches)
+
+    def screened_by(self, screening: Screening) -> "Network":
+        return replace(self, variables=self.variables._replace(screening=screening))
 
     def decode(self, name: str, category: np.ndarray, state: np.ndarray) -> np.ndarray:
         """[cells, features] the first arm's expectation. Counts come back log-normalised."""
@@ -137,9 +145,11 @@ def standardised_cells(
     return x
 
 
-def _input(name: str, v: Variables, values: jax.Array, batches: jax.Array | None) -> jax.Array:
-    x = v.normalisers[name].standardise(values)
-    return fill_missing(x if batches is None else x - v.shifts[name][batches])
+def _input(name: str, v: Variables, values: jax.Array, batches: Any) -> jax.Array:
+    normaliser, panel = v.normalisers[name], v.screening.panels.get(name)
+    x = normaliser.standardise(values) if panel is None else panel.standardise(values, normaliser)
+    x = fill_missing(x if batches is None else x - v.shifts[name][batches])
+    return x if panel is None else panel.fill(x)
 
 
 def _encode(
@@ -184,10 +194,13 @@ def _assign(
     log_q = _log_posteriors(modalities, variables, values, batches)
     seen = jnp.stack([present[name] for name, _ in modalities])[:, None, :]
     if modalities[0][1].architecture.own_genes:  # Independent evidence multiplies.
-        q = seen[0, 0, :, None] * jax.nn.softmax(log_q[0].sum(0), where=allowed)
+        logits = log_q[0].sum(0)
     else:
-        q = jnp.where(seen[..., None] & allowed, jnp.exp(log_q) + 1e-30, 0).sum((0, 1))
-    q = jnp.where(q > _NEGLIGIBLE * q.sum(-1, keepdims=True), q, 0)
+        logits = jnp.log(jnp.where(seen[..., None], jnp.exp(log_q), 0).sum((0, 1)) + 1e-30)
+    inputs = {name: _input(name, variables, values[name], batches) for name, _ in modalities}
+    sharpness, verdict = variables.screening.judge(values, inputs, present)
+    q = seen.any((0, 1))[:, None] * jax.nn.softmax(logits * sharpness[:, None], where=allowed)
+    q = jnp.where(q > _NEGLIGIBLE * q.max(-1, keepdims=True), q, 0)
     q /= jnp.maximum(q.sum(-1, keepdims=True), 1e-30)
     category = jnp.where(seen.any((0, 1)), jnp.where(fixed >= 0, fixed, q.argmax(-1)), -1)
     choices = jnp.where(seen, log_q.argmax(-1), -1).reshape(-1, len(category)).T
@@ -196,12 +209,12 @@ def _assign(
         encoding = _encode(name, modality, variables, values[name], batches, category)
         embedding, state = encoding.z[0], encoding.state_mean[0]
         if name in variables.axes:
-            embedding = _input(name, variables, values[name], batches) @ variables.axes[name]
+            embedding = inputs[name] @ variables.axes[name]
         if name in variables.state_axes:
             state = state @ variables.state_axes[name]
         embeddings[name] = jnp.where(present[name][:, None], embedding, jnp.nan)
         states[name] = jnp.where(present[name][:, None], state, jnp.nan)
-    return Assignment(category, q, choices, embeddings, states)  # type: ignore[arg-type]
+    return Assignment(category, q, choices, embeddings, states, verdict)  # type: ignore[arg-type]
 
 
 def _dense_blocks(data: Mapping[str, Measured]) -> Iterator[tuple[slice, dict[str, np.ndarray]]]:
@@ -210,7 +223,7 @@ def _dense_blocks(data: Mapping[str, Measured]) -> Iterator[tuple[slice, dict[st
         yield places[0], dict(zip(data, values, strict=True))
 
 
-def _joined(*parts: np.ndarray) -> np.ndarray:
+def joined(*parts: np.ndarray) -> np.ndarray:
     return (
         sparse.vstack(parts, format="csr") if sparse.issparse(parts[0]) else np.concatenate(parts)
     )
@@ -238,17 +251,21 @@ def type_means(
 def with_new_batches(
     network: Network,
     means: Mapping[str, np.ndarray],
-    data: Mapping[str, Measured],
+    parts: Sequence[tuple[np.ndarray, Mapping[str, Measured], Network]],
     batches: np.ndarray,
     n_kept: int,
 ) -> Network:
-    """Keep the first `n_kept` shifts, and add one for each of the `batches` [cells] >= 0."""
+    """Keep the first `n_kept` shifts, and add one for each of the `batches` [cells] >= 0.
+
+    Each of the `parts` holds whole batches: their rows, their data and a network that reads it.
+    """
     shifts = {}
     for name, modality in network.modalities.items():
         added = np.zeros((batches.max() + 1, modality.n_features), np.float32)
-        if name in data:
-            for i, rows in enumerate(_members(batches, len(added), data[name], _CELLS_PER_BATCH)):
-                added[i] = new_shift(_encoder_input(network, name, data[name], rows), means[name])
+        for cells, data, reader in (part for part in parts if name in part[1]):
+            members = _members(batches[cells], len(added), data[name], _CELLS_PER_BATCH)
+            for i, rows in (pair for pair in enumerate(members) if len(pair[1])):
+                added[i] = new_shift(_encoder_input(reader, name, data[name], rows), means[name])
         shifts[name] = np.concatenate([network.variables.shifts.get(name, added)[:n_kept], added])
     return replace(network, variables=network.variables._replace(shifts=shifts))
 
@@ -260,4 +277,4 @@ def _members(groups: np.ndarray, n_groups: int, measured: Measured, most: int) -
 
 
 def _encoder_input(network: Network, name: str, measured: Measured, rows: np.ndarray) -> np.ndarray:
-    return standardised(take(measured.rows, rows).toarray(), network.variables.normalisers[name])
+    return network.inputs(name, take(measured.rows, rows).toarray(), None)

@@ -24,8 +24,10 @@ from mmidax.mmidas.evidence import (
 from mmidax.mmidas.initialise import build_network, choose_likelihood, feature_spread
 from mmidax.mmidas.network import Assignment, Network, type_means
 from mmidax.mmidas.objective import Augmenter
+from mmidax.mmidas.panels import on_shared_genes
 from mmidax.mmidas.parts import Parts
 from mmidax.mmidas.pruning import Agreement
+from mmidax.mmidas.screening import with_screening
 from mmidax.mmidas.settings import OPEN_CATEGORIES, Settings
 from mmidax.mmidas.start import Milestones, StartingPoint, find_start
 from mmidax.mmidas.training import Record, Stages
@@ -55,6 +57,8 @@ class Fit(NamedTuple):
     """The GAN augmenters, if there are any."""
     type_means: dict[str, np.ndarray]
     """What a new batch is compared with."""
+    flags: np.ndarray
+    """[types] "doublets", "dying" or empty."""
 
 
 def fit_arrays(
@@ -104,7 +108,7 @@ def fit_arrays(
             progress.stage("Finding first types")
             steps = Milestones(extras, lambda d: checkpoints.save(None, d, {}), devices.broadcast)
             with one_thread():
-                start = start or find_start(
+                start = start or _start_on_shared_genes(
                     data, given, settings, batches, programmes, progress, steps
                 )
             extras = {"start": devices.broadcast(start)._asdict()}
@@ -138,8 +142,24 @@ def fit_arrays(
             )
             with checkpoints:
                 network = stages.run(resuming=bool(saved))
-        progress.stage("Assigning cells")
-        return _finish(network, training_set, augmenters, record, generators, progress)
+        mitochondrial = None if genes is None else programme_genes(genes)["mitochondrial"]
+        return _finish(
+            network, training_set, augmenters, record, generators, progress, mitochondrial
+        )
+
+
+def _start_on_shared_genes(
+    data: Mapping[str, Measured],
+    given: np.ndarray,
+    settings: Settings,
+    batches: np.ndarray | None,
+    programmes: np.ndarray | None,
+    *watchers: Any,
+) -> StartingPoint:
+    data, shared = on_shared_genes(data, batches)
+    programmes = None if programmes is None else programmes[next(iter(shared.values()))]
+    start = find_start(data, given, settings, batches, programmes, *watchers)
+    return start._replace(columns={name: shared[name][own] for name, own in start.columns.items()})
 
 
 def _finish(
@@ -149,12 +169,17 @@ def _finish(
     record: Record,
     generators: dict[str, Tree],
     progress: Progress,
+    mitochondrial: np.ndarray | None,
 ) -> Fit:
+    progress.stage("Calibrating")
     seed, n_categories = training_set.settings.seed, len(network.variables.active)
     network = with_ordered_state(network, training_set)
     held_out = held_out_agreement(network, training_set)
     across_views = view_agreement(network, training_set, augmenters, jax.random.key(seed))
     spreads = {name: feature_spread(training_set, name) for name in training_set.data}
+    with one_thread():
+        network, flags = with_screening(network, training_set, mitochondrial)
+    progress.stage("Assigning cells")
     del training_set.sample  # Make room for the results of every cell.
     assignment = network.assign(
         training_set.data, fixed=training_set.given, batches=training_set.batches
@@ -177,6 +202,7 @@ def _finish(
         spreads,
         generators,
         type_means(network, training_set.data, types, training_set.batches),
+        flags[categories],
     )
 
 

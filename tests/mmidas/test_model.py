@@ -74,7 +74,11 @@ def test_annotations_are_consistent_and_can_be_written(model, counts, planted, t
     probabilities = back.obsm["k_probabilities"].toarray()
     np.testing.assert_allclose(probabilities.sum(1), 1, atol=1e-5)
     np.testing.assert_array_equal(probabilities.argmax(1), back.obs["k_type"].cat.codes)
-    np.testing.assert_allclose(probabilities.max(1), back.obs["k_confidence"], atol=1e-6)
+    known = probabilities.max(1) * (1 - back.obs["k_novelty"])
+    assert (back.obs["k_confidence"] <= known + 1e-6).all()
+    single = back.obs["k_doublet"] < 0.01
+    np.testing.assert_allclose(back.obs["k_confidence"][single], known[single], atol=0.01)
+    assert single.mean() > 0.3
 
 
 @pytest.mark.parametrize("form", [sparse.csc_matrix, lambda x: x.toarray().astype(float)])

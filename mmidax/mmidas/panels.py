@@ -1,0 +1,103 @@
+"""Cells that lack some genes, in a query or in one batch of a fit."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from mmidax.confidence.unmeasured import Coverage, measured_by_group, panel_of
+from mmidax.data.groups import to_groups
+from mmidax.data.measured import Measured
+from mmidax.data.rows import select_columns, select_rows
+from mmidax.errors import InputError
+from mmidax.mmidas.network import Assignment, Network, joined
+from mmidax.preprocess.normalise import FEWEST_GENES
+
+logger = logging.getLogger(__name__)
+
+
+class Part(NamedTuple):
+    """Cells that measured the same features."""
+
+    rows: np.ndarray
+    data: dict[str, Measured]
+    network: Network
+    """One that fills in the other features."""
+
+
+def by_features(
+    network: Network,
+    data: Mapping[str, Measured],
+    coverage: Mapping[str, Coverage],
+    groups: np.ndarray,
+) -> Iterator[Part]:
+    """The cells of one of the `groups` [cells] are taken to have measured the same."""
+    screening, measured = network.variables.screening, {}
+    for name, own in data.items():
+        found = coverage[name].found
+        rates = screening.factors[name].detection * found
+        measured[name] = found & measured_by_group(own, groups, rates)
+    sets: dict[bytes, list[int]] = {}
+    for group, masks in enumerate(zip(*measured.values(), strict=True)):
+        sets.setdefault(np.concatenate(masks).tobytes(), []).append(group)
+    members = to_groups(groups)
+    for alike in sets.values():
+        rows, panels = np.sort(np.concatenate([members[group] for group in alike])), {}
+        for name, own in data.items():
+            if not (mask := measured[name][alike[0]]).all():
+                rescale = own.scale == "counts" or coverage[name].stretched
+                panels[name] = panel_of(screening.factors[name], mask, rescale)
+            if n_zero := (coverage[name].found & ~mask).sum():
+                logger.warning(
+                    "%s of the model's %s genes are zero in all of %s cells, and are taken as "
+                    "not measured there.",
+                    *(f"{n:,}" for n in (n_zero, len(mask), len(rows))),
+                )
+        some = {
+            name: replace(own, rows=select_rows(own.rows, rows), present=own.present[rows])
+            for name, own in data.items()
+        }
+        yield Part(rows, some, network.screened_by(screening._replace(panels=panels)))
+
+
+def assign_parts(
+    parts: list[Part], allowed: np.ndarray, fixed: np.ndarray, batches: np.ndarray | None
+) -> Assignment:
+    """`Network.assign` for the cells of all the parts, in their first order."""
+    found = [
+        network.assign(data, allowed, fixed[rows], None if batches is None else batches[rows])
+        for rows, data, network in parts
+    ]
+    if len(found) == 1:
+        return found[0]
+    order = np.argsort(np.concatenate([part.rows for part in parts]))
+    return jax.tree.map(lambda *pieces: joined(*pieces)[order], *found)
+
+
+def on_shared_genes(
+    data: Mapping[str, Measured], batches: np.ndarray | None
+) -> tuple[dict[str, Measured], dict[str, np.ndarray]]:
+    """Each modality with only the columns that every batch measured, and those columns."""
+    columns = {name: np.arange(own.rows.shape[1]) for name, own in data.items()}
+    for name, own in data.items() if batches is not None else ():
+        shared = np.flatnonzero(measured_by_group(own, batches).all(0))
+        if len(shared) < min(FEWEST_GENES, len(columns[name])):
+            raise InputError(
+                f"Only {len(shared)} genes were measured in every batch, and the others are all "
+                "zero in some. Use the same species and kind of gene name before joining them."
+            )
+        if len(shared) < len(columns[name]):
+            logger.warning(
+                "Some batch has only zeros for %s genes, as after an outer join. Fitting on the "
+                "%s that every batch measured.",
+                *(f"{n:,}" for n in (len(columns[name]) - len(shared), len(shared))),
+            )
+        columns[name] = shared
+    narrowed = {
+        name: replace(own, rows=select_columns(own.rows, columns[name]))
+        for name, own in data.items()
+    }
+    return narrowed, columns

@@ -1,0 +1,193 @@
+"""After training: what a network needs to judge its own calls, and which types are artefacts."""
+
+import logging
+from dataclasses import replace
+
+import numpy as np
+from scipy import sparse, stats
+from sklearn.neighbors import NearestNeighbors
+
+from mmidax.confidence.calibration import Calibration, fit_calibration
+from mmidax.confidence.flags import DOUBLETS, DYING, made_of_doublets, made_of_dying_cells
+from mmidax.confidence.reference import find_states
+from mmidax.confidence.screen import Screen, depths, fit_screen
+from mmidax.confidence.screening import Screening
+from mmidax.confidence.simulation import as_counts, shallower
+from mmidax.confidence.unmeasured import Factors, loadings_of
+from mmidax.data.measured import Measured
+from mmidax.data.rows import as_rows
+from mmidax.mmidas.network import Assignment, Network
+from mmidax.mmidas.training_set import TrainingSet
+from mmidax.nn.normalise import Normaliser
+from mmidax.preprocess.normalise import is_expression, log_counts
+from mmidax.preprocess.sampling import stratified_sample, thinned
+
+logger = logging.getLogger(__name__)
+
+_MANY_NEW = 0.2
+_CELLS, _CELLS_PER_TYPE = 4000, 24
+_CELLS_TO_CALIBRATE = 1000
+_RATES = (1, 1 / 2, 1 / 4, 1 / 8, 1 / 32)
+_NEIGHBOURS = 15
+_BLUNT = 0.05
+"""Probabilities this much flatter keep the small ones, from which the logits are read back."""
+
+
+def with_screening(
+    network: Network, training_set: TrainingSet, mitochondrial: np.ndarray | None = None
+) -> tuple[Network, np.ndarray]:
+    """The network, and [categories] each one's flag.
+
+    `mitochondrial` marks those genes among all the first modality's features.
+    """
+    cells = _Cells(network, training_set)
+    flags = cells.flags(mitochondrial)
+    # Doublets and dying cells are no standard for other cells, unless the user named them.
+    sound = (flags == "") | (np.arange(len(flags)) <= training_set.given.max())
+    fitted = {name: cells.screen(name, sound[cells.types]) for name in training_set.data}
+    screening = Screening(
+        screens={name: screen for name, (screen, _) in fitted.items()},
+        factors={name: factors for name, (_, factors) in fitted.items()},
+    )
+    calibrations = cells.calibrations(network.screened_by(screening))
+    screening, codes = training_set.devices.broadcast(
+        (screening._replace(calibrations=calibrations), (flags == DOUBLETS) + 2 * (flags == DYING))
+    )
+    return network.screened_by(screening), np.array(["", DOUBLETS, DYING], object)[codes]
+
+
+class _Cells:
+    """Some of the sample, with enough of every type and modality."""
+
+    def __init__(self, network: Network, training_set: TrainingSet) -> None:
+        self.network, self.training_set = network, training_set
+        sample, start = training_set.sample, training_set.start
+        strata = [(np.where(has, 0, -1), _CELLS // 4) for has in sample.present.values()]
+        strata += [(np.where(start.held_out, 0, -1), _CELLS_TO_CALIBRATE)]
+        strata += [(start.labels, _CELLS_PER_TYPE)]
+        self.rows = stratified_sample(np.ones(len(start.rows), bool), _CELLS, strata)
+        self.values = {name: sparse.csr_array(x[self.rows]) for name, x in sample.values.items()}
+        self.present = {name: has[self.rows] for name, has in sample.present.items()}
+        self.batches = None if sample.batches is None else sample.batches[self.rows]
+        self.given = training_set.given[start.rows[self.rows]]
+        # Without the state's axes, this is a program that has been compiled already.
+        plain = replace(network, variables=network.variables._replace(state_axes={}))
+        found = self._assign(plain, self.values, np.arange(len(self.rows)), self.given)
+        self.types, self.embeddings = found.category, found.embeddings
+        labels = start.labels + 1
+        taken = np.bincount(labels[self.rows], minlength=labels.max() + 1)
+        self.weights = (np.bincount(labels) / np.maximum(taken, 1))[labels[self.rows]]
+
+    def flags(self, mitochondrial: np.ndarray | None) -> np.ndarray:
+        flags = np.full(len(self.network.variables.active), "", object)
+        name, data = next(iter(self.training_set.data.items()))
+        if not is_expression(data.scale):
+            return flags
+        here = self.present[name]
+        counts, weights = as_counts(self.values[name][here], data.scale), self.weights[here]
+        categories, types = np.unique(self.types[here], return_inverse=True)
+        flags[categories[made_of_doublets(counts, types, np.bincount(types, weights))]] = DOUBLETS
+        if mitochondrial is not None:
+            own = counts @ mitochondrial[self.training_set.start.columns[name]].astype(float)
+            shares = own / np.maximum(counts.sum(axis=1), 1e-6)
+            flags[
+                categories[made_of_dying_cells(shares, np.diff(counts.indptr), types, weights)]
+            ] = DYING
+        return flags
+
+    def screen(self, name: str, sound: np.ndarray) -> tuple[Screen, Factors]:
+        has = self.present[name]
+        rows = np.flatnonzero(has & sound if (has & sound).sum() > has.sum() / 2 else has)
+        values, scale = self.values[name][rows], self.training_set.data[name].scale
+        types = np.unique(self.types[rows], return_inverse=True)[1]
+
+        def prepare(cells: sparse.csr_array, like: np.ndarray) -> np.ndarray:
+            batches = None if self.batches is None else self.batches[rows[like]]
+            return self.network.inputs(name, cells.toarray(), batches)
+
+        x = prepare(values, np.arange(len(rows)))
+        states = find_states(x, types, types.max() + 1)
+        screen = fit_screen(values, x, types, self.weights[rows], states, scale, prepare)
+        abundance, detection = np.ones((2, x.shape[1]), np.float32)
+        if is_expression(scale):
+            some = values[thinned(np.arange(len(rows)), _CELLS)].toarray()
+            total = self.network.variables.normalisers[name].total
+            abundance, detection = np.expm1(log_counts(some, total)).mean(0), (some > 0).mean(0)
+        reference = screen.reference
+        loadings = loadings_of(reference.means, states)
+        arrays = reference.centre, loadings, reference.noise, abundance, detection
+        return screen, Factors(*(array.astype(np.float32) for array in arrays))
+
+    def calibrations(self, network: Network) -> dict[str, Calibration]:
+        """From the held-out cells, as they are and with fewer of the first modality's counts."""
+        (name, data), *others = self.training_set.data.items()
+        held_out = self.training_set.start.held_out[self.rows]
+        rows = thinned(np.flatnonzero(held_out), _CELLS_TO_CALIBRATE)
+        if not len(rows):
+            return {}
+        rates = np.repeat(_RATES if is_expression(data.scale) else [1], len(rows))
+        copies = np.resize(rows, len(rates))
+        values = {key: x[copies] for key, x in self.values.items()}
+        values[name] = shallower(values[name], data.scale, rates, np.random.default_rng(0))
+        usual = np.median(depths(self.values[name][rows]))
+        blunt = Calibration(np.zeros((), np.float32), np.array([np.log(_BLUNT), 0, 0], np.float32))
+        screening = network.variables.screening._replace(calibrations=dict.fromkeys(values, blunt))
+        found = self._assign(network.screened_by(screening), values, copies)
+        logits = np.log(found.probabilities.toarray() + 1e-30) / _BLUNT
+
+        # With no label, a whole cell's type is its neighbours', and a part's is the whole cell's.
+        truth = self.types[copies]
+        truth[: len(rows)] = self._neighbours_types(name, rows, self.present[name] & ~held_out)
+        truth = np.where(self.given[copies] >= 0, self.given[copies], truth)
+        fitted = fit_calibration(logits, found.category == truth, depths(values[name]), usual)
+        level = fitted._replace(weights=fitted.weights * np.array([1, 0, 0], np.float32))
+        return {name: fitted} | {key: level for key, _ in others}
+
+    def _neighbours_types(self, name: str, rows: np.ndarray, voters: np.ndarray) -> np.ndarray:
+        points = self.embeddings[name]
+        search = NearestNeighbors(n_neighbors=min(_NEIGHBOURS, voters.sum())).fit(points[voters])
+        votes = self.types[voters][search.kneighbors(points[rows], return_distance=False)]
+        return stats.mode(votes, axis=1).mode
+
+    def _assign(
+        self,
+        network: Network,
+        values: dict[str, sparse.csr_array],
+        rows: np.ndarray,
+        fixed: np.ndarray | None = None,
+    ) -> Assignment:
+        data = {
+            name: Measured(
+                as_rows(values[name]), m.scale, self.present[name][rows], values[name].nnz
+            )
+            for name, m in self.training_set.data.items()
+        }
+        batches = None if self.batches is None else self.batches[rows]
+        return network.assign(data, fixed=fixed, batches=batches)
+
+
+def screening_from_means(
+    means: dict[str, np.ndarray], normalisers: dict[str, Normaliser], scales: dict[str, str]
+) -> Screening:
+    """What the types' means alone allow: filling in absent genes, but no novelty or calibration."""
+    factors = {}
+    for name, own in means.items():
+        centre, spread, _ = normalisers[name]
+        ones = np.ones(own.shape[1], np.float32)
+        logs = (own * spread + centre).clip(0)
+        abundance = np.expm1(logs).mean(0) if is_expression(scales[name]) else ones
+        factors[name] = Factors(own.mean(0), loadings_of(own), ones, abundance, 0 * ones)
+    return Screening(factors=factors)
+
+
+def note_new_cells(novelty: np.ndarray, key: str) -> None:
+    n_new, n_cells = (novelty > 0.5).sum(), np.isfinite(novelty).sum()
+    said = f"{n_new:,} of {n_cells:,} cells look new ({key}_novelty above 0.5)"
+    if n_new > _MANY_NEW * n_cells:
+        logger.warning(
+            "%s. They may be of types that the model lacks, or of a batch that it has not seen; "
+            "for that, use model.adapt or predict --adapt.",
+            said,
+        )
+    elif n_cells:
+        logger.info("%s. Among cells of known types, a few in a hundred do.", said)
