@@ -104,9 +104,14 @@ def fit_record(adata: Annotated, key: str) -> dict[str, Any]:
     return adata.uns[key]
 
 
-def is_coarse(adata: Annotated, key: str) -> bool:
-    """Whether the cells' types are a level of the tree, which the fit's tables do not describe."""
-    return "group" in adata.uns.get(key, {}).get("types", ())
+def is_other_level(adata: Annotated, key: str) -> bool:
+    """Whether the cells' types are coarser or finer than those that the fit's tables describe."""
+    if (table := adata.uns.get(key, {}).get("types")) is None:
+        return False
+    return (
+        "group" in table
+        or not types_of(adata, key).categories.isin(table["type"].astype(str)).all()
+    )
 
 
 def tree_order(record: dict[str, Any]) -> list[str]:

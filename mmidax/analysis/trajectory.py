@@ -1,7 +1,7 @@
 """Which types run into each other, and the order of cells along such a path.
 
-Both read the expression. The model's z alone does not serve: it is trained to pull types apart, and
-then joins them by whatever is left, such as the cell cycle.
+Both read the expression. A model's z is trained to pull types apart, and may then join them by
+whatever is left, such as the cell cycle.
 """
 
 import logging
@@ -59,13 +59,15 @@ def connectivity(
 
 
 def links_between(points: np.ndarray, types: pd.Categorical) -> pd.DataFrame:
-    k, sizes = min(N_NEIGHBOURS, len(points)) - 1, np.bincount(types.codes)
-    ends = np.empty((2, 0), int)
-    if k:
-        neighbours = NearestNeighbors(n_neighbors=k).fit(points).kneighbors(return_distance=False)
-        ends = np.sort([types.codes.repeat(k), types.codes[neighbours.ravel()]], axis=0)
+    sizes = np.bincount(types.codes)
+    # A small type has too few cells to fill its own lists of neighbours.
+    k, ends = np.minimum(N_NEIGHBOURS - 1, sizes // 2), np.empty((2, 0), int)
+    if k.any():
+        neighbours = NearestNeighbors(n_neighbors=int(k.max())).fit(points).kneighbors()[1]
+        cells, ranks = np.nonzero(np.arange(k.max()) < k[types.codes, None])
+        ends = np.sort([types.codes[cells], types.codes[neighbours[cells, ranks]]], axis=0)
     (one, other), links = np.unique(ends[:, ends[0] != ends[1]], axis=1, return_counts=True)
-    by_chance = 2 * k * sizes[one] * sizes[other] / max(len(points) - 1, 1)
+    by_chance = (k[one] + k[other]) * sizes[one] * sizes[other] / max(len(points) - 1, 1)
     degree = np.bincount(ends.ravel())
     columns = {
         "type": types.categories[one],

@@ -9,7 +9,12 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy import sparse, stats
 
-from mmidax.analysis.annotations import FALSE_DISCOVERY_RATE, Annotated, is_coarse, states_by_type
+from mmidax.analysis.annotations import (
+    FALSE_DISCOVERY_RATE,
+    Annotated,
+    is_other_level,
+    states_by_type,
+)
 from mmidax.analysis.expression import Moments, locate, read_features, source_of
 from mmidax.analysis.sampling import at_most
 from mmidax.analysis.study import q_values
@@ -217,7 +222,7 @@ def _p_values(correlation: np.ndarray, n: int) -> np.ndarray:
 
 
 def _check_types(adata: Annotated, key: str, names: Sequence[str], model: Decoder) -> None:
-    if is_coarse(adata, key):
+    if is_other_level(adata, key):
         raise InputError("The model decodes only its own types. Annotate without `n_types`.")
     known = set(model.type_names)
     if unknown := [name for name in names if name not in known]:

@@ -14,7 +14,7 @@ from anndata import AnnData
 from plotly.offline import get_plotlyjs
 
 from mmidax import analysis
-from mmidax.analysis.annotations import batch_keys, fit_record, is_coarse, types_of
+from mmidax.analysis.annotations import batch_keys, fit_record, is_other_level, types_of
 from mmidax.analysis.expression import locate, source_of
 from mmidax.analysis.gene_sets import GeneSets
 from mmidax.analysis.reference import Taxonomy
@@ -123,7 +123,7 @@ def _page(
     named: list[str],
     key: str,
 ) -> str:
-    if is_coarse(cells, key):
+    if is_other_level(cells, key):
         sizes = types_of(cells, key).value_counts().rename_axis("type").reset_index(name="n_cells")
         record = record | {"types": sizes, "tree": [], "consensus_matrix": 0}
     states, links = sections.state_table(record), sections.links_table(record, both_ways=False)

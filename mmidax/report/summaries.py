@@ -7,7 +7,7 @@ import pandas as pd
 from anndata import AnnData
 
 from mmidax import analysis
-from mmidax.analysis.annotations import fit_record, is_coarse
+from mmidax.analysis.annotations import fit_record, is_other_level
 from mmidax.analysis.expression import locate, read_features
 from mmidax.data.cells import Cells
 
@@ -31,7 +31,7 @@ def summaries(
             record["connectivity"] = analysis.connectivity(cells, **given)
         if "quality" not in record and has_state:
             record["quality"] = analysis.quality(cells, **given)
-        if "leading_genes" not in record and has_state and model and not is_coarse(cells, key):
+        if "leading_genes" not in record and has_state and model and not is_other_level(cells, key):
             record["leading_genes"] = analysis.leading_genes(cells, model, **given)
     # The map of a run is of no use for some of its cells, or for them in another order.
     if "umap" not in record or not _is_of(record["umap"], cells):

@@ -29,6 +29,8 @@ def cells():
 def test_only_neighbours_on_the_path_run_into_each_other(cells):
     table = analysis.connectivity(cells)
     assert set(table["type"] + table["other"]) == {"ab", "bc"}
+    small_island = analysis.connectivity(cells[94:].copy())
+    assert set(small_island["type"] + small_island["other"]) == {"ab", "bc"}
 
 
 def test_connectivity_is_pagas_ratio_of_links_to_chance(cells):

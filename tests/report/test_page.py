@@ -117,6 +117,16 @@ def test_a_run_that_kept_only_its_markers_profiles(fitted, tmp_path):
     assert "mean of the type" in page.genes["note"]
 
 
+def test_cells_of_a_finer_level_are_not_shown_with_the_fits_own_types(fitted, tmp_path):
+    cells, model = fitted(["a", "b"])
+    cells.obs["mmidax_type"] = np.array(["a.0", "a.1", "b"])[np.arange(150) % 3]
+    markers = analysis.markers(cells, cells.obs["mmidax_type"])
+    write_report(tmp_path / "report.html", cells, markers, model=model)
+    page = Page(tmp_path / "report.html")
+    assert page.data["panel"][0]["rows"] == {name: [["50"]] for name in ("a.0", "a.1", "b")}
+    assert not page.data["tree"]
+
+
 def test_one_type(fitted, tmp_path):
     cells, model = fitted(["only"], n_cells=40)
     markers = analysis.markers(cells, cells.obs["mmidax_type"])
