@@ -22,6 +22,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "default": {},
     "no coupling": {"loss": {"agreement": 0.0, "distance": 0.0}},
     "no perturbed distance": {"loss": {"distance": 0.0}},
+    "shared genes": {"architecture": {"own_genes": False}},
     "no augmenter": {"augmenter": "none"},
     "GAN augmenter": {"augmenter": "gan"},
     "Gaussian": {"likelihood": "gaussian"},

@@ -1,7 +1,5 @@
 """What people would otherwise run: scanpy's Leiden, alone or after Harmony or scVI."""
 
-from collections.abc import Iterator
-
 import numpy as np
 import scanpy as sc
 from anndata import AnnData
@@ -15,12 +13,10 @@ def leiden(counts: AnnData, seed: int) -> np.ndarray:
     return _communities(_graph(counts, seed, scaled=False), 1.0, seed)
 
 
-def leiden_grid(counts: AnnData, seed: int) -> Iterator[np.ndarray]:
-    """Every resolution, with and without scaling, for the labels to choose from."""
-    for scaled in (False, True):
-        graph = _graph(counts, seed, scaled)
-        for resolution in RESOLUTIONS:
-            yield _communities(graph, resolution, seed)
+def leiden_grid(counts: AnnData, seed: int) -> dict[tuple[bool, float], np.ndarray]:
+    """Without and with scaling, every resolution, for the labels to choose from."""
+    graphs = {scaled: _graph(counts, seed, scaled) for scaled in (False, True)}
+    return {(s, r): _communities(graphs[s], r, seed) for s in graphs for r in RESOLUTIONS}
 
 
 def harmony_leiden(counts: AnnData, batches: np.ndarray, seed: int) -> np.ndarray:

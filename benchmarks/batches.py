@@ -1,4 +1,4 @@
-"""MMIDAS with `batch_key`, beside no correction and beside Harmony with default Leiden."""
+"""MMIDAS with `batch_key`, beside Harmony with default Leiden."""
 
 import anndata
 import baselines
@@ -8,7 +8,13 @@ from sklearn.metrics import adjusted_rand_score
 
 import mmidax as mx
 
-BATCH_COLUMNS = {"kang2018_ifnb": "condition", "pbmc_three_chemistries": "batch"}
+BATCH_COLUMNS = {
+    "kang2018_ifnb": "condition",
+    "pbmc_three_chemistries": "batch",
+    "baron2016_human_pancreas": "batch",
+    "tian2019_cell_lines": "batch",
+    "zilionis2019_mouse_lung": "batch",
+}
 
 
 def corrected(counts: anndata.AnnData, batches: np.ndarray, seed: int) -> np.ndarray:
@@ -37,7 +43,7 @@ METHODS = {
 
 def main() -> None:
     parser = arguments(__doc__)
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=["corrected", "harmony"])
     options, results = parser.parse_args(), Results()
     for name, column in BATCH_COLUMNS.items():
         counts, obs = unlabelled(anndata.read_h5ad(options.data / f"{name}.h5ad"))
@@ -49,6 +55,7 @@ def main() -> None:
                 row["batch ARI"] = adjusted_rand_score(batches, found)
                 results.add(data=name, method=method, seed=seed, **row)
     results.show("data", "method")
+    results.show("method")
 
 
 if __name__ == "__main__":

@@ -21,6 +21,15 @@ REAL_SETS = [
     "pbmc3k",
     "zheng2017_pbmc_sorted",
     "baron2016_mouse_pancreas",
+    "chen2019_cortex_nuclei",
+    "lohoff2022_embryo_seqfish",
+    "baron2016_human_pancreas",
+    "bastidasponce2019_pancreas",
+    "stoeckius2017_cbmc_citeseq",
+    "stoeckius2018_hashed_cell_lines",
+    "pollen2014_cell_lines",
+    "zilionis2019_mouse_lung",
+    "tian2019_cell_lines",
 ]
 
 
@@ -40,14 +49,21 @@ def unlabelled(adata: anndata.AnnData) -> tuple[anndata.AnnData, pd.DataFrame]:
 
 
 def scores(truth: Any, found: Any) -> dict[str, float]:
-    """Cells without a label are fitted but not scored."""
-    truth, found = pd.Categorical(truth).codes, pd.Categorical(found).codes
+    """Cells without a label, or labelled Ambiguous, are fitted but not scored."""
+    truth = np.where(np.asarray(truth, object) == "Ambiguous", -1, pd.Categorical(truth).codes)
+    found = pd.Categorical(found).codes
     known = truth >= 0
     return {
         "ARI": adjusted_rand_score(truth[known], found[known]),
         "AMI": adjusted_mutual_info_score(truth[known], found[known]),
         "types": len(np.unique(found[found >= 0])),
     }
+
+
+def recovered(truth: Any, found: Any) -> int:
+    """The true types that some type found matches at an F1 of 0.8 or more."""
+    table = pd.crosstab(np.asarray(truth), np.asarray(found)).to_numpy()
+    return int(((2 * table / np.add.outer(table.sum(1), table.sum(0))).max(1) >= 0.8).sum())
 
 
 def least_agreement(partitions: Iterable[Any]) -> float:

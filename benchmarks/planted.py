@@ -1,12 +1,15 @@
 """Simulated counts, where the types, the gradient and a donor's score are known."""
 
+from dataclasses import replace
 from typing import Any
 
+import anndata
 import numpy as np
 from harness import Results, arguments, linear_r2, scores, unlabelled
 from sklearn.metrics import roc_auc_score
 
 import mmidax as mx
+from mmidax.data.simulate import plan_simulation
 
 
 def hundred_types(seed: int) -> dict[str, Any]:
@@ -27,11 +30,15 @@ def gradient(seed: int) -> dict[str, Any]:
     return {"types": len(model.type_names), "state R2": linear_r2(states, obs["gradient"])}
 
 
-def capacity(seed: int) -> dict[str, Any]:
-    """20 types, with room for twice and four times as many."""
-    counts, _ = unlabelled(mx.simulate(4000, 1000, 20, seed=seed))
-    fits = {room: mx.fit(counts, seed=seed, max_types=room) for room in (40, 80)}
-    return {f"types of {room}": len(model.type_names) for room, model in fits.items()}
+def forced(seed: int) -> dict[str, Any]:
+    """Four types asked of one population, with no structure and with a gradient."""
+    plan, row = plan_simulation(3000, 1000, 1, seed=seed), {}
+    flat = replace(plan, gradient_effect=0 * plan.gradient_effect)
+    for name, counts in (("noise", flat.counts()), ("gradient", plan.counts())):
+        model = mx.fit(anndata.AnnData(counts), n_types=4, seed=seed)
+        row[f"consensus on {name}"] = model.summary["consensus"]
+        row[f"supported on {name}"] = model.summary["n_supported"]
+    return row
 
 
 def analyses(seed: int) -> dict[str, Any]:
@@ -58,7 +65,7 @@ def analyses(seed: int) -> dict[str, Any]:
     return {"AUROC by type": np.mean([*aurocs.values()]), "AUROC by cell": by_cell.mean(), **r2}
 
 
-CASES = {case.__name__: case for case in (hundred_types, gradient, capacity, analyses)}
+CASES = {case.__name__: case for case in (hundred_types, gradient, forced, analyses)}
 
 
 def main() -> None:

@@ -53,7 +53,7 @@ def are_copies(
         if (near := _nearest_first(cells, own, others))
     ]
     if any(map(len, leanings)):
-        return bool(np.concatenate(leanings).mean() < COPY_LEANING)
+        return bool(np.median(np.concatenate(leanings)) < COPY_LEANING)
     if not cells.counts:
         return False
     first, second = a.moments[2], b.moments[2]

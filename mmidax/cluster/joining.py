@@ -9,7 +9,7 @@ import numpy as np
 
 from mmidax.cluster.batches import are_copies, batch_counts, found_together, share_a_batch
 from mmidax.cluster.contrasts import Cluster, Gap, Markers, markers, measure_gap, profiles
-from mmidax.cluster.criterion import N_RIVALS, PROGRAMME, Criterion
+from mmidax.cluster.criterion import FEW_CELLS, N_RIVALS, PROGRAMME, Criterion
 from mmidax.cluster.neighbours import unit
 from mmidax.preprocess.expression import Expression
 
@@ -44,6 +44,7 @@ class Judge:
         if not self.cells.counts:
             return float(np.linalg.norm(a.moments[0] - b.moments[0]))
         distance = np.square(self.position(a) - self.position(b)).sum()
+        distance /= 1 + FEW_CELLS / min(len(a), len(b))  # A few odd cells may point anywhere.
         return float(self.markers(a, b).sharpness / self.typical_sharpness * np.exp(distance))
 
     def are_types(self, a: Cluster, b: Cluster, others: list[Cluster]) -> bool:

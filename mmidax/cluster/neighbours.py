@@ -21,7 +21,9 @@ _WIDTH = 64
 
 def components(cells: Expression, rng: np.random.Generator) -> np.ndarray:
     """[cells, n] less the batches' shifts. Counts get unit length, which evens out depth."""
-    genes = highly_variable_genes(cells, N_GENES)
+    # With far more genes than cells, noise would hide the weaker components.
+    n_genes = next((n for n in (N_GENES // 4, N_GENES // 2) if len(cells) < n), N_GENES)
+    genes = highly_variable_genes(cells, n_genes)
     residuals = cells.residuals(genes)
     if cells.batches is not None and cells.kinds is not None:
         batches = np.unique(cells.batches, return_inverse=True)[1]

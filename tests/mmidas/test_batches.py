@@ -115,7 +115,7 @@ def test_a_column_that_cannot_hold_batches_is_refused(reference, key, message):
         pytest.param([[200, 0, 150, 150, 150], [0, 200, 150, 150, 150]], id="never together"),
         pytest.param([[150, 150, 150, 150], [150, 0, 0, 0]], id="a batch of one known type"),
         pytest.param([[150, 150, 150, 150, 0], [0, 0, 0, 0, 150]], id="a batch of a new type"),
-        pytest.param(120 * np.eye(4, dtype=int), id="sorted samples"),
+        pytest.param(120 * np.eye(16, dtype=int)[::5], id="sorted samples of four families"),
         pytest.param([[200], [200], [200]], id="one type"),
     ],
 )
@@ -123,5 +123,5 @@ def test_copies_are_joined_across_batches_and_similar_types_are_not(sizes, seed)
     adata = batched(sizes, seed)
     with one_thread():
         groups, _ = find_types(expression(adata), Start(), np.random.default_rng(0))
-    assert len(groups) == len(sizes[0])
+    assert len(groups) == adata.obs["truth"].nunique()
     assert adjusted_rand_score(adata.obs["truth"], to_labels(groups, len(adata))) > 0.9
