@@ -25,6 +25,7 @@ app.command(commands.fit)
 app.command(commands.inclust)
 app.command(commands.predict)
 app.command(commands.generate)
+app.command(commands.edit)
 app.command(commands.report)
 app.command(commands.simulate)
 

@@ -117,6 +117,39 @@ def predict(
     print(f"Gave {types.count():,} cells {counted_types(types.nunique())}.\nResults: {out}")
 
 
+def edit(
+    run: Path,
+    /,
+    names: Path,
+    *,
+    out: Path,
+    overwrite: bool = False,
+    inputs: Annotated[tuple[Path, ...], Parameter(name="--input")] = (),
+    reading: Reading = READING,
+) -> None:
+    """Name, join or split a run's types, and write the result as a new run.
+
+    Args:
+        run: The run folder, which stays as it is.
+        names: A table with the columns type, and name or split or both. One name for two types
+            joins them, and split is a number of parts. An empty field changes nothing.
+        out: The new run folder.
+        overwrite: Replace the run in that folder.
+        inputs: The fitted cells' expression, if it is not in the files that the fit read. A split
+            needs it. Repeat the flag for more files.
+    """
+    from mmidax.report.edited import edit_run
+
+    if reading.obs is not None:
+        raise InputError("An edit keeps the run's own metadata. Give --obs to mmidax report.")
+    start_jax()
+    options = {name: value for name, value in asdict(reading).items() if value}
+    files = [path.expanduser() for path in inputs]
+    model = edit_run(run.expanduser().resolve(), names.expanduser(), out, files, options, overwrite)
+    shown = model.types.filter(["type", "n_cells", "supported"])
+    show_run(f"{shown.to_string(index=False, max_rows=40)}\nNow {counted_types(len(shown))}.", out)
+
+
 def report(
     run: Path,
     /,

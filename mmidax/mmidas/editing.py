@@ -114,6 +114,10 @@ def split(model: Fitted, whole: int, n_parts: int, found: Assignment, inputs: In
     inside = np.isin(groups, parts)
     leaf = _leaves_within(model, subtypes, leaves, inside, found, inputs)
     leaves = _recounted(leaves, inside, leaf[types == whole])
+    if (members := np.append(inside, False)[leaf]).sum() > np.count_nonzero(types == whole):
+        # Cells that the planes cannot see follow the sizes, which are known only now.
+        leaf = _leaves_within(model, subtypes, leaves, inside, found, inputs)
+        leaves = _recounted(leaves, inside, leaf[members])
     corrections = _corrections(model, whole, leaves, inside, leaf, rows[own], found, inputs)
     leaves = leaves._replace(corrections=corrections)
     leaves = with_offsets(model.network, model.categories, model.spreads, leaves, parts)

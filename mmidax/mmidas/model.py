@@ -309,6 +309,8 @@ class Model(FittedModel):
         )
 
     def _open(self, data: Any, reading: dict[str, Any]) -> Cells:
+        if isinstance(data, Cells):
+            return data
         first, *others = self.spaces.values()
         known_others = [name for space in others for name in space.names]
         return open_cells(data, known_others=known_others, **first.expectations(), **reading)

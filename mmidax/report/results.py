@@ -29,16 +29,21 @@ def write_results(
     folder: RunFolder,
     model: FittedModel,
     annotated: AnnData,
-    cells: Cells,
+    cells: Cells | None,
     facts: dict[str, Any],
     began: float,
 ) -> None:
-    """Write every file and then put them in place. Only the report may fail and leave a run."""
+    """Write every file and then put them in place. Only the report may fail and leave a run.
+
+    Without `cells`, the markers are those that `annotated` holds.
+    """
     staging, key = folder.staging, model.KEY
     model.save(staging / "model", overwrite=True)
     logger.info("Finding marker genes")
     with timed("Finding marker genes"):
-        markers = _add_markers(annotated, cells, key)
+        markers = (
+            annotated.uns[key]["markers"] if cells is None else _add_markers(annotated, cells, key)
+        )
     logger.info("Drawing the report")
     failure = None
     try:
@@ -89,7 +94,9 @@ def _add_markers(annotated: AnnData, cells: Cells, key: str) -> pd.DataFrame:
 
 
 def _cell_table(annotated: AnnData, key: str, columns: tuple[str, ...]) -> pd.DataFrame:
-    table = annotated.obs[[f"{key}_{column}" for column in columns]]
+    table = annotated.obs.filter(
+        [f"{key}_{column}" for column in columns]
+    )  # Older runs have fewer.
     states = {
         f"{name.removeprefix('X_')}_{number}": column
         for name, values in annotated.obsm.items()

@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -101,11 +101,11 @@ def run_fit(
         folder = stack.enter_context(closing(RunFolder(out, resume=resume, overwrite=overwrite)))
         files = [data, config, *map(reading.get, ["genes", "exclude_genes", "obs"])]
         seconds = stack.enter_context(timing_stages())
-        facts = {"stage_seconds": seconds} | _origin(data, reading)
+        facts = {"stage_seconds": seconds} | origin(data, reading)
         return _fit_into(folder, method, read, _paths(files), devices, write_results, facts)
 
 
-def _origin(data: Any, reading: Reading) -> dict[str, Any]:
+def origin(data: Any, reading: Mapping[str, Any]) -> dict[str, Any]:
     """How a later report can read the same cells with all their genes, if they are in files."""
     sources = data if isinstance(data, list | tuple) else [data]
     if not all(isinstance(each, str | Path) for each in sources):
