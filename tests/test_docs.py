@@ -32,21 +32,34 @@ def adata():
     return cells[cells.obs.groupby("cell_type", observed=True).cumcount() < 100].copy()
 
 
-def test_the_guide_finds_the_planted_gradients_genes_and_digits(adata, tmp_path, monkeypatch):
+def test_the_guides_study_ends_with_the_planted_finding(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = run("guide.md")
+    cells = anndata.read_h5ad("annotated.h5ad")
+    assert adjusted_rand_score(cells.obs["cell_type"], cells.obs["mmidax_type"]) > 0.95
+    assert set(names["suggested"]["name"]) == set(cells.obs["cell_type"])
+    assert not names["finer"].types.set_index("type")["supported"][["T_1", "T_2"]].any()
+    more, shift = (names[table].set_index("type") for table in ("abundance", "shift"))
+    assert more["log2_odds_ratio"]["B"] > 0 and more["q_value"]["B"] < 0.05
+    assert shift["q_value"]["T"] < 0.05 < shift["q_value"]["B"]
+    varying = names["varying"]["feature"]
+    assert len(varying) == 10 and varying.isin(names["changed"]["feature"]).all()
+    assert (cells.var["gradient_effect"][varying] != 0).all()
+    assert varying.iloc[0] in Path("report.html").read_text("utf-8")
+
+
+def test_the_other_fits_adapt_and_find_digits(adata, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rng, kinds = np.random.default_rng(0), adata.obs["cell_type"].cat.codes
     ephys = anndata.AnnData(8 * np.eye(3, 6)[kinds] + rng.normal(size=(300, 6)), adata.obs[[]])
     mudata.MuData({"rna": adata, "ephys": ephys}).write("patchseq.h5mu")
     small = load_digits()
     images = ndimage.zoom(small.images[:300], (1, 3.5, 3.5), order=1).reshape(300, -1)
-    names = run("guide.md", digits=anndata.AnnData(images / 16))
+    names = run("fitting.md", mx=mx, adata=adata, digits=anndata.AnnData(images / 16))
     digits = names["model"].predict(names["digits"]).obs["mmidax_type"]
     assert adjusted_rand_score(small.target[:300], digits) > 0.5
-    effects = names["adata"].var["gradient_effect"]
-    assert (effects[names["varying"]["feature"]] != 0).all()
-    assert names["cells"].obs["mmidax_type"].equals(names["adata"].obs["mmidax_type"])
-    adapted = names["query"].obs["mmidax_type"].astype(str)
-    assert (adapted == names["adata"].obs["mmidax_type"][:200].astype(str)).mean() > 0.9
+    adapted = names["query"].obs
+    assert adjusted_rand_score(adapted["cell_type"], adapted["mmidax_type"]) > 0.9
 
 
 def test_the_analyses_run_on_a_file_with_their_columns(adata, tmp_path, monkeypatch):

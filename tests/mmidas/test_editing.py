@@ -207,6 +207,7 @@ def test_a_model_of_format_1_can_be_edited(tmp_path):
     rng = np.random.default_rng(0)  # The file has only a few cells, so draw more like them.
     means = cells.to_df().groupby(cells.obs["mmidax_type"], observed=True).mean()
     more = anndata.AnnData(rng.poisson(np.repeat(means, 60, 0)).astype("f4"), var=cells.var)
+    more.obs["batch"] = "a"
     mx.load(folder).rename({"0": "x", "1": "x"}).split(more, "x", 3).save(tmp_path)
     edited, before = mx.load(tmp_path), types(mx.load(folder), more)
     assert pd.crosstab(types(edited, more), before).gt(0).sum(axis=1).tolist() == [1, 1, 1]
