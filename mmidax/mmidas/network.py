@@ -11,8 +11,10 @@ import numpy as np
 from scipy import sparse
 
 from mmidax.confidence.screening import Screening, Verdict
+from mmidax.data.groups import to_groups
 from mmidax.data.measured import Measured
 from mmidax.data.rows import LOG_TOTAL, dense_blocks, padded, take
+from mmidax.engine.blocks import streamed
 from mmidax.mmidas.objective import Modality
 from mmidax.nn.arm import Encoding, decode, infer
 from mmidax.nn.layers import Tree
@@ -27,7 +29,7 @@ _NEGLIGIBLE = 1e-3
 _CHOICES = 17
 """One more than pruning drops in a round by default."""
 _Modalities = tuple[tuple[str, Modality], ...]
-_CELLS_PER_TYPE = 300
+_CELLS_PER_TYPE, _CELLS_FOR_MEANS = (60, 300), 60_000
 _CELLS_PER_BATCH = 5000
 
 
@@ -81,18 +83,23 @@ class Network:
 
         `data` may hold any of the modalities, on the network's features.
         """
-        variables = jax.device_put(self.variables)
         allowed = self.variables.active if allowed is None else allowed
         modalities = tuple((name, m) for name, m in self.modalities.items() if name in data)
-        parts = []
-        for here, values in _dense_blocks(data):
-            present = {name: measured.present[here] for name, measured in data.items()}
-            n = here.stop - here.start
-            given = np.full(n, -1, np.int32) if fixed is None else fixed[here]
-            theirs = None if batches is None else batches[here]
-            block = jax.tree.map(partial(padded, size=BLOCK), (values, present, given, theirs))
-            part = jax.device_get(_assign(modalities, variables, allowed, *block))
-            part = jax.tree.map(lambda x, n=n: x[:n], part)
+
+        def blocks() -> Iterator[tuple]:
+            for here, values in _dense_blocks(data):
+                present = {name: measured.present[here] for name, measured in data.items()}
+                n = here.stop - here.start
+                given = np.full(n, -1, np.int32) if fixed is None else fixed[here]
+                theirs = None if batches is None else batches[here]
+                yield jax.tree.map(partial(padded, size=BLOCK), (values, present, given, theirs))
+
+        def on_block(block: tuple, variables: Variables, allowed: jax.Array) -> Assignment:
+            return _assign(modalities, variables, allowed, *block)
+
+        parts, left = [], len(next(iter(data.values())).present)
+        for part in streamed(on_block, blocks(), self.variables, allowed):
+            part, left = jax.tree.map(lambda x, n=left: x[:n], part), left - BLOCK
             parts.append(part._replace(probabilities=sparse.csr_array(part.probabilities)))
         return jax.tree.map(joined, *parts)
 
@@ -237,14 +244,19 @@ def type_means(
 ) -> dict[str, np.ndarray]:
     """[types with data, features] the mean input to the encoder, by modality."""
 
-    def mean(name: str, rows: np.ndarray) -> np.ndarray:
-        x = _encoder_input(network, name, data[name], rows)
-        return (x if batches is None else x - network.variables.shifts[name][batches[rows]]).mean(0)
-
-    means = {}
+    means, n_types = {}, types.max() + 1
     for name, measured in data.items():
-        members = _members(types, types.max() + 1, measured, _CELLS_PER_TYPE)
-        means[name] = np.array([mean(name, rows) for rows in members if len(rows)], np.float32)
+        most = int(np.clip(_CELLS_FOR_MEANS // n_types, *_CELLS_PER_TYPE))
+        rows = np.sort(np.concatenate(_members(types, n_types, measured, most)))
+        values = take(measured.rows, rows)  # In one pass, however the types lie in a file.
+        means[name] = np.stack(
+            [
+                network.inputs(
+                    name, values[own].toarray(), None if batches is None else batches[rows[own]]
+                ).mean(0)
+                for own in to_groups(types[rows])
+            ]
+        )
     return means
 
 
