@@ -64,11 +64,16 @@ class Atlas:
         members.sort(key=np.median)  # A file sorted by type is then read once.
         looks = [_fresh_sample(rows, misfit, sizes, rng) for rows in members]
         clusters = [cluster for cluster in clusters if cluster in settled]
+        sampled = to_labels([self.sample_rows], len(self.usable)) == 0
         progress.stage("Looking within types", len(looks))
         for whole, rows, cells in zip(members, looks, self._read(looks, sizes), strict=True):
             judge = Judge(cells, self.criterion, rng)
             parts = divide(judge, summarise(cells, [np.arange(len(cells))]))
-            clusters += [Cluster(rows[part.rows], part.sums) for part in parts]
+            if len(parts) == 1:  # The sample's cells are trained on, so they keep their type.
+                kept = np.union1d(rows, whole[sampled[whole]])
+                clusters.append(Cluster(kept, parts[0].sums * np.float32(len(kept) / len(rows))))
+            else:
+                clusters += [Cluster(rows[part.rows], part.sums) for part in parts]
             if len(parts) == 1 or len(rows) == len(whole):
                 settled.update(clusters[-len(parts) :])
             progress.show(types=len(clusters))

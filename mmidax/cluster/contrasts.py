@@ -13,7 +13,7 @@ from mmidax.preprocess.expression import Expression, like
 _SIGNIFICANT = 3.5
 _GENES_ON_LINE = 600
 _GRADIENTS = 3
-_DEEP = 0.5
+_DEEP = 0.3
 _BETWEEN = np.linspace(0.3, 0.7, 5)
 _HALF_WIDTHS = np.array([[0.15], [0.25]])
 

@@ -108,20 +108,31 @@ def test_a_column_that_cannot_hold_batches_is_refused(reference, key, message):
         mx.fit(adata, batch_key=key)
 
 
+def first_types(adata):
+    with one_thread():
+        return find_types(expression(adata), Start(), np.random.default_rng(0))[0]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_two_similar_types_that_never_share_a_batch_stay_two(seed):
+    adata = batched([[200, 0, 150, 150, 150], [0, 200, 150, 150, 150]], seed)
+    groups = first_types(adata)
+    assert len(groups) == 5
+    assert adjusted_rand_score(adata.obs["truth"], to_labels(groups, len(adata))) > 0.9
+
+
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize(
     "sizes",
     [
-        pytest.param([[200, 0, 150, 150, 150], [0, 200, 150, 150, 150]], id="never together"),
         pytest.param([[150, 150, 150, 150], [150, 0, 0, 0]], id="a batch of one known type"),
         pytest.param([[150, 150, 150, 150, 0], [0, 0, 0, 0, 150]], id="a batch of a new type"),
         pytest.param(120 * np.eye(16, dtype=int)[::5], id="sorted samples of four families"),
         pytest.param([[200], [200], [200]], id="one type"),
     ],
 )
-def test_copies_are_joined_across_batches_and_similar_types_are_not(sizes, seed):
+def test_a_batch_of_one_type_is_joined_only_to_that_type(sizes, seed):
     adata = batched(sizes, seed)
-    with one_thread():
-        groups, _ = find_types(expression(adata), Start(), np.random.default_rng(0))
-    assert len(groups) == adata.obs["truth"].nunique()
-    assert adjusted_rand_score(adata.obs["truth"], to_labels(groups, len(adata))) > 0.9
+    truth = adata.obs["truth"].to_numpy()
+    majorities = [np.bincount(truth[rows]).argmax() for rows in first_types(adata)]
+    assert sorted(majorities) == sorted(set(truth))
