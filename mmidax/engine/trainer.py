@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 from jax.sharding import PartitionSpec
 
 from mmidax.batch import AXIS
@@ -67,7 +68,7 @@ class Trainer:
             check_vma=False,  # As under pmap, so that both differentiate the step alike.
         )
         options = _CPU_OPTIONS if on_cpu else None
-        self._dispatch = jax.jit(mapped, donate_argnums=0, compiler_options=options)
+        self.dispatch = jax.jit(mapped, donate_argnums=0, compiler_options=options)
         self._copy = jax.jit(partial(jax.tree.map, jnp.copy), out_shardings=devices.everywhere)
 
     def run(
@@ -96,7 +97,7 @@ class Trainer:
         running = None
         with closing(self._prefetch(spans)) as feeds:
             for span, fed in zip(spans, feeds, strict=True):
-                state, report = self._dispatch(state, context, fed, np.int32(len(span)))
+                state, report = self.dispatch(state, context, fed, np.int32(len(span)))
                 if running is not None:
                     finish(*running)
                 running = span, report
@@ -113,7 +114,7 @@ class Trainer:
         """
         state, context = self.devices.replicate((state, context))
         fed = self._feed(range(self.steps_per_dispatch))
-        return self._dispatch.trace(state, context, fed, np.int32(self.steps_per_dispatch))
+        return self.dispatch.trace(state, context, fed, np.int32(self.steps_per_dispatch))
 
     def _spans(self, first_step: int, n_steps: int) -> list[range]:
         steps, length = range(first_step, first_step + n_steps), self.steps_per_dispatch
@@ -155,19 +156,18 @@ def _repeat(
     def advance(state: State, index: jax.Array) -> tuple[State, Metrics]:
         return step(state, context, jax.tree.map(lambda x: x[index], fed))
 
-    def body(index: jax.Array, carry: tuple[State, Metrics]) -> tuple[State, Metrics]:
+    def body(index: jax.Array, carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
         state, metrics = advance(carry[0], index)
         if not stops_early:
             state = jax.tree.map(partial(jnp.where, index < n_steps), state, carry[0])
-        return state, jax.tree.map(lambda log, new: log.at[index].set(new), carry[1], metrics)
+        return state, carry[1].at[index].set(ravel_pytree(metrics)[0])  # One kernel for them all.
 
     _, shapes = jax.eval_shape(advance, state, n_steps)
-    empty = jax.tree.map(lambda x: jnp.zeros((capacity, *x.shape), x.dtype), shapes)
-    state, metrics = jax.lax.fori_loop(
-        0, n_steps if stops_early else capacity, body, (state, empty)
-    )
+    row, unravel = ravel_pytree(jax.tree.map(jnp.zeros_like, shapes))
+    first = state, jnp.tile(row, (capacity, 1))
+    state, log = jax.lax.fori_loop(0, n_steps if stops_early else capacity, body, first)
     finite = jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(state.params)]).all()
-    return state, _Report(metrics, finite)
+    return state, _Report(jax.vmap(unravel)(log), finite)
 
 
 def _checked_metrics(span: range, report: _Report) -> dict[str, np.ndarray]:

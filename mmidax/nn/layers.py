@@ -123,16 +123,13 @@ class BatchNorm(nn.Module):
         return centred * jax.lax.rsqrt(variance + self.epsilon)
 
 
-def global_sum(x: jax.Array, axis: int, axis_name: str | None) -> jax.Array:
-    """The sum over the cell axis `axis`, and over the devices of `axis_name` if given."""
-    total = x.sum(axis)
-    return total if axis_name is None else jax.lax.psum(total, axis_name)
-
-
 def masked_mean(x: jax.Array, mask: jax.Array, axis_name: str | None = None) -> jax.Array:
-    """The mean of `x` [..., cells] where `mask` holds, or 0 where it never does."""
-    count = global_sum(mask, -1, axis_name)
-    return global_sum(jnp.where(mask, x, 0), -1, axis_name) / jnp.maximum(count, 1)
+    """The mean of `x` [..., cells] where `mask` holds on any device, or 0 where it never does."""
+    total, count = jnp.where(mask, x, 0).sum(-1), mask.sum(-1, dtype=float)
+    if axis_name is not None:
+        # With a count of the total's type, XLA makes one exchange of both, and of their like.
+        total, count = jax.lax.psum((total, count), axis_name)
+    return total / jnp.maximum(count, 1)
 
 
 def masked_moments(
@@ -143,8 +140,19 @@ def masked_moments(
     Only the cells in `mask` [..., cells] count. Two passes keep a small variance accurate.
     """
     mask = mask[..., None]
-    count = global_sum(mask, -2, axis_name)
-    divisor = jnp.maximum(count, 1)
-    mean = global_sum(jnp.where(mask, x, 0), -2, axis_name) / divisor
-    deviation = jnp.where(mask, x - mean[..., None, :], 0)
-    return count, mean, global_sum(deviation**2, -2, axis_name) / divisor
+    count = mask.sum(-2, dtype=float)
+    mean = jnp.where(mask, x, 0).sum(-2) / jnp.maximum(count, 1)
+    squares = (jnp.where(mask, x - mean[..., None, :], 0) ** 2).sum(-2)
+    if axis_name is not None and jax.lax.axis_size(axis_name) > 1:
+        counts, means, squares = _of_each_device((count, mean, squares), axis_name)
+        count = counts.sum(0)
+        mean = (counts * means).sum(0) / jnp.maximum(count, 1)
+        squares = (squares + counts * (means - mean) ** 2).sum(0)
+    return count, mean, squares / jnp.maximum(count, 1)
+
+
+def _of_each_device(arrays: tuple[jax.Array, ...], axis_name: str) -> list[jax.Array]:
+    """Each as [devices, ...], in one exchange. Unlike a gather's, a sum's result is replicated."""
+    own = jax.nn.one_hot(jax.lax.axis_index(axis_name), jax.lax.axis_size(axis_name), dtype=bool)
+    rows = [jnp.where(own.reshape(-1, *(1,) * x.ndim), x, 0) for x in arrays]
+    return jax.lax.psum(rows, axis_name)

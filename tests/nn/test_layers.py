@@ -26,6 +26,17 @@ def test_batch_norm_uses_the_unmasked_cells_alone():
     np.testing.assert_allclose(NORM.apply(variables, X), (X - mean) / np.sqrt(variance), atol=1e-5)
 
 
+def test_devices_pool_a_small_variance_in_one_exchange_even_if_one_has_no_cells():
+    x, mask = np.float32(100 + X / 100), np.arange(12) >= 4
+    pooled = jax.pmap(lambda x, mask: layers.masked_moments(x, mask, "i"), "i", out_axes=None)
+    shares = x.reshape(4, 3, 4), mask.reshape(4, 3)
+    count, mean, variance = pooled(*shares)
+    assert count == 8
+    np.testing.assert_allclose(mean, np.float64(x[mask]).mean(0), rtol=1e-6)
+    np.testing.assert_allclose(variance, np.float64(x[mask]).var(0), rtol=2e-3)
+    assert pooled.lower(*shares).compile().as_text().count(" all-reduce(") == 1
+
+
 def test_an_empty_batch_leaves_the_running_statistics():
     y, variables = train(X, np.zeros(12, bool))
     assert not y.any()
