@@ -21,7 +21,7 @@ import numpy as np
 import optax
 import pandas as pd
 from matmul_floor import Product, Run, fastest_of
-from throughput import seconds_of, take_turns, turn_length
+from throughput import seconds_of, take_turns, turn_length, turns_keeping_memory
 
 from mmidax.batch import AXIS
 from mmidax.engine import Devices, Trainer, step
@@ -106,11 +106,12 @@ def time_steps(options: argparse.Namespace) -> None:
     lengths = {name: turn_length(run, timer, options.seconds) for name, run in contenders.items()}
     lengths["mmidax"] += -lengths["mmidax"] % ours.trainer.steps_per_dispatch
     times = take_turns(contenders, lengths, timer, options.rounds)
+    times |= turns_keeping_memory(contenders, lengths, timer, options.rounds)
     medians = {name: statistics.median(turns) for name, turns in times.items()}
     print(f"{options.recipe}: {settings.training.batch_size} cells by {settings.n_genes} genes")
     for name, seconds in medians.items():
         ratio = seconds / medians["mmidax"]
-        print(f"{name:14}{1e3 * seconds:8.2f} ms a step; mmidax's speed over it {ratio:.2f}")
+        print(f"{name:20}{1e3 * seconds:8.2f} ms a step; mmidax's speed over it {ratio:.2f}")
 
 
 def measure_stream(path: Path, out: Path) -> None:

@@ -35,12 +35,13 @@ class Product(NamedTuple):
 
 
 def large_products(workload: Workload) -> list[Product]:
-    """The first layer and the outputs, forward and backward. The input needs no gradient."""
+    """The first layers and the outputs, forward and backward. The input needs no gradient."""
     m, cells = workload.modality, workload.batch
     a, genes = m.architecture, m.n_features
     outputs = [a.hidden] * m.likelihood.n_outputs
     outputs[0] += a.categories if a.profiles else 0
-    layers = [a.hidden, *outputs]
+    inputs = [a.hidden if a.encoder_layers else a.embedding] + [a.categories] * a.own_genes
+    layers = inputs + outputs
     products = [Product(m.n_arms * outputs.count(w), cells, w, genes) for w in set(outputs)]
     for width in set(layers):
         n = m.n_arms * layers.count(width)

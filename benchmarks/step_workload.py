@@ -2,6 +2,7 @@
 
 import tomllib
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -21,6 +22,8 @@ from mmidax.nn.likelihoods import LIKELIHOODS, Gaussian
 from mmidax.nn.normalise import Normaliser
 
 SHAPES = ("smartseq", "10x")
+WORKLOADS = {"default": ("10x", "default"), "10x": ("10x",), "smartseq": ("smartseq",)}
+"""The arguments of `choose_workload`, by a short name."""
 MILLION = 1e6
 _PRESETS = Path(__file__).parents[1] / "configs"
 _FEWEST_CELLS = 4096
@@ -99,11 +102,13 @@ class EngineStep:
     def __init__(self, workload: Workload, cells: np.ndarray, devices: Devices) -> None:
         modalities = {"rna": workload.modality}
         adam = optax.inject_hyperparams(optax.adam)(workload.learning_rate)
-        algorithm = Algorithm(modalities, adam, loss_context(workload), axis_name=AXIS)
-        source = SampleSource(workload.batch, with_neighbours=not workload.is_paper)
+        self.algorithm = algorithm = Algorithm(
+            modalities, adam, loss_context(workload), axis_name=AXIS
+        )
+        self.source = partial(SampleSource, with_neighbours=not workload.is_paper)
         self.state = Run(algorithm.init(jax.random.key(0)), 0, jax.random.key(1))
         self.inputs = devices.replicate(_inputs(workload, cells))
-        self.trainer = Trainer(algorithm.step, source, devices)
+        self.trainer = Trainer(algorithm.step, self.source(workload.batch), devices)
 
     def trace(self) -> jax.stages.Traced:
         return self.trainer.trace(self.state, self.inputs)

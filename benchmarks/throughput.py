@@ -6,8 +6,10 @@ It needs only the JAX stack, and PyTorch for the baselines. docs/speed.md gives 
 """
 
 import argparse
+import ctypes
 import json
 import os
+import platform
 import statistics
 import sys
 import time
@@ -34,6 +36,7 @@ from mmidax.errors import InputError
 
 CONTENDERS = ("mmidax", "torch_eager", "torch_compile", "matmul_floor")
 Timer = Callable[[Run, int], float]
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def positive(text: str) -> int:
@@ -102,6 +105,21 @@ def take_turns(
     return times
 
 
+def turns_keeping_memory(
+    contenders: dict[str, Run], lengths: dict[str, int], timer: Timer, rounds: int
+) -> dict[str, list[float]]:
+    """PyTorch again, with glibc keeping freed memory. That cannot be undone, so it comes last."""
+    if platform.libc_ver()[0] != "glibc" or jax.default_backend() != "cpu":
+        return {}
+    baselines = {name: run for name, run in contenders.items() if name.startswith("torch")}
+    for run in baselines.values():
+        for option, value in {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1}.items():
+            ctypes.CDLL(None).mallopt(option, value)
+        run(2)  # Lets the heap grow.
+    times = take_turns(baselines, lengths, timer, rounds)
+    return {f"{name}_kept": turns for name, turns in times.items()}
+
+
 def turn_length(run: Run, timer: Timer, seconds: float) -> int:
     """The steps that take about that long, once `run` is warm."""
     n_steps = 1
@@ -149,22 +167,28 @@ def measure(workload: Workload, devices: Devices, options: argparse.Namespace) -
     if options.profile:
         with jax.profiler.trace(options.profile, create_perfetto_trace=True):
             ours(5)
+    loader = loader_rate(cells, workload.batch, timer)
+    times |= turns_keeping_memory(contenders, lengths, timer, options.rounds)
     rates = {name: workload.batch / statistics.median(turns) for name, turns in times.items()}
-    return {name: rates.get(name) for name in CONTENDERS} | {
-        "loader": loader_rate(cells, workload.batch, timer),
-        "seconds_per_step": times,
-        "compile_seconds": compile_seconds,
-        "peak_device_bytes": memory,
-        "product_flops": sum(product.flops for product in large_products(workload)),
-    }
+    return (
+        dict.fromkeys(CONTENDERS)
+        | rates
+        | {
+            "loader": loader,
+            "seconds_per_step": times,
+            "compile_seconds": compile_seconds,
+            "peak_device_bytes": memory,
+            "product_flops": sum(product.flops for product in large_products(workload)),
+        }
+    )
 
 
 def show(results: dict[str, Any]) -> None:
-    print(f"{'':14}{'cells/s':>12}{'ms a step':>22}{'mmidax over it':>16}")
+    print(f"{'':20}{'cells/s':>12}{'ms a step':>22}{'mmidax over it':>16}")
     for name, turns in results["seconds_per_step"].items():
         span = f"{1e3 * min(turns):.1f} to {1e3 * max(turns):.1f}"
-        print(f"{name:14}{results[name]:12,.0f}{span:>22}{results['mmidax'] / results[name]:16.2f}")
-    print(f"{'loader':14}{results['loader']:12,.0f}")
+        print(f"{name:20}{results[name]:12,.0f}{span:>22}{results['mmidax'] / results[name]:16.2f}")
+    print(f"{'loader':20}{results['loader']:12,.0f}")
     for name, seconds in results["compile_seconds"].items():
         print(f"{name} compiles in {seconds:.1f} s")
     print(f"mmidax peaks at {results['peak_device_bytes'] / 1e6:,.0f} MB on a device")

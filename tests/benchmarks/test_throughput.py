@@ -1,12 +1,14 @@
 import json
+import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from accelerator import n_recovered
 from matmul_floor import large_products
-from step_estimate import Cost, all_reduce_sizes, step_seconds
+from step_estimate import Cost, count_work, step_seconds
 from step_workload import EngineStep, choose_workload, simulate_cells
 
 from mmidax.engine import Devices
@@ -46,6 +48,13 @@ def test_the_floor_holds_every_large_product_of_the_shape(shape, cells, genes, n
     assert flops == 2 * n_products * (2 * cells * genes * 100)
 
 
+def test_the_default_floor_has_the_embedding_the_markers_and_the_output():
+    workload = choose_workload("10x", "default")
+    a, flops = workload.modality.architecture, sum(p.flops for p in large_products(workload))
+    widths = 2 * a.embedding + 2 * 100 + 3 * (a.hidden + 100)
+    assert flops == 2 * widths * (2 * workload.batch * workload.modality.n_features)
+
+
 @pytest.mark.parametrize(("recipe", "dtype"), [("paper", "bfloat16"), ("default", "float32")])
 def test_the_step_lowers_for_gpus_and_tpus(recipe, dtype):
     workload = choose_workload("10x", recipe).resized(2048, 512, dtype)
@@ -54,14 +63,49 @@ def test_the_step_lowers_for_gpus_and_tpus(recipe, dtype):
         program = traced.lower(lowering_platforms=(platform,)).as_text()
         assert "all_reduce" in program
         assert not re.search("callback|all_gather", program)
+        assert program.count("stablehlo.while") == 1  # The steps, and no search for a cell.
 
 
-def test_the_estimate_counts_what_is_summed_over_devices():
-    program = """
-      %a = (f32[2,5]{1,0}, /*index=1*/s32[]) all-reduce(%x, %y), replica_groups={{0}}
-      %b = f32[7]{0} get-tuple-element(%all-reduce.1), index=0
-      %c = f32[3]{0} all-reduce(%b)"""
-    assert all_reduce_sizes(program) == [44, 12]
-    cost = Cost(150e9, 0, 0, 0, n_collectives=10, collective_bytes=200_000_000)
-    seconds = [step_seconds(cost, n) for n in (1, 2, 16)]
-    assert seconds == pytest.approx([1e-3, 1e-3 + 15e-5 + 1e-3, 1e-3 + 5e-4 + 15 / 8 * 5e-3])
+def test_the_estimate_counts_one_turn_of_the_longest_loop():
+    program = """HloModule m
+
+%short (a: f32[]) -> f32[] {
+  ROOT %b = f32[] fusion(%a), calls=%f
+}
+
+%step (x: f32[2,5]) -> f32[3] {
+  %x = f32[2,5]{1,0} parameter(0)
+  %mask = pred[8]{0} fusion(%x, %x), kind=kLoop, calls=%f
+  %y = (bf16[3]{0}, s8[4096]{0}) custom-call(%mask), custom_call_target="gemm"
+  %sum = (f32[2,5]{1,0}, /*index=1*/s32[]) all-reduce-start(%x, %y), replica_groups={{0,1}}
+  ROOT %done = (f32[2,5]{1,0}, s32[]) all-reduce-done(%sum)
+}
+
+ENTRY %main () -> f32[] {
+  %a = f32[] while(%c), body=%short
+  %b = f32[] while(%c), body=%step, backend_config={"known_trip_count":{"n":"25"}}
+}"""
+    assert count_work(program) == Cost(2, (8 + 40) + (6 + 8), 1, 44, 1)
+    cost = Cost(500, 2.3e9, n_all_reduces=10, all_reduce_bytes=200e6, n_waiting_loops=0)
+    assert step_seconds(cost, 150e9, 2) == pytest.approx(3e-3 + 15e-5 + 1e-3)
+
+
+def test_a_type_is_recovered_at_an_f1_of_four_fifths():
+    # The F1 scores are 0.8, 6 / 7 and 2 / 3.
+    assert n_recovered([0, 0, 0, 1, 1, 1, 2, 2], [5, 5, 7, 7, 7, 7, 8, 9]) == 2
+
+
+def test_one_command_times_a_fit_and_the_step_on_a_bare_image(tmp_path):
+    options = "--cells 600 --genes 200 --types 3 --steps default --seconds 0.01"
+    command = [
+        sys.executable,
+        "-c",
+        BARE_IMAGE,
+        SCRIPT.with_name("accelerator.py"),
+        *options.split(),
+    ]
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    for row in ("1 CPU device", "Fit of 600 cells", "Of which", " of 3 ", "default, 128 cells"):
+        assert row in done.stdout
