@@ -185,7 +185,7 @@ def _grown(old: Leaves, subtypes: Subtypes, groups: np.ndarray) -> Leaves:
     more = 0, len(groups) - len(old.types)
     return old._replace(
         types=groups,
-        roots=subtypes.types_of_groups(len(old.fitted_names), len(groups)),
+        roots=subtypes.types_of_groups(len(old.fitted["type"]), len(groups)),
         sizes=np.pad(old.sizes, more),
         offsets={name: np.pad(table, [more, (0, 0)]) for name, table in old.offsets.items()},
     )

@@ -30,8 +30,8 @@ class Leaves(NamedTuple):
     """[leaves] the fitted type."""
     sizes: np.ndarray
     """[leaves] Until a split has counted them, a fitted type's first leaf stands for the others."""
-    fitted_names: np.ndarray
-    fitted_classes: np.ndarray
+    fitted: Mapping[str, np.ndarray]
+    """The columns of the types' table, as the fit left them."""
     fitted_tree: np.ndarray
     offsets: Mapping[str, np.ndarray]
     """By modality, [leaves, S] added to the network's state. Zero but in a joined type."""
@@ -43,8 +43,8 @@ class Leaves(NamedTuple):
         table, n_divisions = results["types"], len(subtypes.parents)
         roots = subtypes.types_of_groups(len(table), len(table) + n_divisions)
         sizes = np.pad(table["n_cells"].to_numpy(int), (0, n_divisions))
-        names, classes = (np.array(list(table[column]), str) for column in ("type", "class"))
-        return cls(roots, roots, sizes, names, classes, results["tree"], {}, {})
+        fitted = {name: np.array(column.tolist()) for name, column in table.items()}
+        return cls(roots, roots, sizes, fitted, results["tree"], {}, {})
 
 
 class Inputs(NamedTuple):
@@ -164,7 +164,7 @@ def _needed_divisions(subtypes: Subtypes, leaves: Leaves, groups: np.ndarray) ->
     """Those that lead to more than one group, in order, each with the log-odds of its sizes."""
     groups, sizes, needed = groups.copy(), leaves.sizes.copy(), {}
     for d, old in reversed(list(enumerate(subtypes.parents))):
-        new = len(leaves.fitted_names) + d
+        new = len(leaves.fitted["type"]) + d
         if groups[old] != groups[new] or groups[old] < 0:
             needed[d], groups[old] = float(np.log((sizes[new] + 0.5) / (sizes[old] + 0.5))), -1
         sizes[old] += sizes[new]

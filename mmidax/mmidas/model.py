@@ -74,7 +74,7 @@ class Model(FittedModel):
 
     @property
     def _fitted_names(self) -> list[str]:
-        return self.leaves.fitted_names.tolist()
+        return self.leaves.fitted["type"].tolist()
 
     def features(self, modality: str | None = None) -> list[str]:
         """The genes or other features that the model uses."""

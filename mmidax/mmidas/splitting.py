@@ -72,7 +72,7 @@ def _old_border(now: Parting, part: int, x: np.ndarray) -> _Border | None:
     for leaf in np.flatnonzero((now.groups == part) & (above != np.arange(len(above)))):
         below = np.flatnonzero(tops(np.where(np.arange(len(above)) == leaf, leaf, above)) == leaf)
         if 0 < np.isin(now.leaf, below).sum() < inside.sum():
-            return _Border((_KNOWN_SUBTYPE, leaf), below)
+            return _Border((_KNOWN_SUBTYPE, int(leaf)), below)
     return None
 
 

@@ -32,13 +32,13 @@ class Tables(NamedTuple):
         return cls(types, results["consensus_matrix"], results.get("gaps", nearest))
 
     def joined(self, to_new: np.ndarray, bar: float) -> "Tables":
-        """`to_new` [types] is each one's new number. A column with no rule follows the largest."""
+        """`to_new` [types] is each one's new number."""
         old, flow = self.types, np.eye(to_new.max() + 1)[to_new]
         new = self._renumbered(old["n_cells"].groupby(to_new).idxmax().to_numpy(), to_new)
         types, matrix = new.types, (flow.T @ self.matrix @ flow).round().astype(int)
         types["n_held_out"] = old["n_held_out"].groupby(to_new).sum()
         gaps = new.gaps[new.gaps[:, 0] != new.gaps[:, 1]]
-        several = np.flatnonzero(flow.sum(0) > 1)
+        several = np.flatnonzero(flow.sum(0) > 1).tolist()
         for k in several:
             members, rivals = old[to_new == k], gaps[gaps[:, 0] == k]
             if not len(rivals):  # All that the members were compared with is now inside.
@@ -51,7 +51,7 @@ class Tables(NamedTuple):
                 types.loc[k, "consensus"] = 1 - doubt * (
                     after / before if before else len(types) > 1
                 )
-            _judge(types, k, rivals[np.argsort(-rivals[:, 2])], bar)
+            _judge(types, k, rivals, bar)
             if "supported" in types and not len(rivals) and len(types) > 1:
                 types.loc[k, "supported"] = members["supported"].all()
         return Tables(types, matrix, gaps)
@@ -92,7 +92,7 @@ class Tables(NamedTuple):
         named = self._replace(types=self.types.assign(type=names, n_cells=sizes))
         types, _, gaps = named._renumbered(order, np.argsort(order))
         chief, matrix = _chief_leaves(leaves), self.matrix[np.ix_(order, order)]
-        types["class"] = leaves.fitted_classes[leaves.roots[chief]].tolist()
+        _restore(types, leaves, leaves.roots[chief])
         types["nearest"] = [[*types["type"], ""][k] for k in types["nearest"]]
         summary = old["summary"] | {
             "n_types": len(types),
@@ -124,11 +124,22 @@ def _disputed(matrix: np.ndarray) -> np.ndarray:
 
 
 def _judge(types: pd.DataFrame, k: int, gaps: np.ndarray, bar: float) -> None:
-    """Fill in the evidence for a type from its gaps, of which the last is to the nearest."""
-    nearest, *gap = gaps[-1, 1:4] if len(gaps) else (-1, np.nan, np.nan)
+    """Fill in the evidence for a type from its gaps. Its nearest is the least separated."""
+    nearest, *gap = gaps[gaps[:, 2].argmin(), 1:4] if len(gaps) else (-1, np.nan, np.nan)
     types.loc[k, "nearest"], types.loc[k, ["separation", "valley"]] = int(nearest), gap
     if "supported" in types:
         types.loc[k, "supported"] = bool(gaps[:, 4].all() and not types["consensus"][k] < bar)
+
+
+def _restore(types: pd.DataFrame, leaves: Leaves, roots: np.ndarray) -> None:
+    """Class and flag follow each type's chief root. One that is as fitted has the fit's verdict."""
+    as_fitted = np.array(
+        [np.array_equal(leaves.types == k, leaves.roots == root) for k, root in enumerate(roots)]
+    )
+    for name in {"class", "flag"} & leaves.fitted.keys():
+        types[name] = leaves.fitted[name][roots].tolist()
+    for name in {"supported", "consensus", "n_held_out"} & leaves.fitted.keys():
+        types[name] = np.where(as_fitted, leaves.fitted[name][roots], types[name])
 
 
 def _chief_leaves(leaves: Leaves) -> np.ndarray:

@@ -122,7 +122,8 @@ def test_a_forced_split_is_unsupported_and_joining_undoes_it(model, adata):
     pd.testing.assert_frame_equal(after.obs, before.obs, atol=1e-5)
     np.testing.assert_array_equal(after.obsm["X_mmidax_state"], before.obsm["X_mmidax_state"])
     np.testing.assert_array_equal(*(m.results["consensus_matrix"] for m in (undone, model)))
-    assert undone.types["supported"].all()
+    evidence = ["type", "class", "n_cells", "supported", "consensus", "n_held_out"]
+    assert undone.types[evidence].equals(model.types[evidence])
     # The cells on the border were torn between the parts, and are now sure of the whole.
     torn = cells.obs["mmidax_confidence"] < 0.7 * after.obs["mmidax_confidence"]
     assert torn.any() and after.obs["mmidax_confidence"][torn].median() > 0.9
@@ -213,7 +214,9 @@ def test_a_model_of_format_1_can_be_edited(tmp_path):
     assert pd.crosstab(types(edited, more), before).gt(0).sum(axis=1).tolist() == [1, 1, 1]
     assert not edited.types["supported"][1:].any()
     assert edited.types["n_cells"].sum() == 180
-    assert np.isfinite(edited.decode(edited.type_names, cells.obsm["X_mmidax_state"][:3])).all()
+    assert np.isfinite(
+        edited.decode(edited.type_names, edited.predict(more).obsm["X_mmidax_state"][:3])
+    ).all()
 
 
 @pytest.mark.parametrize(
