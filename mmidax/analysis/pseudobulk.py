@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 from joblib import Parallel, delayed
-from scipy import sparse
+from scipy import sparse, stats
 
 from mmidax.analysis.annotations import (
     FALSE_DISCOVERY_RATE,
@@ -38,7 +38,7 @@ from mmidax.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-MIN_COUNT = 5
+MIN_COUNT = 10
 MIN_GENES = 10
 _TESTS_FOR_A_POOL = 20_000
 _DESEQ_COLUMNS = {
@@ -79,8 +79,10 @@ def pseudobulk(
     return AnnData(sparse.csr_matrix(counts), obs=obs.assign(**own), var=var)
 
 
-def _summed_counts(modality: Modality, rows: np.ndarray, codes: np.ndarray) -> sparse.csr_array:
-    """[groups, features] from the cells at `rows`, whose groups are `codes`."""
+def _summed_counts(
+    modality: Modality, rows: np.ndarray, codes: np.ndarray, *, and_squares: bool = False
+) -> sparse.csr_array:
+    """[groups, features] from the cells at `rows`, whose groups are `codes`. Squares go beside."""
     measured = modality.measured
     if measured.scale != "counts":
         layers = examples(modality.counts_layers)
@@ -92,6 +94,8 @@ def _summed_counts(modality: Modality, rows: np.ndarray, codes: np.ndarray) -> s
     membership = sparse.csc_array((ones, places), shape=(codes.max() + 1, measured.rows.shape[0]))
     sums: list[sparse.csr_array] = []
     for start, block in blocks(measured.rows):
+        if and_squares:
+            block = sparse.hstack([block, block.astype(float).power(2)], format="csr")
         sums.append(membership[:, start : start + block.shape[0]].tocsr() @ block)
         # Only sums of like size are added, so that a large one is not copied for every block.
         while len(sums) > 1 and 2 * sums[-1].nnz >= sums[-2].nnz:
@@ -117,7 +121,8 @@ def differential_expression(
     Every other condition is compared with `reference`: by default one with a name such as
     "control", or else the first. Tests are paired by `pair_key`, and by `sample_key` itself if its
     values occur in several conditions. `covariates` are columns with one value a sample. A type is
-    tested in the samples that have 10 of its cells, and needs two on each side.
+    tested in the samples that have 10 of its cells, and needs two on each side. A p-value is
+    raised where the difference could come from which cells were drawn.
 
     Returns a row for each `type`, `condition` and `feature`, the surest first within a type, with
     `mean_count`, `log2_fold_change`, `standard_error`, `p_value`, `q_value`, `n_samples` and
@@ -130,16 +135,17 @@ def differential_expression(
     modality, rows = first_modality(adata, source, layer)
     usable = (types.codes >= 0) & (study.codes >= 0)
     codes = np.where(usable, types.codes.astype(int) * shape[1] + study.codes, -1)
-    counts = _summed_counts(modality, rows, codes)
+    sums = _summed_counts(modality, rows, codes, and_squares=True)
     headings, tests, n_tests = [], [], 0
     for code, heading, samples, design in tested:
-        table = counts[code * shape[1] + samples]
-        genes = _expressed(table.toarray(), design[:, -1])
+        counts, squares = np.hsplit(sums[code * shape[1] + samples].toarray(), 2)
+        genes = _expressed(counts, design[:, -1])
         if len(genes) < MIN_GENES:
             logger.warning("The type %r has too few counts for a gene test.", heading["type"])
             continue
         headings.append(heading | {"feature": modality.features[genes]})
-        tests.append(delayed(_deseq2)(table[:, genes], design))
+        noise = _drawing_noise(counts, squares, sizes[code, samples], design[:, -1] > 0)
+        tests.append(delayed(_test)(counts[:, genes], noise[:, genes], design))
         n_tests += len(genes)
     if not tests:
         raise Untestable(f"No type has {MIN_GENES} genes with {MIN_COUNT} counts a sample to test.")
@@ -161,13 +167,34 @@ def _expressed(counts: np.ndarray, is_case: np.ndarray) -> np.ndarray:
     return np.flatnonzero(enough.sum(axis=0) >= min(is_case.sum(), (1 - is_case).sum()))
 
 
-def _deseq2(counts: sparse.csr_array, design: np.ndarray) -> dict[str, np.ndarray]:
+def _drawing_noise(
+    counts: np.ndarray, squares: np.ndarray, n_cells: np.ndarray, is_case: np.ndarray
+) -> np.ndarray:
+    """[2, genes] the relative variance that each side's total has from the choice of its cells."""
+    within = (squares - counts**2 / n_cells[:, None]) * (n_cells / (n_cells - 1))[:, None]
+    sides = np.array([~is_case, is_case], float)
+    return (sides @ within).clip(0) / np.maximum(sides @ counts, 1) ** 2
+
+
+def _test(counts: np.ndarray, noise: np.ndarray, design: np.ndarray) -> dict[str, np.ndarray]:
+    """PyDESeq2's results, but never surer than the drawing of the cells allows.
+
+    It takes a gene to vary about as others of its mean do. One that comes in bursts from a few
+    cells varies far more, and with few samples is called different in cells dealt at random.
+    """
+    result = _deseq2(counts, design)
+    ratio = 2 ** result["log2_fold_change"]
+    z = np.abs(ratio - 1) / np.sqrt(noise[0] + ratio**2 * noise[1]).clip(1e-30)
+    return result | {"p_value": np.maximum(result["p_value"], 2 * stats.norm.sf(z))}
+
+
+def _deseq2(counts: np.ndarray, design: np.ndarray) -> dict[str, np.ndarray]:
     # PyDESeq2 changes the warning filters on import, and warns of each of its own remedies.
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
         from pydeseq2.dds import DeseqDataSet
         from pydeseq2.ds import DeseqStats
 
-        samples = AnnData(counts.toarray().round())
+        samples = AnnData(counts.round())
         matrix = pd.DataFrame(design, index=samples.obs_names).add_prefix("term_")
         options: dict[str, Any] = {"quiet": True, "n_cpus": 1}
         fit = DeseqDataSet(adata=samples, design=matrix, **options)

@@ -59,6 +59,19 @@ def test_planted_genes_are_found_in_their_type_alone(cells, caplog):
     assert set(table["reference"]) == {"control"}
 
 
+def test_a_burst_in_one_cell_of_each_case_is_no_finding(cells):
+    cells = cells[cells.obs["mmidax_type"] == "a"].copy()
+    counts = cells.X.toarray()
+    counts[cells.obs.reset_index().groupby("donor").head(1).index[4:], 10] = 500
+    cells.X = counts
+    table = analysis.differential_expression(cells, **COLUMNS).set_index("feature")
+    burst = table.loc["10"]
+    assert burst["log2_fold_change"] > 5 * burst["standard_error"] and burst["q_value"] > 0.05
+    case = (cells.obs["group"] == "case").to_numpy()
+    by_cells = stats.ttest_ind(counts[case, 10], counts[~case, 10], equal_var=False).pvalue
+    assert burst["p_value"] == pytest.approx(by_cells, rel=0.2)
+
+
 def test_a_donor_in_both_conditions_is_its_own_control(cells):
     """Donors differ tenfold in the planted genes, which only the pairing sees through."""
     cells = cells[cells.obs["mmidax_type"] == "a"].copy()
