@@ -17,6 +17,7 @@ _HEADINGS = {
     "split": ("split", "splitinto", "ntypes", "parts"),
 }
 _WHOLE_NUMBER = re.compile(r"(\d{1,9})(?:[.,]0{1,2})?")
+_FAILED_FORMULA = re.compile(r"#[A-Z/0]+[!?]")
 _GUARD = re.compile(r"^'(?=[-=+@])")
 """What `write_csv` puts before text that a spreadsheet would take for a formula."""
 
@@ -39,6 +40,8 @@ def read_edits(path: Path, types: Collection[str]) -> Edits:
         if old not in types:
             what = f"the type {old!r}" if old else f"no type beside {name or parts!r}"
             raise InputError(f"{path} has {what}. The run's types are {examples(types, 20)}.")
+        if _FAILED_FORMULA.fullmatch(name):
+            raise InputError(f"{path} has the error {name} as the name of type {old!r}. Mend it.")
         if name not in MISSING and names.setdefault(old, name) != name:
             raise InputError(f"{path} names type {old!r} both {names[old]!r} and {name!r}.")
         if parts not in MISSING:

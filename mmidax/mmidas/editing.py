@@ -1,5 +1,6 @@
 """Renaming, joining and splitting the types of a fitted model. The network stays as it is."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import islice
@@ -29,6 +30,7 @@ from mmidax.preprocess.expression import Expression
 from mmidax.preprocess.programmes import programme_genes
 
 _CELLS_TO_SPLIT, _CELLS_OF_RIVALS, _CELLS_PER_GROUP = 4000, 40_000, (60, 2000)
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 Changes = dict[str, Any]
 """New values for fields of the model."""
@@ -68,7 +70,7 @@ def new_names(names: list[str], given: Mapping[Any, str]) -> list[str]:
     chosen: dict[int, str] = {}
     for old, new in given.items():
         k, text = type_index(names, old), spelling(new) if isinstance(new, str | Integral) else ""
-        if not (text := " ".join(text.split())) or not text.isprintable():
+        if not (text := " ".join(text.split())) or _CONTROL.search(text):
             raise InputError(
                 f"{new!r} is no name for type {names[k]!r}. Give some text, or leave the type out "
                 "to keep its name."

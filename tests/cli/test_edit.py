@@ -102,6 +102,7 @@ def test_tables_from_r_and_spreadsheets_say_the_same(text, tmp_path):
         ("type,name\n0,B\n,T\n", "no type beside 'T'"),
         ("type,name\n0,B\n0,T\n", "both 'B' and 'T'"),
         ("type,name,split\n0,T,2\n1,T,3\n", "both 2 and 3"),
+        ("type,name\n0,#REF!\n1,#REF!\n", "the error #REF!"),
         ("type,split\n0,yes\n", "into 'yes'"),
         ("type,name\n0,0\n1,\n", "changes nothing"),
     ],
