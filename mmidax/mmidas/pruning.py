@@ -30,11 +30,10 @@ class Agreement(NamedTuple):
         larger = np.maximum(self.matrix.sum(0), self.matrix.sum(1))
         return np.diag(self.matrix) / np.where(larger > 0, larger, np.nan)
 
-    @property
-    def with_benefit_of_doubt(self) -> np.ndarray:
-        """[K] the same with a few more cells that agree, so that none fails for being rare."""
+    def with_more_agreeing(self, n_cells: float) -> np.ndarray:
+        """[K] the same with more cells that agree, so that no category fails for being rare."""
         larger = np.maximum(self.matrix.sum(0), self.matrix.sum(1))
-        return (np.diag(self.matrix) + _DOUBT) / (larger + _DOUBT)
+        return (np.diag(self.matrix) + n_cells) / (larger + n_cells)
 
 
 def agreement(
@@ -83,7 +82,8 @@ def prune(
         found = agreement(choices, present, unseen, len(active))
         first = first or found
         used = np.isin(np.arange(len(active)), choices.transpose(1, 0, 2)[:, present])
-        scores = np.where(used, found.with_benefit_of_doubt, -1)
+        # The paper's check gives a rare category no benefit of the doubt.
+        scores = np.where(used, found.with_more_agreeing(_DOUBT if pruning.cross_fit else 1e-9), -1)
         scores[_unpaired(choices, present, len(active))] = np.inf
         scores[~active | protected] = np.inf
         if active.sum() == 1 or scores.min() >= least:
