@@ -26,6 +26,9 @@ _FOLDS = 3
 _SIMULATED = 400
 """Doublets in each fold, and at most as many shallower cells."""
 _BLOCK = 256
+_DYING_GAIN, _DYING_LOSS = np.log(3.5), np.log(4 / 3)
+"""A dying cell's mitochondrial share over its type's, and the type's genes over its own."""
+_DYING_SLOPE = 10.0
 
 Prepare = Callable[[sparse.csr_array, np.ndarray], np.ndarray]
 """From measured values, and the cells of the sample whose batch they have, to the encoder's."""
@@ -35,6 +38,8 @@ class Screen(NamedTuple):
     reference: Reference
     usual: Usual
     doublets: Doublets
+    mitochondrial: np.ndarray
+    """[features] weights that give the log of a cell's mitochondrial share, up to a constant."""
 
 
 class Scores(NamedTuple):
@@ -70,7 +75,14 @@ def screen_cells(screen: Screen, x: jax.Array, depth: jax.Array) -> Scores:
     standardised = standardised_measures(screen.usual, found, depth)
     features = jnp.hstack([standardised, found.mixture])
     two = doublet_scores(screen.doublets, features, found.nearest, depth)
-    return Scores(novelty_log_odds(screen.usual, standardised), *two)
+    # Dying cells can be so many in a fit that they would pass for usual.
+    gain = (x @ screen.mitochondrial) - (screen.reference.means @ screen.mitochondrial)[
+        found.nearest
+    ]
+    loss = screen.doublets.sizes[found.nearest] - depth
+    dying = _DYING_SLOPE * jnp.minimum(gain - _DYING_GAIN, 2 * (loss - _DYING_LOSS))
+    novelty = novelty_log_odds(screen.usual, standardised)
+    return Scores(jnp.where(dying > -_DYING_SLOPE / 2, jnp.maximum(novelty, dying), novelty), *two)
 
 
 class _Trial(NamedTuple):
@@ -93,6 +105,7 @@ def fit_screen(
     states: States,
     scale: Scale,
     prepare: Prepare,
+    mitochondrial: np.ndarray,
 ) -> Screen:
     """From a sample's measured `values`, the same as the encoder sees them, and types from 0 up.
 
@@ -129,7 +142,7 @@ def fit_screen(
     single = jax.tree.map(lambda array: array[~unseen.is_doublet], unseen)
     usual = fit_usual(single.found, single.depth, single.weight, n_types)
     reference = fit_reference(x, types, n_types, states)
-    return Screen(reference, usual, _fit_doublets(unseen, usual, n_types))
+    return Screen(reference, usual, _fit_doublets(unseen, usual, n_types), mitochondrial)
 
 
 def _fit_doublets(unseen: _Trial, usual: Usual, n_types: int) -> Doublets:

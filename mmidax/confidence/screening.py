@@ -76,7 +76,10 @@ class Screening(NamedTuple):
     def from_arrays(cls, arrays: Mapping[str, Any]) -> "Screening":
         screens = {
             name: Screen(
-                Reference(**s["reference"]), Usual(**s["usual"]), Doublets(**s["doublets"])
+                Reference(**s["reference"]),
+                Usual(**s["usual"]),
+                Doublets(**s["doublets"]),
+                s["mitochondrial"],
             )
             for name, s in arrays["screens"].items()
         }

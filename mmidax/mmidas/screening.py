@@ -40,8 +40,8 @@ def with_screening(
 
     `mitochondrial` marks those genes among all the first modality's features.
     """
-    cells = _Cells(network, training_set)
-    flags = cells.flags(mitochondrial)
+    cells = _Cells(network, training_set, mitochondrial)
+    flags = cells.flags()
     # Doublets and dying cells are no standard for other cells, unless the user named them.
     sound = (flags == "") | (np.arange(len(flags)) <= training_set.given.max())
     fitted = {name: cells.screen(name, sound[cells.types]) for name in training_set.data}
@@ -59,7 +59,9 @@ def with_screening(
 class _Cells:
     """Some of the sample, with enough of every type and modality."""
 
-    def __init__(self, network: Network, training_set: TrainingSet) -> None:
+    def __init__(
+        self, network: Network, training_set: TrainingSet, mitochondrial: np.ndarray | None
+    ) -> None:
         self.network, self.training_set = network, training_set
         sample, start = training_set.sample, training_set.start
         strata = [(np.where(has, 0, -1), _CELLS // 4) for has in sample.present.values()]
@@ -67,6 +69,10 @@ class _Cells:
         strata += [(start.labels, _CELLS_PER_TYPE)]
         self.rows = stratified_sample(np.ones(len(start.rows), bool), _CELLS, strata)
         self.values = {name: sparse.csr_array(x[self.rows]) for name, x in sample.values.items()}
+        self.mitochondrial = {name: np.zeros(x.shape[1]) for name, x in self.values.items()}
+        if mitochondrial is not None:
+            first = next(iter(training_set.data))
+            self.mitochondrial[first] += mitochondrial[start.columns[first]]
         self.present = {name: has[self.rows] for name, has in sample.present.items()}
         self.batches = None if sample.batches is None else sample.batches[self.rows]
         self.given = training_set.given[start.rows[self.rows]]
@@ -78,7 +84,7 @@ class _Cells:
         taken = np.bincount(labels[self.rows], minlength=labels.max() + 1)
         self.weights = (np.bincount(labels) / np.maximum(taken, 1))[labels[self.rows]]
 
-    def flags(self, mitochondrial: np.ndarray | None) -> np.ndarray:
+    def flags(self) -> np.ndarray:
         flags = np.full(len(self.network.variables.active), "", object)
         name, data = next(iter(self.training_set.data.items()))
         if not is_expression(data.scale):
@@ -87,12 +93,9 @@ class _Cells:
         counts, weights = as_counts(self.values[name][here], data.scale), self.weights[here]
         categories, types = np.unique(self.types[here], return_inverse=True)
         flags[categories[made_of_doublets(counts, types, np.bincount(types, weights))]] = DOUBLETS
-        if mitochondrial is not None:
-            own = counts @ mitochondrial[self.training_set.start.columns[name]].astype(float)
-            shares = own / np.maximum(counts.sum(axis=1), 1e-6)
-            flags[
-                categories[made_of_dying_cells(shares, np.diff(counts.indptr), types, weights)]
-            ] = DYING
+        shares = counts @ self.mitochondrial[name] / np.maximum(counts.sum(axis=1), 1e-6)
+        dying = made_of_dying_cells(shares, np.diff(counts.indptr), types, weights)
+        flags[categories[dying]] = DYING
         return flags
 
     def screen(self, name: str, sound: np.ndarray) -> tuple[Screen, Factors]:
@@ -100,19 +103,23 @@ class _Cells:
         rows = np.flatnonzero(has & sound if (has & sound).sum() > has.sum() / 2 else has)
         values, scale = self.values[name][rows], self.training_set.data[name].scale
         types = np.unique(self.types[rows], return_inverse=True)[1]
+        normaliser = self.network.variables.normalisers[name]
 
         def prepare(cells: sparse.csr_array, like: np.ndarray) -> np.ndarray:
             batches = None if self.batches is None else self.batches[rows[like]]
             return self.network.inputs(name, cells.toarray(), batches)
 
-        x = prepare(values, np.arange(len(rows)))
-        states = find_states(x, types, types.max() + 1)
-        screen = fit_screen(values, x, types, self.weights[rows], states, scale, prepare)
-        abundance, detection = np.ones((2, x.shape[1]), np.float32)
+        abundance, detection = np.ones((2, values.shape[1]))
         if is_expression(scale):
             some = values[thinned(np.arange(len(rows)), _CELLS)].toarray()
-            total = self.network.variables.normalisers[name].total
-            abundance, detection = np.expm1(log_counts(some, total)).mean(0), (some > 0).mean(0)
+            abundance = np.expm1(log_counts(some, normaliser.total)).mean(0)
+            detection = (some > 0).mean(0)
+        own = abundance * self.mitochondrial[name] * is_expression(scale)
+        own = (own * normaliser.spread / (own.sum() or 1)).astype(np.float32)
+
+        x = prepare(values, np.arange(len(rows)))
+        states = find_states(x, types, types.max() + 1)
+        screen = fit_screen(values, x, types, self.weights[rows], states, scale, prepare, own)
         reference = screen.reference
         loadings = loadings_of(reference.means, states)
         arrays = reference.centre, loadings, reference.noise, abundance, detection
