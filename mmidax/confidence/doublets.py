@@ -49,13 +49,13 @@ def fit_make_up(measured: np.ndarray, simulated: np.ndarray) -> tuple[np.ndarray
 
 
 def doublet_scores(
-    doublets: Doublets, features: jax.Array, nearest: jax.Array, depth: jax.Array
+    doublets: Doublets, features: jax.Array, excess_depth: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """[cells] the probability of two cells, and the log-odds of two unlike ones by make-up."""
     score = jnp.clip(features @ doublets.weights[:-1] + doublets.weights[-1], -30, 12)
     unlike = (1 - doublets.alike) * jnp.exp(score)
     added, variance = doublets.growth
-    size = added * (depth - doublets.sizes[nearest] - added / 2) / variance
+    size = added * (excess_depth - added / 2) / variance
     odds = RATE / (1 - RATE) * (doublets.alike + unlike)
     with_size = odds * jnp.exp(_MOST_FROM_SIZE * jnp.tanh(size / _MOST_FROM_SIZE))
     return with_size / (1 + with_size), jnp.log(RATE / (1 - RATE) * unlike)

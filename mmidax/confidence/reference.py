@@ -3,7 +3,7 @@
 Cells are [cells, features] on the scale that the encoder sees, with their batch taken out.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -112,20 +112,26 @@ def fit_reference(x: np.ndarray, types: np.ndarray, n_types: int, states: States
     return Reference(*(array.astype(np.float32) for array in arrays))
 
 
-def departures(reference: Reference, x: jax.Array) -> Departures:
-    """Five measures, since a new type can resemble a known one in any four."""
-    centred = x - reference.centre
-    point = jnp.dot(centred, reference.axes, precision="highest")
-    products = jnp.dot(point, reference.places.T, precision="highest")
-    nearest = (products + reference.bias).argmax(1)
+def departures(reference: Reference, x: jax.Array, measured: Any = None) -> Departures:
+    """Five measures, since a new type can resemble a known one in any four.
+
+    Features that are not `measured` were filled in, and only help to find the nearest type.
+    """
+    point = jnp.dot(x - reference.centre, reference.axes, precision="highest")
+    nearest = (jnp.dot(point, reference.places.T, precision="highest") + reference.bias).argmax(1)
     place, mean, precision = (
         jnp.asarray(array)[nearest]
         for array in (reference.places, reference.means, reference.precisions)
     )
-    markers = jnp.maximum(mean - reference.centre, 0)
+    foreign = jnp.maximum(x - reference.ceiling, 0) ** 2 / reference.noise
+    foreign = jnp.clip(foreign, *_SURPRISE) - _SURPRISE[0]
+    if measured is not None:  # Stretched so that a cell of the type scatters as a whole one does.
+        stretch = measured / jnp.average(measured, weights=reference.telling).clip(1e-3)
+        x, foreign = mean + (x - mean) * jnp.sqrt(stretch), foreign * stretch
+        point = jnp.dot(x - reference.centre, reference.axes, precision="highest")
+    centred, markers = x - reference.centre, jnp.maximum(mean - reference.centre, 0)
     weights = markers**2 * precision
     shortfall = jnp.minimum(x - mean, 0) ** 2 * precision * reference.telling
-    foreign = jnp.maximum(x - reference.ceiling, 0) ** 2 / reference.noise
     measures = (
         # It is far from the type among the discriminants, and not as far out along its own.
         jnp.log(jnp.square(point - place).sum(1) + 1),
@@ -134,7 +140,7 @@ def departures(reference: Reference, x: jax.Array) -> Departures:
         -(centred * weights).sum(1) / ((markers * weights).sum(1) + 1e-12),
         jnp.log(shortfall.sum(1) / reference.telling.sum() + 0.01),
         # It has genes that no type has.
-        jnp.log((jnp.clip(foreign, *_SURPRISE) - _SURPRISE[0]).sum(1) + 5),
+        jnp.log(foreign.sum(1) + 5),
     )
     return Departures(nearest, jnp.stack(measures, 1), _mixture(reference, point, place))
 

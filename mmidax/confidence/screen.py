@@ -1,7 +1,7 @@
 """Novelty and doublet scores for one modality, fitted by cross-validation on typed cells."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -50,6 +50,8 @@ class Scores(NamedTuple):
     doublet: jax.Array
     mixed: jax.Array
     """The log-odds of two unlike cells, of which neither's type is the droplet's."""
+    shortfall: jax.Array
+    """By how much its depth is less than is usual for its type."""
 
     def belonging(self) -> jax.Array:
         """The probability that the cell is one cell of a known type.
@@ -70,19 +72,18 @@ def depths(values: sparse.csr_array) -> np.ndarray:
     return np.log((np.diff(values.indptr) + 1) / (values.shape[1] + 1))
 
 
-def screen_cells(screen: Screen, x: jax.Array, depth: jax.Array) -> Scores:
-    found = departures(screen.reference, x)
+def screen_cells(screen: Screen, x: jax.Array, depth: jax.Array, measured: Any = None) -> Scores:
+    """`measured` [features] is false for those that were filled in."""
+    found = departures(screen.reference, x, measured)
     standardised = standardised_measures(screen.usual, found, depth)
-    features = jnp.hstack([standardised, found.mixture])
-    two = doublet_scores(screen.doublets, features, found.nearest, depth)
+    shortfall = screen.doublets.sizes[found.nearest] - depth
+    two = doublet_scores(screen.doublets, jnp.hstack([standardised, found.mixture]), -shortfall)
     # Dying cells can be so many in a fit that they would pass for usual.
-    gain = (x @ screen.mitochondrial) - (screen.reference.means @ screen.mitochondrial)[
-        found.nearest
-    ]
-    loss = screen.doublets.sizes[found.nearest] - depth
-    dying = _DYING_SLOPE * jnp.minimum(gain - _DYING_GAIN, 2 * (loss - _DYING_LOSS))
-    novelty = novelty_log_odds(screen.usual, standardised)
-    return Scores(jnp.where(dying > -_DYING_SLOPE / 2, jnp.maximum(novelty, dying), novelty), *two)
+    levels = screen.reference.means @ screen.mitochondrial
+    gain = x @ screen.mitochondrial - levels[found.nearest]
+    dying = jnp.minimum(gain - _DYING_GAIN, 2 * (shortfall - _DYING_LOSS))
+    dying = jnp.where(dying > -0.5, _DYING_SLOPE * dying, -jnp.inf)
+    return Scores(jnp.maximum(novelty_log_odds(screen.usual, standardised), dying), *two, shortfall)
 
 
 class _Trial(NamedTuple):

@@ -58,14 +58,14 @@ class Screening(NamedTuple):
 
     def _judge_by(self, name: str, values: jax.Array, x: jax.Array) -> tuple[jax.Array, Verdict]:
         panel = self.panels.get(name)
-        detected = ((values != 0) & (True if panel is None else panel.measured)).sum(1)
-        share = jnp.asarray(1.0 if panel is None else panel.share)
+        measured, share = (None, 1.0) if panel is None else (panel.measured, panel.share)
+        detected = jnp.sum(values != 0, axis=1, where=measured)
         depth = depth_of(detected / share, x.shape[1])
-        scores = screen_cells(self.screens[name], x, depth)
+        scores = screen_cells(self.screens[name], x, depth, measured)
         scores = scores._replace(novelty=jnp.where(detected > 0, scores.novelty, jnp.inf))
         sharpness = jnp.ones(len(x))
         if name in self.calibrations:
-            sharpness = self.calibrations[name].sharpness(depth, share)
+            sharpness = self.calibrations[name].sharpness(scores.shortfall)
         verdict = Verdict(jax.nn.sigmoid(scores.novelty), scores.doublet, scores.belonging())
         return sharpness, verdict
 

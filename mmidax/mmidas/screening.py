@@ -9,7 +9,7 @@ from sklearn.neighbors import NearestNeighbors
 
 from mmidax.confidence.calibration import Calibration, fit_calibration
 from mmidax.confidence.flags import DOUBLETS, DYING, made_of_doublets, made_of_dying_cells
-from mmidax.confidence.reference import find_states
+from mmidax.confidence.reference import find_states, type_means
 from mmidax.confidence.screen import Screen, depths, fit_screen
 from mmidax.confidence.screening import Screening
 from mmidax.confidence.simulation import as_counts, shallower
@@ -27,7 +27,8 @@ logger = logging.getLogger(__name__)
 _MANY_NEW = 0.2
 _CELLS, _CELLS_PER_TYPE = 4000, 24
 _CELLS_TO_CALIBRATE = 1000
-_RATES = (1, 1 / 2, 1 / 4, 1 / 8, 1 / 32)
+_RATES = (1, 1, 1 / 2, 1 / 4, 1 / 8, 1 / 32)
+"""The shares of a held-out cell's counts that are tried. Whole cells matter most."""
 _NEIGHBOURS = 15
 _BLUNT = 0.05
 """Probabilities this much flatter keep the small ones, from which the logits are read back."""
@@ -136,18 +137,20 @@ class _Cells:
         copies = np.resize(rows, len(rates))
         values = {key: x[copies] for key, x in self.values.items()}
         values[name] = shallower(values[name], data.scale, rates, np.random.default_rng(0))
-        usual = np.median(depths(self.values[name][rows]))
-        blunt = Calibration(np.zeros((), np.float32), np.array([np.log(_BLUNT), 0, 0], np.float32))
-        screening = network.variables.screening._replace(calibrations=dict.fromkeys(values, blunt))
+        blunt = dict.fromkeys(values, Calibration.constant(_BLUNT))
+        screening = network.variables.screening._replace(calibrations=blunt)
         found = self._assign(network.screened_by(screening), values, copies)
         logits = np.log(found.probabilities.toarray() + 1e-30) / _BLUNT
 
         # With no label, a whole cell's type is its neighbours', and a part's is the whole cell's.
-        truth = self.types[copies]
-        truth[: len(rows)] = self._neighbours_types(name, rows, self.present[name] & ~held_out)
+        voted = self._neighbours_types(name, rows, self.present[name] & ~held_out)
+        truth = np.where(rates == 1, np.resize(voted, len(rates)), self.types[copies])
         truth = np.where(self.given[copies] >= 0, self.given[copies], truth)
-        fitted = fit_calibration(logits, found.category == truth, depths(values[name]), usual)
-        level = fitted._replace(weights=fitted.weights * np.array([1, 0, 0], np.float32))
+        has = self.present[name]
+        usual = type_means(depths(self.values[name])[has, None], self.types[has], logits.shape[1])
+        shortfall = usual[found.category, 0] - depths(values[name])
+        fitted = fit_calibration(logits, found.category == truth, shortfall)
+        level = Calibration.constant(np.exp(fitted.weights[0]))
         return {name: fitted} | {key: level for key, _ in others}
 
     def _neighbours_types(self, name: str, rows: np.ndarray, voters: np.ndarray) -> np.ndarray:
