@@ -1,6 +1,6 @@
-"""Temperature scaling that follows how shallow a cell is for its type."""
+"""A temperature and a bias for each type, which follow how shallow a cell is for its type."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,37 +13,65 @@ _KNOTS = np.array([0.1, 0.5, 1.0, 10.0], np.float32)
 _PRIOR = np.array([0.0, 1.0, 1.0, 0.5])
 """The posterior as it is, with evidence that falls with the depth."""
 _PENALTY = 0.1
+_SHALLOW = 0.2, 0.8
+"""The shortfalls at which the bias begins, and is whole. The arms have learnt lesser ones."""
+_BIAS_PENALTY = 2.0
 
 
 class Calibration(NamedTuple):
     weights: np.ndarray
     """[4] the log of one over the temperature at full depth, and how fast it falls."""
+    bias: np.ndarray
+    """[categories] Undoes the drift of shallow cells towards the types that have few genes."""
 
     @classmethod
-    def constant(cls, sharpness: float) -> "Calibration":
-        return cls(np.array([np.log(sharpness), 0, 0, 0], np.float32))
+    def constant(cls, sharpness: float, n_categories: int) -> Self:
+        weights = np.array([np.log(sharpness), 0, 0, 0], np.float32)
+        return cls(weights, np.zeros(n_categories, np.float32))
 
-    def sharpness(self, shortfall: jax.Array) -> jax.Array:
-        """[cells] what to multiply their log-probabilities by."""
-        return jnp.exp(_log_sharpness(self.weights, shortfall))
+    def __call__(self, logits: jax.Array, shortfall: jax.Array) -> jax.Array:
+        """[cells, categories] calibrated logits."""
+        sharpness = jnp.exp(_log_sharpness(self.weights, shortfall))
+        return sharpness * logits + _shallowness(shortfall) * self.bias
 
 
-def fit_calibration(logits: np.ndarray, right: np.ndarray, shortfall: np.ndarray) -> Calibration:
-    """From `logits` [cells, types] of unseen cells, and whether each one's likeliest is `right`.
+def fit_calibration(logits: np.ndarray, truth: np.ndarray, shortfall: np.ndarray) -> Calibration:
+    """From the `logits` [cells, categories] of unseen cells, and their true categories."""
+    logits, shallowness = logits.astype(float), _shallowness(shortfall)
+    bias, is_true = np.zeros(logits.shape[1]), truth[:, None] == np.arange(logits.shape[1])
+    weights = _fit_temperature(logits, 0 * logits, is_true, shortfall)
+    tempered = np.exp(_log_sharpness(weights, shortfall)) * logits
+    for _ in range(8):  # Damped Newton steps on the log-likelihood.
+        p = special.softmax(tempered + shallowness * bias, axis=1)
+        slope = (shallowness * (is_true - p)).sum(0) - _BIAS_PENALTY * bias
+        bias += slope / (2 * (shallowness**2 * p * (1 - p)).sum(0) + _BIAS_PENALTY)
+    weights = _fit_temperature(logits, shallowness * bias, is_true, shortfall)
+    return Calibration(weights.astype(np.float32), bias.astype(np.float32))
 
-    It minimises the Brier score, which a few wrongly labelled cells do not sway.
-    """
-    margins = -np.sort(-logits.astype(float))[:, :_RIVALS]
+
+def _fit_temperature(
+    logits: np.ndarray, offsets: np.ndarray, is_true: np.ndarray, shortfall: np.ndarray
+) -> np.ndarray:
+    """By the Brier score, which a few wrongly labelled cells do not sway."""
+    rivals = np.argsort(-logits)[:, :_RIVALS]
+    logits, offsets, is_true = (
+        np.take_along_axis(x, rivals, 1) for x in (logits, offsets, is_true)
+    )
 
     def loss(weights: np.ndarray) -> float:
-        sharpness = np.exp(_log_sharpness(weights, shortfall))
-        confidence = special.softmax(margins * sharpness[:, None], axis=1)[:, 0]
-        return np.square(confidence - right).sum() + _PENALTY * np.square(weights - _PRIOR).sum()
+        p = special.softmax(np.exp(_log_sharpness(weights, shortfall)) * logits + offsets, axis=1)
+        return np.square(p - is_true).sum() / 2 + _PENALTY * np.square(weights - _PRIOR).sum()
 
     bounds = [(-6, 1), *[(0, 4)] * 3]  # Less of a cell never makes the same margin surer.
     fits = (optimize.minimize(loss, x, bounds=bounds) for x in (_PRIOR, _PRIOR - [2, 0, 0, 0]))
-    return Calibration(min(fits, key=lambda fit: fit.fun).x.astype(np.float32))
+    return min(fits, key=lambda fit: fit.fun).x
 
 
 def _log_sharpness(weights: Any, shortfall: Any) -> Any:
-    return weights[0] - (shortfall[:, None] - _KNOTS[:-1]).clip(0, np.diff(_KNOTS)) @ weights[1:]
+    spans = (shortfall[:, None] - _KNOTS[:-1]).clip(0, np.diff(_KNOTS))
+    return weights[0] - spans @ weights[1:, None]
+
+
+def _shallowness(shortfall: Any) -> Any:
+    least, most = _SHALLOW
+    return (shortfall[:, None].clip(least, most) - least) / (most - least)

@@ -1,7 +1,7 @@
 """All that a network holds to judge its own calls, as one tree of arrays."""
 
 from collections.abc import Mapping
-from functools import reduce
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +12,7 @@ from mmidax.confidence.calibration import Calibration
 from mmidax.confidence.doublets import Doublets
 from mmidax.confidence.novelty import Usual
 from mmidax.confidence.reference import Reference
-from mmidax.confidence.screen import Screen, depth_of, screen_cells
+from mmidax.confidence.screen import Scores, Screen, depth_of, screen_cells
 from mmidax.confidence.unmeasured import Factors, Panel
 
 
@@ -36,38 +36,33 @@ class Screening(NamedTuple):
 
     def judge(
         self,
+        logits: jax.Array,
         values: Mapping[str, jax.Array],
         inputs: Mapping[str, jax.Array],
         present: Mapping[str, jax.Array],
     ) -> tuple[jax.Array, Verdict]:
-        """What to multiply each cell's log-probabilities by, and its verdict.
+        """The calibrated `logits` [cells, categories], and each cell's verdict.
 
         The first of the modalities in `inputs` that a cell has speaks for it.
         """
-        one = jnp.ones(len(next(iter(present.values()))))
-        judged = [
-            (present[name], self._judge_by(name, values[name], x))
-            for name, x in reversed(list(inputs.items()))
-            if name in self.screens
-        ]
-        return reduce(
-            lambda old, new: jax.tree.map(lambda a, b: jnp.where(new[0], b, a), old, new[1]),
-            judged,
-            (one, Verdict(one * jnp.nan, one * jnp.nan, one)),
-        )
+        one, calibrated = jnp.ones(len(logits)), logits
+        verdict = Verdict(one * jnp.nan, one * jnp.nan, one)
+        for name in reversed([name for name in inputs if name in self.screens]):
+            scores, has = self._scores(name, values[name], inputs[name]), present[name]
+            own = Verdict(jax.nn.sigmoid(scores.novelty), scores.doublet, scores.belonging())
+            verdict = jax.tree.map(partial(jnp.where, has), own, verdict)
+            if name in self.calibrations:
+                tempered = self.calibrations[name](logits, scores.shortfall)
+                calibrated = jnp.where(has[:, None], tempered, calibrated)
+        return calibrated, verdict
 
-    def _judge_by(self, name: str, values: jax.Array, x: jax.Array) -> tuple[jax.Array, Verdict]:
+    def _scores(self, name: str, values: jax.Array, x: jax.Array) -> Scores:
         panel = self.panels.get(name)
         measured, share = (None, 1.0) if panel is None else (panel.measured, panel.share)
         detected = jnp.sum(values != 0, axis=1, where=measured)
         depth = depth_of(detected / share, x.shape[1])
         scores = screen_cells(self.screens[name], x, depth, measured)
-        scores = scores._replace(novelty=jnp.where(detected > 0, scores.novelty, jnp.inf))
-        sharpness = jnp.ones(len(x))
-        if name in self.calibrations:
-            sharpness = self.calibrations[name].sharpness(scores.shortfall)
-        verdict = Verdict(jax.nn.sigmoid(scores.novelty), scores.doublet, scores.belonging())
-        return sharpness, verdict
+        return scores._replace(novelty=jnp.where(detected > 0, scores.novelty, jnp.inf))
 
     def to_arrays(self) -> dict[str, Any]:
         return _as_dicts(self._replace(panels={}))

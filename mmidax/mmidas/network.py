@@ -205,8 +205,8 @@ def _assign(
     else:
         logits = jnp.log(jnp.where(seen[..., None], jnp.exp(log_q), 0).sum((0, 1)) + 1e-30)
     inputs = {name: _input(name, variables, values[name], batches) for name, _ in modalities}
-    sharpness, verdict = variables.screening.judge(values, inputs, present)
-    q = seen.any((0, 1))[:, None] * jax.nn.softmax(logits * sharpness[:, None], where=allowed)
+    logits, verdict = variables.screening.judge(logits, values, inputs, present)
+    q = seen.any((0, 1))[:, None] * jax.nn.softmax(logits, where=allowed)
     q = jnp.where(q > _NEGLIGIBLE * q.max(-1, keepdims=True), q, 0)
     q /= jnp.maximum(q.sum(-1, keepdims=True), 1e-30)
     category = jnp.where(seen.any((0, 1)), jnp.where(fixed >= 0, fixed, q.argmax(-1)), -1)

@@ -137,7 +137,8 @@ class _Cells:
         copies = np.resize(rows, len(rates))
         values = {key: x[copies] for key, x in self.values.items()}
         values[name] = shallower(values[name], data.scale, rates, np.random.default_rng(0))
-        blunt = dict.fromkeys(values, Calibration.constant(_BLUNT))
+        n_categories = len(network.variables.active)
+        blunt = dict.fromkeys(values, Calibration.constant(_BLUNT, n_categories))
         screening = network.variables.screening._replace(calibrations=blunt)
         found = self._assign(network.screened_by(screening), values, copies)
         logits = np.log(found.probabilities.toarray() + 1e-30) / _BLUNT
@@ -147,10 +148,10 @@ class _Cells:
         truth = np.where(rates == 1, np.resize(voted, len(rates)), self.types[copies])
         truth = np.where(self.given[copies] >= 0, self.given[copies], truth)
         has = self.present[name]
-        usual = type_means(depths(self.values[name])[has, None], self.types[has], logits.shape[1])
+        usual = type_means(depths(self.values[name])[has, None], self.types[has], n_categories)
         shortfall = usual[found.category, 0] - depths(values[name])
-        fitted = fit_calibration(logits, found.category == truth, shortfall)
-        level = Calibration.constant(np.exp(fitted.weights[0]))
+        fitted = fit_calibration(logits, truth, shortfall)
+        level = Calibration.constant(np.exp(fitted.weights[0]), n_categories)
         return {name: fitted} | {key: level for key, _ in others}
 
     def _neighbours_types(self, name: str, rows: np.ndarray, voters: np.ndarray) -> np.ndarray:

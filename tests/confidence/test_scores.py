@@ -37,13 +37,13 @@ def test_a_batch_of_one_type_measured_every_gene_and_a_zero_filled_one_did_not(b
     np.testing.assert_array_equal(measured[2], counts[1200:].any(0))
 
 
-def test_calibration_finds_the_temperature_at_each_depth():
+def test_calibration_finds_the_temperature_and_the_drift_at_each_depth():
     rng = np.random.default_rng(0)
-    logits, shortfall = rng.normal(0, 6, (6000, 4)), rng.choice([0.0, 1, 2], 6000)
-    sharpness = 0.5 * np.exp(-0.6 * shortfall)
-    truth = (logits * sharpness[:, None] + rng.gumbel(size=logits.shape)).argmax(1)
-    fitted = fit_calibration(logits, logits.argmax(1) == truth, shortfall)
-    np.testing.assert_allclose(fitted.sharpness(shortfall), sharpness, rtol=0.15)
+    logits, shortfall = rng.normal(0, 6, (9000, 4)), rng.choice([0.0, 1, 2], (9000, 1))
+    true = 0.5 * np.exp(-0.6 * shortfall) * logits + (shortfall > 0) * np.array([1, 0, 0, -1])
+    truth = (true + rng.gumbel(size=logits.shape)).argmax(1)
+    found = fit_calibration(logits, truth, shortfall[:, 0])(logits, shortfall[:, 0])
+    assert np.abs(special.softmax(found, 1) - special.softmax(true, 1)).max() < 0.06
 
 
 def test_the_likelihood_ratio_of_doublets_is_not_blunted_by_those_in_the_data():
