@@ -11,7 +11,7 @@ from mmidax.data.groups import group_sums
 
 _PRIOR_CELLS = 8
 """A type's usual departures are drawn towards those of all types as if by this many cells."""
-_FALSE_ALARMS = 0.035
+_FALSE_ALARMS = 0.04
 _THRESHOLDS = 2.3, 4.0
 """In robust deviations. Clean data gets fewer false alarms, and dirty data cannot hide."""
 _SLOPES = 8.0, 1.5

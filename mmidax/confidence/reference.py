@@ -125,9 +125,9 @@ def departures(reference: Reference, x: jax.Array, measured: Any = None) -> Depa
     )
     foreign = jnp.maximum(x - reference.ceiling, 0) ** 2 / reference.noise
     foreign = jnp.clip(foreign, *_SURPRISE) - _SURPRISE[0]
-    if measured is not None:  # Stretched so that a cell of the type scatters as a whole one does.
+    if measured is not None:  # Stretched so that it scatters almost as a whole cell does.
         stretch = measured / jnp.average(measured, weights=reference.telling).clip(1e-3)
-        x, foreign = mean + (x - mean) * jnp.sqrt(stretch), foreign * stretch
+        x, foreign = mean + (x - mean) * jnp.cbrt(stretch), foreign * stretch
         point = jnp.dot(x - reference.centre, reference.axes, precision="highest")
     centred, markers = x - reference.centre, jnp.maximum(mean - reference.centre, 0)
     weights = markers**2 * precision

@@ -18,9 +18,10 @@ from mmidax.confidence.reference import (
     fit_reference,
     type_means,
 )
-from mmidax.confidence.simulation import doublets, shallower
+from mmidax.confidence.simulation import deeper, doublets, shallower
 from mmidax.data.rows import padded
 from mmidax.data.scale import Scale
+from mmidax.preprocess.normalise import is_expression
 
 _FOLDS = 3
 _SIMULATED = 400
@@ -94,8 +95,7 @@ class _Trial(NamedTuple):
     weight: np.ndarray
     """0 for a simulated cell."""
     rate: np.ndarray
-    """The share of its counts that was kept."""
-    is_doublet: np.ndarray
+    """The share of a doublet's counts that was kept, and 0 for a single cell."""
 
 
 def fit_screen(
@@ -118,18 +118,20 @@ def fit_screen(
     def trial(reference: Reference, rows: np.ndarray) -> _Trial:
         some = rng.permutation(rows)[:_SIMULATED]
         first, second = rng.choice(rows, (2, _SIMULATED), p=weights[rows] / weights[rows].sum())
-        rates = 2 ** -rng.uniform(0.5, 3.5, len(some)), 2 ** -rng.uniform(0, 2, _SIMULATED)
-        rates[1][::2] = 1
-        thin = shallower(values[some], scale, rates[0], rng)
-        two = doublets(values[first], values[second], scale, rates[1], rng)
-        made = sparse.vstack([thin, two], format="csr")
-        cells = np.vstack([x[rows], prepare(made, np.append(some, first))])
+        rates = np.where(np.arange(_SIMULATED) % 2, 2 ** -rng.uniform(0, 2, _SIMULATED), 1)
+        made = [shallower(values[some], scale, 2 ** -rng.uniform(0.5, 3.5, len(some)), rng)]
+        # Sums of cells vary less than true ones, so only a few stand in for a deeper run.
+        deep = some[: len(some) // 4 * is_expression(scale)]
+        made += [deeper(values[some], scale, types[some], rng)[: len(deep)]] if len(deep) else []
+        like = np.concatenate([some, deep, first])
+        made.append(doublets(values[first], values[second], scale, rates, rng))
+        simulated = sparse.vstack(made, format="csr")
+        cells = np.vstack([x[rows], prepare(simulated, like)])
         return _Trial(
             _in_blocks(reference, cells),
-            np.append(depths(values)[rows], depths(made)),
+            np.append(depths(values)[rows], depths(simulated)),
             padded(weights[rows], len(cells)),
-            np.concatenate([np.ones(len(rows)), *rates]),
-            np.arange(len(cells)) >= len(cells) - _SIMULATED,
+            np.append(np.zeros(len(cells) - _SIMULATED), rates),
         )
 
     trials = [
@@ -140,20 +142,20 @@ def fit_screen(
         for i in range(_FOLDS)
     ]
     unseen = jax.tree.map(lambda *parts: np.concatenate(parts), *trials)
-    single = jax.tree.map(lambda array: array[~unseen.is_doublet], unseen)
+    single = jax.tree.map(lambda array: array[unseen.rate == 0], unseen)
     usual = fit_usual(single.found, single.depth, single.weight, n_types)
     reference = fit_reference(x, types, n_types, states)
     return Screen(reference, usual, _fit_doublets(unseen, usual, n_types), mitochondrial)
 
 
 def _fit_doublets(unseen: _Trial, usual: Usual, n_types: int) -> Doublets:
-    found, depth, real, two = unseen.found, unseen.depth, unseen.weight > 0, unseen.is_doublet
+    found, depth, real, two = unseen.found, unseen.depth, unseen.weight > 0, unseen.rate > 0
     features = np.hstack([standardised_measures(usual, found, depth), found.mixture])
     step = len(features) // 10_000 + 1
     sizes = type_means(depth[real, None], found.nearest[real], n_types)[:, 0]
     sizes[sizes == 0] = depth[real].mean()
     rest = depth - sizes[found.nearest]
-    growth = rest[two & (unseen.rate == 1)].mean(), rest[real].var() + 1e-4
+    growth = rest[unseen.rate == 1].mean(), rest[real].var() + 1e-4
     make_up = fit_make_up(features[~two][::step], features[two])
     return Doublets(*make_up, sizes.astype(np.float32), np.array(growth, np.float32))
 

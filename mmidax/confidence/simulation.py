@@ -1,4 +1,4 @@
-"""Shallower cells and doublets, made from measured cells on their own scale."""
+"""Shallower and deeper cells, and doublets, made from measured cells on their own scale."""
 
 import numpy as np
 from scipy import sparse
@@ -24,6 +24,19 @@ def shallower(
     if not is_expression(scale):
         return values
     return _on_scale(_thinned(as_counts(values, scale), rates, rng), values, scale)
+
+
+def deeper(
+    values: sparse.csr_array, scale: Scale, types: np.ndarray, rng: np.random.Generator
+) -> sparse.csr_array:
+    """Each cell with the counts of two to five others of its type, as if sequenced more deeply."""
+    order = np.argsort(types, kind="stable")
+    starts, ends = (np.searchsorted(types[order], types, side) for side in ("left", "right"))
+    cells = np.repeat(np.arange(len(types)), rng.integers(2, 6, len(types)))
+    others = order[rng.integers(starts[cells], ends[cells])]
+    added = sparse.csr_array((np.ones(len(cells), "f4"), (cells, others)), (len(types),) * 2)
+    counts = as_counts(values, scale)
+    return _on_scale(counts + added @ counts, values, scale)
 
 
 def doublets(

@@ -1,6 +1,7 @@
 """Queries and fits on which a model must not be confidently wrong."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 import anndata
@@ -11,6 +12,7 @@ from scipy import sparse
 from sklearn.metrics import adjusted_rand_score, roc_auc_score
 
 import mmidax as mx
+from mmidax.mmidas.screening import screening_from_means
 
 QUICK = {
     "architecture": {"hidden": 32, "embedding": 8},
@@ -109,8 +111,18 @@ def test_a_model_of_format_1_says_what_it_cannot_know():
     old, cells = mx.load(folder), anndata.read_h5ad(folder / "expected.h5ad")
     obs = old.predict(cells[:, ::2].copy()).obs
     assert obs[SCORES[1:]].isna().all(axis=None) and obs["mmidax_confidence"].notna().all()
-    assert (obs["mmidax_type"].astype(str) == cells.obs["mmidax_type"].astype(str)).mean() > 0.9
     assert set(old.types["flag"]) == {""}
+
+
+def test_the_types_means_alone_fill_in_absent_genes(model, known):
+    """As for a model of format 1."""
+    variables = model.network.variables
+    screening = screening_from_means(model.type_means, variables.normalisers, {"rna": "counts"})
+    old, whole = replace(model, network=model.network.screened_by(screening)), model.predict(known)
+    absent = old.predict(known[:, ::2].copy())
+    assert (absent.obs["mmidax_type"] == whole.obs["mmidax_type"]).mean() > 0.97
+    errors = absent.obsm["X_mmidax"] - whole.obsm["X_mmidax"]
+    assert np.square(errors).mean(0).sum() < 0.15 * whole.obsm["X_mmidax"].var(0).sum()
 
 
 def test_doublets_and_dying_cells_are_flagged_and_erase_no_rare_type(blood, dying):
