@@ -27,7 +27,7 @@ def made_of_doublets(counts: sparse.csr_array, types: np.ndarray, sizes: np.ndar
     noise = (squares - means**2) @ weights / np.maximum(n[:, 0] - 1, 1)
     scaled = means * np.sqrt(weights)
     products, flagged = scaled @ scaled.T, np.zeros(len(sizes), bool)
-    for own in np.flatnonzero(sizes < np.sort(sizes)[-2:][0]):
+    for own in np.flatnonzero(sizes < np.sort(sizes)[-2:][0]).tolist():
         cells, left = _mixture(products, own, sizes > sizes[own])
         beyond = left[0] - noise[own], left[-1] - noise[own]
         flagged[own] = (
@@ -40,7 +40,8 @@ def made_of_doublets(counts: sparse.csr_array, types: np.ndarray, sizes: np.ndar
 
 def _mixture(products: np.ndarray, own: int, allowed: np.ndarray) -> tuple[np.ndarray, list[float]]:
     """How many cells of each chosen parent a cell holds, and the error after each was added."""
-    lengths, parents, cells, left = np.diag(products) + 1e-12, [], np.zeros(0), []
+    parents: list[int] = []
+    lengths, cells, left = np.diag(products) + 1e-12, np.zeros(0), []
     for _ in range(min(_MOST_PARENTS, allowed.sum())):
         gains = (products[own] - cells @ products[parents]) / np.sqrt(lengths)
         gains[parents] = gains[~allowed] = -np.inf

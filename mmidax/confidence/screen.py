@@ -150,9 +150,9 @@ def fit_screen(
 
 def _fit_doublets(unseen: _Trial, usual: Usual, n_types: int) -> Doublets:
     found, depth, real, two = unseen.found, unseen.depth, unseen.weight > 0, unseen.rate > 0
-    features = np.hstack([standardised_measures(usual, found, depth), found.mixture])
+    features = np.hstack([standardised_measures(usual, found, jnp.asarray(depth)), found.mixture])
     step = len(features) // 10_000 + 1
-    sizes = type_means(depth[real, None], found.nearest[real], n_types)[:, 0]
+    sizes = type_means(depth[real, None], np.asarray(found.nearest)[real], n_types)[:, 0]
     sizes[sizes == 0] = depth[real].mean()
     rest = depth - sizes[found.nearest]
     growth = rest[unseen.rate == 1].mean(), rest[real].var() + 1e-4

@@ -82,7 +82,9 @@ def on_shared_genes(
 ) -> tuple[dict[str, Measured], dict[str, np.ndarray]]:
     """Each modality with only the columns that every batch measured, and those columns."""
     columns = {name: np.arange(own.rows.shape[1]) for name, own in data.items()}
-    for name, own in data.items() if batches is not None else ():
+    if batches is None:
+        return dict(data), columns
+    for name, own in data.items():
         shared = np.flatnonzero(measured_by_group(own, batches).all(0))
         if len(shared) < min(FEWEST_GENES, len(columns[name])):
             raise InputError(

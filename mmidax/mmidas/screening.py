@@ -1,6 +1,7 @@
 """After training: what a network needs to judge its own calls, and which types are artefacts."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -178,7 +179,7 @@ class _Cells:
 
 
 def screening_from_means(
-    means: dict[str, np.ndarray], normalisers: dict[str, Normaliser], scales: dict[str, str]
+    means: dict[str, np.ndarray], normalisers: dict[str, Normaliser], scales: Mapping[str, str]
 ) -> Screening:
     """What the types' means alone allow: filling in absent genes, but no novelty or calibration."""
     factors = {}
