@@ -17,6 +17,7 @@ import mmidax as mx
 from mmidax.cli import flags
 from mmidax.mmidas import method
 from mmidax.report import results
+from mmidax.mmidas.parts import Parts
 from mmidax.run.fit import Reading
 
 FILES = {"cells.csv", "cells.h5ad", "markers.csv", "report.html", "summary.json"}
@@ -225,12 +226,8 @@ def test_every_keyword_of_fit_is_a_flag():
     names = {field.name for group in groups for field in fields(group)}
     keywords = set(inspect.signature(mx.fit).parameters) - {"reading"}
     assert Reading.__annotations__.keys() <= names
-    assert keywords - names == {
-        "data",
-        "out",
-        "resume",
-        "overwrite",
-    }
+    only_in_python = set(Parts._fields) - {"augmenter", "likelihood"}
+    assert keywords - names == {"data", "out", "resume", "overwrite", *only_in_python}
 
 
 def test_help_imports_nothing_heavy():

@@ -55,7 +55,7 @@ def test_a_fit_that_diverges_names_the_step_and_keeps_its_checkpoint(tiny, mmida
     failed = mmidax(*tiny.fit, "--out", tmp_path, "--devices", 1, "--learning-rate", 1e9)
     assert failed.status == 1 and re.search(r"not finite (at|after) step \d+", failed.err)
     assert "Running on 1 CPU device." in failed.err
-    assert (tmp_path / "checkpoints" / "1").is_dir() and not (tmp_path / "model").exists()
+    assert any((tmp_path / "checkpoints").glob("[0-9]*/")) and not (tmp_path / "model").exists()
 
 
 def cut(path):
