@@ -1,6 +1,7 @@
 """Telling a type that only some batches hold from a batch's copy of another type."""
 
 import numpy as np
+from scipy import linalg
 
 from mmidax.cluster.contrasts import (
     Cluster,
@@ -12,6 +13,8 @@ from mmidax.cluster.contrasts import (
 )
 from mmidax.cluster.criterion import CELLS_PER_SIDE, COPY_LEANING, N_RIVALS, SCARCE, Criterion
 from mmidax.preprocess.expression import Expression
+
+_FEWEST = 10
 
 
 def batch_counts(cells: Expression, clusters: list[Cluster]) -> np.ndarray:
@@ -47,10 +50,13 @@ def are_copies(
     counts = batch_counts(cells, [a, b])
     side = np.sign(counts[0] / len(a) - counts[1] / len(b))[cells.batches]
     others = [other for other in others if other is not a and other is not b]
+    near = [other.rows for other in _nearest_first(cells, a, others)]
+    beside = [[rows[side[rows] == sign][:CELLS_PER_SIDE] for rows in near] for sign in (1, -1)]
+    spanning = [pair for pair in zip(*beside, strict=True) if min(map(len, pair)) >= _FEWEST]
+    effects = [np.subtract(*profiles(cells, summarise(cells, [*p]))) for p in spanning[:N_RIVALS]]
     leanings = [
-        _leanings(cells, own, across, [other.rows[side[other.rows] == sign] for other in near])
-        for own, across, sign in ((a, b, 1), (b, a, -1))
-        if (near := _nearest_first(cells, own, others))
+        _leanings(cells, own, across, rows, effects)
+        for own, across, rows in zip((a, b), (b, a), beside, strict=True)
     ]
     if any(map(len, leanings)):
         return bool(np.median(np.concatenate(leanings)) < COPY_LEANING)
@@ -68,19 +74,26 @@ def _nearest_first(cells: Expression, own: Cluster, others: list[Cluster]) -> li
 
 
 def _leanings(
-    cells: Expression, own: Cluster, across: Cluster, beside: list[np.ndarray]
+    cells: Expression,
+    own: Cluster,
+    across: Cluster,
+    beside: list[np.ndarray],
+    effects: list[np.ndarray],
 ) -> np.ndarray:
     """How far `across` lies along the lines from `own` to the first groups `beside` it.
 
-    A batch's effect is unrelated to those lines, which gives 0. A type of its own lies midway.
+    What the batches do to related types, `effects`, does not count. The rest of their effect is
+    unrelated to those lines, which gives 0. A type of its own lies midway.
     """
-    beside = [rows[:CELLS_PER_SIDE] for rows in beside if len(rows) >= 10][:N_RIVALS]
+    beside = [rows for rows in beside if len(rows) >= _FEWEST][:N_RIVALS]
     if not beside:
         return np.zeros(0)
     # Two halves of `own` have unrelated noise, which would otherwise lean every line alike.
-    halves = [own.rows[i::2][:CELLS_PER_SIDE] for i in (0, 1)]
-    even, odd, other, *ends = profiles(
-        cells, [*summarise(cells, halves), across, *summarise(cells, beside)]
-    )
+    halves = summarise(cells, [own.rows[i::2][:CELLS_PER_SIDE] for i in (0, 1)])
+    centres = profiles(cells, [*halves, across, *summarise(cells, beside)])
+    # One loud gene changes every other's share of a cell, which is no likeness either.
+    rescaling = -np.expm1(-centres.mean(0)) if cells.counts else np.zeros(centres.shape[1])
+    ignored = linalg.orth(np.column_stack([rescaling, *effects]))
+    even, odd, other, *ends = centres - centres @ ignored @ ignored.T
     lines = np.array(ends) - even
     return lines @ (other - odd) / np.maximum((lines * (ends - odd)).sum(1), 1e-9)

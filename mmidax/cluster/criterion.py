@@ -28,8 +28,8 @@ RESPONSE_GENES = 0.05
 """A response lies in at most this share of genes. What is spread wider is kinship of types."""
 SCARCE = 0.25
 """A group is absent from batches where its share of the cells is under this much of its usual."""
-COPY_LEANING = 0.15
-"""A batch's copy of a type leans 0, give or take a third of this; a type of its own, up to 0.5."""
+COPY_LEANING = 0.25
+"""Halfway between a batch's copy of a type, at 0, and a type of its own, at a half."""
 CELLS_PER_LOOK = 2000
 """The fresh sample of a type in data too large for memory, in which a 1% part is plain to see."""
 OUTLIER_SHARE = 0.2
