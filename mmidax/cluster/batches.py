@@ -11,7 +11,15 @@ from mmidax.cluster.contrasts import (
     specificity,
     summarise,
 )
-from mmidax.cluster.criterion import CELLS_PER_SIDE, COPY_LEANING, N_RIVALS, SCARCE, Criterion
+from mmidax.cluster.criterion import (
+    CELLS_PER_SIDE,
+    COPY_LEANING,
+    FEW_CELLS,
+    N_RIVALS,
+    SCARCE,
+    Criterion,
+)
+from mmidax.data.groups import to_groups, to_labels
 from mmidax.preprocess.expression import Expression
 
 _FEWEST = 10
@@ -66,6 +74,24 @@ def are_copies(
     scores = explained_variance(a, b) * specificity(first, second) * ~cells.state_genes
     weaker = min(best(scores * (first > second)), best(scores * (first < second)))
     return weaker < criterion.weak_markers / 2 or best(scores) < 3 * criterion.weak_markers
+
+
+def without_strays(cells: Expression, clusters: list[Cluster]) -> list[Cluster]:
+    """Send back to the rest of their kind the cells of a small cluster that only the shifts made.
+
+    A type of one batch shows with the batches left in, and so is a kind. A cluster of one batch
+    that is none holds cells which a shift had put in another batch's type.
+    """
+    if (kinds := cells.kinds) is None:
+        return clusters
+    counts = np.array([np.bincount(kinds[c.rows], minlength=kinds.max() + 1) for c in clusters])
+    sizes, homes = counts.sum(1), counts.argmax(0)
+    strays = (sizes < 3 * FEW_CELLS) & (batch_counts(cells, clusters).max(1) > 0.9 * sizes)
+    strays[homes] = False
+    if not strays.any():
+        return clusters
+    labels = to_labels([cluster.rows for cluster in clusters], len(cells))
+    return summarise(cells, to_groups(np.where(strays[labels], homes[kinds], labels)))
 
 
 def _nearest_first(cells: Expression, own: Cluster, others: list[Cluster]) -> list[Cluster]:

@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 
+from mmidax.cluster.batches import without_strays
 from mmidax.cluster.communities import louvain
 from mmidax.cluster.contrasts import Cluster, profiles, summarise
 from mmidax.cluster.criterion import FEW_CELLS, Criterion
@@ -59,7 +60,8 @@ def _clusters(cells: Expression, criterion: Criterion, rng: np.random.Generator)
     judge, clusters = _divided(cells, criterion, rng)
     clusters = join(judge, clusters, judge.are_types)  # An early border may have cut a type.
     parts = _part_by_batch(judge, clusters)
-    return join(judge, parts, judge.are_types) if len(parts) > len(clusters) else clusters
+    clusters = join(judge, parts, judge.are_types) if len(parts) > len(clusters) else clusters
+    return without_strays(cells, clusters)
 
 
 def _divided(

@@ -16,8 +16,8 @@ from sklearn.metrics import adjusted_rand_score
 import mmidax as mx
 from mmidax.cli import flags
 from mmidax.mmidas import method
-from mmidax.report import results
 from mmidax.mmidas.parts import Parts
+from mmidax.report import results
 from mmidax.run.fit import Reading
 
 FILES = {"cells.csv", "cells.h5ad", "markers.csv", "report.html", "summary.json"}
