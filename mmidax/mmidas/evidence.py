@@ -98,19 +98,24 @@ def with_ordered_state(network: Network, training_set: TrainingSet) -> Network:
             training_set.data[name], rows=as_rows(values[rows]), present=np.ones(len(rows), bool)
         )
         found = network.assign({name: cells}, batches=batches)
-        states, types = found.states[name], found.category
-        states = states - class_means(states, types, types.max() + 1)[0][types]
-        axes[name] = _explaining_axes(states, network.inputs(name, values[rows], batches))
+        types, x = found.category, network.inputs(name, values[rows], batches)
+        within = (
+            y - class_means(y, types, types.max() + 1)[0][types] for y in (found.states[name], x)
+        )
+        axes[name] = _explaining_axes(*within)
     variables = network.variables._replace(state_axes=training_set.devices.broadcast(axes))
     return replace(network, variables=variables)
 
 
 def _explaining_axes(states: np.ndarray, x: np.ndarray) -> np.ndarray:
-    """[S, S] Each axis's variance is what it explains of `x`, the first's being about 1."""
+    """[S, S] Each axis's variance is what it explains of `x` beyond noise, the first's being 1."""
     variances, directions = np.linalg.eigh(states.T.astype(float) @ states / len(states))
     whiten = directions / np.sqrt(variances + 0.01 * variances.max() + 1e-12)
-    effects = (states @ whiten).T @ x
+    effects = (states @ whiten).T @ x / len(x)
     explained, turn = np.linalg.eigh(effects @ effects.T)
+    # The Marchenko-Pastur edge, which an axis reaches by fitting noise alone.
+    noise_edge = x.var(0).mean() * (1 + np.sqrt(x.shape[1] / len(x))) ** 2
+    explained = np.maximum(explained - noise_edge, 0.05 * explained)
     sizes = np.sqrt((explained / (explained.max() + 1e-12)).clip(1e-4))
     axes = (whiten @ turn * sizes)[:, ::-1]
     return (axes * np.where(((states @ axes) ** 3).sum(0) < 0, -1, 1)).astype(np.float32)

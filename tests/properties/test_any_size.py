@@ -31,7 +31,8 @@ def planned_steps(n_cells):
     settings, sample = Settings(), np.arange(200)
     rows = as_rows(np.broadcast_to(np.float32(1), (n_cells, 3)))
     data = {"rna": Measured(rows, "counts", np.ones(n_cells, bool), 3 * n_cells)}
-    start = StartingPoint(sample, sample < 20, sample % 2, sample[:, None], {"rna": np.arange(3)})
+    genes = {"rna": np.arange(3)}, np.zeros(3, bool)
+    start = StartingPoint(sample, sample < 20, sample % 2, sample[:, None], *genes)
     given = np.full(n_cells, -1, np.int8)
     with closing(TrainingSet(data, given, start, settings, Devices.use(1), True)) as training_set:
         return training_set.steps(settings.training.coupling) + training_set.refining_steps()
