@@ -72,6 +72,7 @@ class Source(Protocol):
     def feed(self, first_step: int, n_steps: int, slots: range, /) -> PyTree | None:
         """Host arrays [n_steps, len(slots), ...], or None for data held on the device.
 
+        A sparse one is [n_steps * len(slots), features], and is made dense on the devices.
         A step's arrays depend on its number alone, so a run resumes at the right position.
         Calls come from one background thread, in order of step.
         """
@@ -108,7 +109,8 @@ def descend(
     """
 
     def mean(tree: PyTree) -> PyTree:
-        return tree if axis_name is None else jax.lax.pmean(tree, axis_name)
+        alone = axis_name is None or jax.lax.axis_size(axis_name) == 1  # A CPU would copy it.
+        return tree if alone else jax.lax.pmean(tree, axis_name)
 
     result, grads = jax.value_and_grad(loss, has_aux=True)(params)
     # Every device differentiates its own copy of the global loss, and psum's transpose adds the

@@ -106,7 +106,7 @@ def build_network(
             if not modality.decoder and isinstance(
                 modality.likelihood, Gaussian | NegativeBinomial
             ):
-                params[name] = jax.device_get(with_start(params[name], covariate_profiles=effects))
+                params[name] = with_start(params[name], covariate_profiles=effects)
         if modality.architecture.own_genes:
             x = standardised_cells(values, normalisers[name], shifts.get(name), sample.batches)
             seen = np.where(~training_set.hidden & (labels >= 0)[:, None], labels[:, None], -1)
@@ -131,7 +131,7 @@ def _with_markers(
         kernel, bias = fit_discriminant(means[:, genes], sizes, covariance[np.ix_(genes, genes)])
         drawn = np.log(np.maximum(sizes, 1)) * (1 - training_set.balance(np.arange(n_categories)))
         kernels[arm, genes], biases[arm] = kernel / MARKER_SCALE, bias + drawn
-    params = jax.device_get(with_start(params, marker_kernel=kernels, marker_bias=biases))
+    params = with_start(params, marker_kernel=kernels, marker_bias=biases)
     return params, statistics | {"markers": {"genes": hands.astype(np.float32)}}
 
 
@@ -140,7 +140,8 @@ def feature_spread(training_set: TrainingSet, name: str) -> np.ndarray:
     used = _trained(training_set, name)
     values = training_set.sample.values[name][thinned(used, _CELLS_FOR_MOMENTS)]
     x = log_counts(values, LOG_TOTAL if training_set.data[name].scale == "counts" else None)
-    return np.ma.masked_invalid(x).std(0).filled(0).astype(np.float32)
+    known = np.ma.masked_invalid(x) if np.isnan(x).any() else x
+    return np.ma.filled(known.std(0), 0).astype(np.float32)
 
 
 def _trained(training_set: TrainingSet, name: str) -> np.ndarray:
@@ -192,7 +193,7 @@ def _started(
     if modality.encoder is None:
         start["encoder_kernel"] = 0.1 * params["encoder"]["dense0"]["kernel"]
     if modality.decoder is not None:
-        return jax.device_get(with_start(params, **start))
+        return with_start(params, **start)
     if isinstance(modality.likelihood, Gaussian):
         standard = (standardised(values[rows], normaliser) for rows in members)
         start["profiles"] = np.array([x.sum(0) / (len(x) + 1) for x in standard])

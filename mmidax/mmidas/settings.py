@@ -72,9 +72,9 @@ class Training:
     """The GAN's training, if it is the augmenter."""
     unit: Literal["steps", "epochs"] = "steps"
     """What the lengths below count. Steps are for up to 30 first types, and grow beyond."""
-    coupling: int = 300
+    coupling: int = 200
     pruning_round: int = 100
-    refining: int = 400
+    refining: int = 300
     balance: float = 0.75
     """A type is drawn in proportion to its size to the power 1 - balance."""
     balance_of_labels: float = 0.25

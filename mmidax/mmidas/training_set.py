@@ -13,10 +13,11 @@ from mmidax.engine.batches import CellArrays, Draws, SampleSource, StreamSource,
 from mmidax.mmidas.settings import Settings
 from mmidax.mmidas.start import StartingPoint
 
-_MOST_STREAMED_STEPS = 2000
+_STREAMED_SHARE, _MOST_STREAMED_STEPS = 0.25, 2000
+"""Every cell has informed the start, so refining needs only a sample of them."""
 _TYPES_PER_SCHEDULE = 30
 """Stages grow in proportion beyond this many types, so that each is still seen as often."""
-_MOST_GROWTH = 3.0
+_MOST_GROWTH = 2.0
 """The arms begin close to their types, and the state is shared, so more would add little."""
 _GOLDEN_RATIO = (5**0.5 + 1) / 2
 """Its multiples, modulo 1, are evenly spread however few are taken."""
@@ -104,12 +105,13 @@ class TrainingSet:
         return length * -(-int(self._streamed.sum()) // self.sample_source.batch_size)
 
     def refining_steps(self) -> int:
-        """Streaming lengthens this stage to one pass over the cells, within a bound."""
+        """Streaming lengthens this stage with the number of cells, within a bound."""
         planned = self.steps(self.settings.training.refining)
         if not (planned and self._streams):
             return planned
+        share = _STREAMED_SHARE if self.settings.start.enabled else 1
         one_pass = 2 * int(self._streamed.sum()) // self.sample_source.batch_size
-        return max(planned, min(one_pass, _MOST_STREAMED_STEPS))
+        return max(planned, min(round(share * one_pass), _MOST_STREAMED_STEPS))
 
     def close(self) -> None:
         """Free the devices' copy of the sample and the stream's buffers."""

@@ -8,6 +8,7 @@ import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.typing import ArrayLike
 
@@ -18,6 +19,7 @@ from mmidax.nn.layers import (
     Dense,
     Training,
     Tree,
+    chosen_rows,
     init_kernel,
     product,
     wide_affine,
@@ -59,7 +61,7 @@ class Architecture:
     categories: int = 120
     input_dropout: float = 0.5
     input_noise: float = 0.0
-    """The standard deviation of normal noise added to the input."""
+    """The standard deviation of uniform noise added to the input."""
     state_dropout: float = 0.2
     tau: float | None = 0.005
     """q = softmax(softmax(logits) / tau); None gives a plain softmax."""
@@ -139,27 +141,35 @@ class Decoder(nn.Module):
 
     @nn.compact
     def __call__(
-        self, c: jax.Array, state: jax.Array, covariates: jax.Array, n_features: int
+        self,
+        c: jax.Array,
+        state: jax.Array,
+        covariates: jax.Array,
+        n_features: int,
+        one_hot: bool = False,
     ) -> Outputs:
+        """If `c` is known to be `one_hot`, the profiles are looked up and not multiplied."""
         a = self.architecture
         h = jnp.concatenate([c, covariates, state], axis=-1)
         bottleneck = [] if a.linear_embedding else [a.embedding]
         for i, width in enumerate(bottleneck + [a.hidden] * a.decoder_layers):
             h = nn.relu(Dense(width, name=f"dense{i}")(h))
-        return tuple(self._output(i, h, c, covariates, n_features) for i in range(self.n_outputs))
+        first, *others = (self._output(i, h, n_features) for i in range(self.n_outputs))
 
-    def _output(
-        self, i: int, h: jax.Array, c: jax.Array, covariates: jax.Array, n_features: int
-    ) -> jax.Array:
+        def profiles(name: str, x: jax.Array) -> jax.Array:
+            return self.param(name, nn.initializers.zeros, (x.shape[-1], n_features))
+
+        if a.profiles:
+            first += (chosen_rows if one_hot else product)(c, profiles("profiles", c), a.dtype)
+        if covariates.shape[-1]:
+            first += product(covariates, profiles("covariate_profiles", covariates), a.dtype)
+        return first, *others
+
+    def _output(self, i: int, h: jax.Array, n_features: int) -> jax.Array:
         a = self.architecture
         gain = 0.01 if a.profiles else 1.0  # At first the profiles alone explain a cell.
         kernel = self.param(f"kernel{i}", init_kernel, (h.shape[-1], n_features), gain)
         bias = self.param(f"bias{i}", nn.initializers.zeros, (n_features,))
-        direct = {"profiles": c} if a.profiles else {}
-        direct |= {"covariate_profiles": covariates} if covariates.shape[-1] else {}
-        for name, x in direct.items() if i == 0 else []:
-            profiles = self.param(name, nn.initializers.zeros, (x.shape[-1], n_features))
-            h, kernel = jnp.concatenate([h, x], axis=-1), jnp.concatenate([kernel, profiles])
         return wide_affine(h, kernel, bias, a.dtype)
 
 
@@ -210,7 +220,7 @@ class Arm(nn.Module):
             state += jnp.exp(0.5 * encoding.state_log_variance) * draw
             keys = noise.derive(training.keys, _STATE_DROPOUT)
             state = noise.dropout(keys, state, self.architecture.state_dropout)
-        outputs = self._outputs(encoding.c, state, covariates)
+        outputs = self._outputs(encoding.c, state, covariates, self.architecture.straight_through)
         log_likelihood = self.likelihood.log_prob(dict(self.own), outputs, target)
         chex.assert_shape(log_likelihood, (len(x),), custom_message="log_prob must be by cell.")
         return Pass(encoding, log_likelihood)
@@ -242,10 +252,13 @@ class Arm(nn.Module):
         """[cells, features] the likelihood's mean at `c` [cells, K] and `state` [cells, S]."""
         return self.likelihood.mean(dict(self.own), self._outputs(c, state, None), library)
 
-    def _outputs(self, c: jax.Array, state: jax.Array, covariates: jax.Array | None) -> Outputs:
+    def _outputs(
+        self, c: jax.Array, state: jax.Array, covariates: jax.Array | None, one_hot: bool = False
+    ) -> Outputs:
         if covariates is None:
             covariates = jnp.full((len(c), self.n_covariates), 1 / max(self.n_covariates, 1))
-        outputs = self.decoder(c, state, covariates, self.n_features)
+        hint = {"one_hot": one_hot} if type(self.decoder) is Decoder else {}
+        outputs = self.decoder(c, state, covariates, self.n_features, **hint)
         outputs = outputs if isinstance(outputs, tuple) else (outputs,)
         chex.assert_equal(
             [output.shape for output in outputs],
@@ -261,7 +274,7 @@ class Arm(nn.Module):
         a, keys = self.architecture, training.keys
         x = noise.dropout(noise.derive(keys, _INPUT_DROPOUT), x, a.input_dropout)
         if a.input_noise:
-            x += a.input_noise * noise.normal(noise.derive(keys, _INPUT_NOISE), x.shape[-1])
+            x += a.input_noise * noise.jitter(noise.derive(keys, _INPUT_NOISE), x.shape[-1])
         return x, self.encoder(x, training._replace(keys=noise.derive(keys, _ENCODER)))
 
 
@@ -284,7 +297,7 @@ def with_start(params: Tree, **values: ArrayLike) -> Tree:
     flat = flatten_dict(params, sep="/", keep_empty_nodes=True)
     for name, value in values.items():
         old = flat[_STARTS[name]]
-        flat[_STARTS[name]] = jnp.array(jnp.broadcast_to(value, old.shape), old.dtype)
+        flat[_STARTS[name]] = np.array(np.broadcast_to(value, old.shape), old.dtype)
     return unflatten_dict(flat, sep="/")
 
 

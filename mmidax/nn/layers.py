@@ -69,6 +69,19 @@ def _wide_affine_jvp(dtype: str, primals: tuple, tangents: tuple) -> tuple[jax.A
     return wide_affine(x, kernel, bias, dtype), change + product(x_change, kernel, dtype)
 
 
+@partial(jax.custom_jvp, nondiff_argnums=(2,))
+def chosen_rows(one_hot: jax.Array, kernel: jax.Array, dtype: str) -> jax.Array:
+    """`one_hot @ kernel` by a lookup. Only the gradient of `one_hot` takes a product."""
+    return kernel[one_hot.argmax(-1)]
+
+
+@chosen_rows.defjvp
+def _chosen_rows_jvp(dtype: str, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    (one_hot, kernel), (one_hot_change, kernel_change) = primals, tangents
+    chosen = one_hot.argmax(-1)
+    return kernel[chosen], kernel_change[chosen] + product(one_hot_change, kernel, dtype)
+
+
 @jax.custom_jvp
 def _with_transposed_gradient(kernel: jax.Array) -> jax.Array:
     """Makes XLA form a tall kernel's gradient as a wide one, which takes a CPU 30% less time."""

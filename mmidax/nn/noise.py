@@ -8,6 +8,7 @@ Every sampler takes one key or an array of keys and returns `keys.shape + (n,)`.
 """
 
 import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +30,7 @@ def _words(keys: jax.Array) -> tuple[jax.Array, jax.Array]:
     return data[..., 0], data[..., -1]
 
 
+@jax.jit  # So that each shape is traced once.
 def derive(keys: jax.Array, index: ArrayLike) -> jax.Array:
     """A cheap `jax.random.fold_in` that broadcasts. The results are ordinary JAX keys."""
     high, low = _words(keys)
@@ -37,6 +39,7 @@ def derive(keys: jax.Array, index: ArrayLike) -> jax.Array:
     return jax.random.wrap_key_data(jnp.stack([high + low, low], axis=-1), impl="threefry2x32")
 
 
+@partial(jax.jit, static_argnums=1)
 def bits(keys: jax.Array, n: int) -> jax.Array:
     """Uniform 32-bit words."""
     high, low = _words(keys)
@@ -51,6 +54,11 @@ def uniform(keys: jax.Array, n: int) -> jax.Array:
 def normal(keys: jax.Array, n: int) -> jax.Array:
     """Standard normal numbers."""
     return math.sqrt(2) * jax.lax.erf_inv(2 * uniform(keys, n) - 1)
+
+
+def jitter(keys: jax.Array, n: int) -> jax.Array:
+    """Uniform numbers of mean 0 and variance 1. A sum over many is as good as one of normals."""
+    return bits(keys, n).astype(jnp.int32).astype(jnp.float32) * (math.sqrt(3) * 2.0**-31)
 
 
 def gumbel(keys: jax.Array, n: int) -> jax.Array:

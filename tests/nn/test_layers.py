@@ -6,7 +6,15 @@ import numpy as np
 import pytest
 
 from mmidax.nn import layers
-from mmidax.nn.layers import STATISTICS, BatchNorm, Dense, Training, product, wide_affine
+from mmidax.nn.layers import (
+    STATISTICS,
+    BatchNorm,
+    Dense,
+    Training,
+    chosen_rows,
+    product,
+    wide_affine,
+)
 
 X = np.float32(np.random.default_rng(0).normal(3, 2, (12, 4)))
 NORM = BatchNorm(momentum=0.25)
@@ -66,6 +74,16 @@ def test_the_fast_gradients_of_large_layers_are_the_plain_ones():
     ours, expected = (jax.jit(jax.value_and_grad(f, range(5)))(*arrays) for f in (fast, plain))
     for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(a, b, atol=1e-5 * np.abs(b).max())
+
+
+def test_looking_rows_up_has_the_value_and_gradients_of_the_product():
+    one_hot = np.eye(12, dtype="f4")[[3, 0, 3, 7]]
+    ours, expected = (
+        jax.value_and_grad(lambda c, k, f=f: jnp.sin(f(c, k, "float32")).sum(), (0, 1))(one_hot, X)
+        for f in (chosen_rows, product)
+    )
+    for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(a, b, atol=1e-5)
 
 
 @pytest.mark.parametrize(("capability", "rounds"), [("7.5", False), ("8.0", True), ("12.0", True)])

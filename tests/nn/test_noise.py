@@ -13,7 +13,12 @@ def cell_keys(seed, n=400):
 
 @pytest.mark.parametrize(
     ("sampler", "law"),
-    [(noise.uniform, "uniform"), (noise.normal, "norm"), (noise.gumbel, "gumbel_r")],
+    [
+        (noise.uniform, "uniform"),
+        (noise.normal, "norm"),
+        (noise.gumbel, "gumbel_r"),
+        (noise.jitter, stats.uniform(-(3**0.5), 12**0.5).cdf),
+    ],
 )
 def test_samples_follow_their_law(sampler, law):
     assert stats.kstest(np.ravel(sampler(cell_keys(0), 500)), law).pvalue > 0.001
