@@ -1,6 +1,7 @@
 """A cell's novelty: its departures from its type, against those of cells that do belong."""
 
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,13 +10,20 @@ import numpy as np
 from mmidax.confidence.reference import Departures
 from mmidax.data.groups import group_sums
 
-_PRIOR_CELLS = 8
-"""A type's usual departures are drawn towards those of all types as if by this many cells."""
-_FALSE_ALARMS = 0.04
-_THRESHOLDS = 2.3, 4.0
+_PRIOR_CELLS = 40
+"""A type's usual departures are drawn towards those of all types as if by this many cells. With
+fewer, a handful of odd cells that were lumped together would admit anything."""
+_FALSE_ALARMS = 0.05
+_THRESHOLDS = 3.4, 4.5
 """In robust deviations. Clean data gets fewer false alarms, and dirty data cannot hide."""
-_SLOPES = 8.0, 1.5
-"""Log-odds per deviation. New cells are rare below the threshold, but known ones trail above it."""
+_RARITY = 0.35, 1.5
+"""A rare type explains an odd cell less readily: by this many deviations for each factor of e in
+abundance, down to this threshold."""
+_SLOPES = 12.0, 0.25, 0.08
+"""Log-odds per deviation below the threshold and above it, and per square above. New cells are rare
+below it, but most known ones that trail a little above it are still called rightly."""
+_WEIGHTS = np.array([[1.4, 1, 1, 1, 1], [0, 0.5, 0.5, 0, 0]], np.float32)
+"""Of each measure when it is high, and when low. More of a type's markers than usual is odd too."""
 
 
 class Usual(NamedTuple):
@@ -30,9 +38,9 @@ class Usual(NamedTuple):
     spreads: np.ndarray
     """[2, measures] the log of the deviation, and how it changes with depth."""
     threshold: np.ndarray
-    """The sum of the standardised measures at which the novelty is one half."""
+    """[types] the `_oddness` at which the novelty is one half."""
     deviation: np.ndarray
-    """That sum's."""
+    """The oddness's."""
 
 
 def fit_usual(found: Departures, depth: np.ndarray, weights: np.ndarray, n_types: int) -> Usual:
@@ -52,14 +60,29 @@ def fit_usual(found: Departures, depth: np.ndarray, weights: np.ndarray, n_types
     widening = centred[:, 0] @ sizes / (centred[:, 0] @ centred[:, 0] + 1)
     rest = (rest / np.exp(powers[:, :1] * widening))[weights > 0]
     spreads = np.stack([np.log(rest.std(0) + 1e-3), widening])
-    sums = (rest / np.exp(spreads[0])).sum(1)
-    middle, top = np.quantile(
-        sums, [0.5, 1 - _FALSE_ALARMS], weights=weights[weights > 0], method="inverted_cdf"
-    )
-    deviation = max(1.48 * np.median(np.abs(sums - middle)), 1.0)
-    threshold = middle + deviation * np.clip((top - middle) / deviation, *_THRESHOLDS)
+    oddness = _oddness(rest / np.exp(spreads[0]))
+    threshold, deviation = _thresholds(oddness, nearest[weights > 0], weights[weights > 0], n_types)
     arrays = depths, trend, levels, spreads, threshold, deviation
     return Usual(*(np.asarray(array, np.float32) for array in arrays))
+
+
+def _thresholds(
+    oddness: np.ndarray, types: np.ndarray, weights: np.ndarray, n_types: int
+) -> tuple[np.ndarray, float]:
+    """[types] and their unit."""
+    quantile = partial(np.quantile, weights=weights, method="inverted_cdf")
+    middle = quantile(oddness, 0.5)
+    deviation = max(1.48 * np.median(np.abs(oddness - middle)), 0.5)
+    abundance = np.log(np.bincount(types, weights, n_types) + 1)
+    allowance = _RARITY[0] * (abundance - np.average(abundance[types], weights=weights))
+    top = quantile((oddness - middle) / deviation - allowance[types], 1 - _FALSE_ALARMS)
+    return middle + deviation * (np.clip(top, *_THRESHOLDS) + allowance).clip(_RARITY[1]), deviation
+
+
+def _oddness(standardised: Any) -> Any:
+    """The length of what is odd, so that no measure makes up for another."""
+    high, low = standardised.clip(0) * _WEIGHTS[0], standardised.clip(None, 0) * _WEIGHTS[1]
+    return (high**2 + low**2).sum(1) ** 0.5
 
 
 def standardised_measures(usual: Usual, found: Departures, depth: jax.Array) -> jax.Array:
@@ -69,9 +92,10 @@ def standardised_measures(usual: Usual, found: Departures, depth: jax.Array) -> 
     return rest / jnp.exp(usual.spreads[0] + powers[:, :1] * usual.spreads[1])
 
 
-def novelty_log_odds(usual: Usual, standardised: jax.Array) -> jax.Array:
-    excess = (standardised.sum(1) - usual.threshold) / usual.deviation
-    return excess * jnp.where(excess < 0, *_SLOPES)
+def novelty_log_odds(usual: Usual, standardised: jax.Array, nearest: jax.Array) -> jax.Array:
+    excess = (_oddness(standardised) - jnp.asarray(usual.threshold)[nearest]) / usual.deviation
+    below, above, further = _SLOPES
+    return excess * jnp.where(excess < 0, below, above + further * excess)
 
 
 def _powers(depth: np.ndarray | jax.Array) -> np.ndarray:

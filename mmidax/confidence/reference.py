@@ -13,7 +13,7 @@ from sklearn.utils.extmath import randomized_svd
 from mmidax.data.groups import group_sums
 from mmidax.preprocess.sampling import thinned
 
-_MOST_AXES = 64
+_MOST_AXES = 192
 _STATE_AXES = 30
 _CELLS_FOR_STATES = 3000
 _PRIOR_CELLS = 5

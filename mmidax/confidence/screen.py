@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import sparse
+from scipy import sparse, stats
 
 from mmidax.confidence.doublets import Doublets, doublet_scores, fit_make_up
 from mmidax.confidence.novelty import Usual, fit_usual, novelty_log_odds, standardised_measures
@@ -84,7 +84,8 @@ def screen_cells(screen: Screen, x: jax.Array, depth: jax.Array, measured: Any =
     gain = x @ screen.mitochondrial - levels[found.nearest]
     dying = jnp.minimum(gain - _DYING_GAIN, 2 * (shortfall - _DYING_LOSS))
     dying = jnp.where(dying > -0.5, _DYING_SLOPE * dying, -jnp.inf)
-    return Scores(jnp.maximum(novelty_log_odds(screen.usual, standardised), dying), *two, shortfall)
+    novelty = novelty_log_odds(screen.usual, standardised, found.nearest)
+    return Scores(jnp.maximum(novelty, dying), *two, shortfall)
 
 
 class _Trial(NamedTuple):
@@ -150,12 +151,13 @@ def fit_screen(
 
 def _fit_doublets(unseen: _Trial, usual: Usual, n_types: int) -> Doublets:
     found, depth, real, two = unseen.found, unseen.depth, unseen.weight > 0, unseen.rate > 0
-    features = np.hstack([standardised_measures(usual, found, jnp.asarray(depth)), found.mixture])
+    features = np.hstack([jax.jit(standardised_measures)(usual, found, depth), found.mixture])
     step = len(features) // 10_000 + 1
     sizes = type_means(depth[real, None], np.asarray(found.nearest)[real], n_types)[:, 0]
     sizes[sizes == 0] = depth[real].mean()
     rest = depth - sizes[found.nearest]
-    growth = rest[unseen.rate == 1].mean(), rest[real].var() + 1e-4
+    spread = stats.median_abs_deviation(rest[real], scale="normal")  # Dying cells do not widen it.
+    growth = rest[unseen.rate == 1].mean(), spread**2 + 1e-4
     make_up = fit_make_up(features[~two][::step], features[two])
     return Doublets(*make_up, sizes.astype(np.float32), np.array(growth, np.float32))
 
