@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from mmidax.analysis.annotations import Annotated
 from mmidax.data.cells import Cells, Modality, open_cells
 from mmidax.data.measured import Measured
 from mmidax.data.names import examples, positions
-from mmidax.data.rows import block_size, blocks, log_normalised, take
+from mmidax.data.rows import block_size, blocks, log_normalised, take, transformed
 from mmidax.errors import InputError
 
 N_VARIABLE = 2_000
@@ -71,9 +72,9 @@ class Moments:
             places = np.repeat(codes.astype(np.int64) * shape[1], np.diff(block.indptr))
             places += block.indices
             values = block.data.astype(np.float64)
-            gaps = np.isnan(values)
-            values[gaps] = 0
-            np.add.at(missing.ravel(), places[gaps], np.int32(1))
+            if (gaps := np.isnan(block.data)).any():
+                values[gaps] = 0
+                np.add.at(missing.ravel(), places[gaps], np.int32(1))
             np.add.at(total.ravel(), places, values)
             np.add.at(squares.ravel(), places, values**2)
             np.add.at(positive.ravel(), places, (values > 0).astype(np.int32))
@@ -122,10 +123,8 @@ def read_features(measured: Measured, rows: np.ndarray, columns: np.ndarray) -> 
 def moments_by_group(measured: Measured, codes: np.ndarray, n_groups: int) -> Moments:
     """Of the log-normalised values, from one pass. `codes` has an entry for each row."""
     codes = np.where(measured.present, codes, -1)
-    pieces = (
-        (log_normalised(block, measured.scale), codes[start : start + block.shape[0]])
-        for start, block in blocks(measured.rows)
-    )
+    logs = transformed(measured.rows, partial(log_normalised, scale=measured.scale))
+    pieces = ((block, codes[start : start + block.shape[0]]) for start, block in blocks(logs))
     return Moments.of(pieces, (n_groups, measured.rows.shape[1]))
 
 

@@ -13,7 +13,7 @@ import pandas as pd
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 from scipy.sparse.linalg import eigsh
-from sklearn.neighbors import KNeighborsRegressor, NearestNeighbors
+from sklearn.neighbors import KNeighborsRegressor
 
 from mmidax.analysis.annotations import (
     Annotated,
@@ -25,6 +25,7 @@ from mmidax.analysis.annotations import (
 from mmidax.analysis.expression import first_modality, principal_components
 from mmidax.analysis.sampling import at_most, sample_with_rare
 from mmidax.analysis.umap import N_NEIGHBOURS, fuzzy_graph, sampled_embedding
+from mmidax.cluster.neighbours import nearest_neighbours
 from mmidax.data.names import examples
 from mmidax.errors import InputError
 
@@ -63,7 +64,7 @@ def links_between(points: np.ndarray, types: pd.Categorical) -> pd.DataFrame:
     # A small type has too few cells to fill its own lists of neighbours.
     k, ends = np.minimum(N_NEIGHBOURS - 1, sizes // 2), np.empty((2, 0), int)
     if k.any():
-        neighbours = NearestNeighbors(n_neighbors=int(k.max())).fit(points).kneighbors()[1]
+        neighbours = nearest_neighbours(points, k=int(k.max()))
         cells, ranks = np.nonzero(np.arange(k.max()) < k[types.codes, None])
         ends = np.sort([types.codes[cells], types.codes[neighbours[cells, ranks]]], axis=0)
     (one, other), links = np.unique(ends[:, ends[0] != ends[1]], axis=1, return_counts=True)

@@ -7,7 +7,7 @@ from typing import Any, Literal, Protocol, TypeAlias
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from scipy import sparse, stats
+from scipy import sparse, special, stats
 
 from mmidax.analysis.annotations import (
     FALSE_DISCOVERY_RATE,
@@ -17,7 +17,6 @@ from mmidax.analysis.annotations import (
 )
 from mmidax.analysis.expression import Moments, locate, read_features, source_of
 from mmidax.analysis.sampling import at_most
-from mmidax.analysis.study import q_values
 from mmidax.data.names import examples, match_genes
 from mmidax.errors import InputError
 
@@ -121,11 +120,7 @@ def leading_genes(
     if (source := source_of(adata, source)) is None:
         raise InputError("These cells hold no expression to confirm genes in. Give it as `source`.")
     axes = all_axes(states_by_type(adata, key, modality)[0])
-    kept = []
-    for columns in _traversals(adata, model, axes, source, layer, key, modality):
-        signs = np.sign(columns["change"]) * columns["confirmed"]
-        rows = np.union1d(*(np.flatnonzero(signs == sign)[:n_genes] for sign in (-1, 1)))
-        kept.append({name: values[rows] for name, values in columns.items()})
+    kept = list(_traversals(adata, model, axes, source, layer, key, modality, n_genes))
     table = pd.DataFrame({name: np.concatenate([part[name] for part in kept]) for name in kept[0]})
     return _joined([table])
 
@@ -143,8 +138,9 @@ def _traversals(
     layer: str | None,
     key: str,
     modality: str | None,
+    n_confirmed: int | None = None,
 ) -> Iterator[dict[str, np.ndarray]]:
-    """The columns of a table for each type and axis."""
+    """The columns of a table for each type: all features, or `n_confirmed` in each direction."""
     states, groups = states_by_type(adata, key, modality)
     _check_types(adata, key, list(groups), model)
     features = np.asarray(model.features(modality), dtype=object)
@@ -160,24 +156,31 @@ def _traversals(
         correlation = q = np.full_like(decoded, np.nan)
         if observed:
             correlation, within = _correlation(observed[name], standard_ranks(along))
-            q = np.array([q_values(p) for p in _p_values(correlation, len(rows))])
+            q = stats.false_discovery_control(_p_values(correlation, len(rows)), axis=1)
             sure = np.sign(correlation) * (np.abs(correlation) - 2 / np.sqrt(len(rows))).clip(0)
             # Between the ends, a feature linear in the axis changes by twice its correlation.
             change = (2 * sure).clip(*np.sort([0 * low, (high - low) / within], axis=0))
-        for i, axis in enumerate(axes):
-            columns = {
-                "type": np.full(len(features), name, object),
-                "axis": np.full(len(features), str(axis), object),
-                "feature": features,
-                "variation": np.abs(change[i]),
-                "change": change[i],
-                "decoded": decoded[i],
-                "correlation": correlation[i],
-                "q_value": q[i],
-                "confirmed": (q[i] < FALSE_DISCOVERY_RATE) & (change[i] != 0),
-            }
-            best = np.argsort(-columns["variation"], kind="stable")
-            yield {column: values[best] for column, values in columns.items()}
+        confirmed = (q < FALSE_DISCOVERY_RATE) & (change != 0)
+        best = [_most_changed(*pair, n_confirmed) for pair in zip(change, confirmed, strict=True)]
+        at = np.repeat(np.arange(len(axes)), list(map(len, best))), np.concatenate(best)
+        yield {
+            "type": np.full(len(at[0]), name, object),
+            "axis": np.array(list(map(str, axes)), object)[at[0]],
+            "feature": features[at[1]],
+            "variation": np.abs(change[at]),
+            "change": change[at],
+            "decoded": decoded[at],
+            "correlation": correlation[at],
+            "q_value": q[at],
+            "confirmed": confirmed[at],
+        }
+
+
+def _most_changed(change: np.ndarray, confirmed: np.ndarray, n: int | None) -> np.ndarray:
+    among = np.flatnonzero(confirmed | (n is None))
+    best = among[np.argsort(-np.abs(change[among]), kind="stable")]
+    rises = change[best] > 0
+    return best if n is None else best[np.where(rises, rises.cumsum(), (~rises).cumsum()) <= n]
 
 
 def _read(
@@ -218,7 +221,7 @@ def _correlation(values: sparse.csr_array, ranks: np.ndarray) -> tuple[np.ndarra
 
 def _p_values(correlation: np.ndarray, n: int) -> np.ndarray:
     """Over all orders of the cells, r has variance 1 / (n - 1), whatever the values are."""
-    return 2 * stats.norm.sf(np.abs(correlation) * np.sqrt(n - 1))
+    return 2 * special.ndtr(-np.abs(correlation) * np.sqrt(n - 1))
 
 
 def _check_types(adata: Annotated, key: str, names: Sequence[str], model: Decoder) -> None:

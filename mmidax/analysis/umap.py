@@ -8,10 +8,10 @@ import pandas as pd
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 from sklearn.decomposition import PCA
-from sklearn.neighbors import NearestNeighbors
 
 from mmidax.analysis.annotations import Annotated, embedding_of, members, types_of
 from mmidax.analysis.sampling import sample_with_rare
+from mmidax.cluster.neighbours import nearest_neighbours
 
 N_NEIGHBOURS = 15
 N_NEGATIVES = 3
@@ -49,9 +49,10 @@ def sampled_embedding(
 def fuzzy_graph(points: np.ndarray) -> sparse.csr_array:
     """UMAP's symmetric weights between each point and its nearest neighbours."""
     n, k = len(points), N_NEIGHBOURS - 1  # UMAP counts a point among its own neighbours.
-    distances, neighbours = NearestNeighbors(n_neighbors=k).fit(points).kneighbors()
-    beyond = distances - distances[:, :1]
-    low, high = np.zeros((n, 1)), 2 * beyond[:, -1:] + 1e-12
+    neighbours = nearest_neighbours(points, k=k)
+    distances = np.column_stack([np.linalg.norm(points - points[i], axis=1) for i in neighbours.T])
+    beyond = distances - distances.min(1, keepdims=True)
+    low, high = np.zeros((n, 1)), 2 * beyond.max(1, keepdims=True) + 1e-12
     for _ in range(20):  # Bisect for the width at which a point's weights sum to log2(k).
         width = (low + high) / 2
         weights = np.exp(-beyond / width)
@@ -72,7 +73,7 @@ def _bridged(
     if n_pieces <= 3 * _N_BRIDGES:
         return graph
     centres = pd.DataFrame(points).groupby(pieces).mean().to_numpy()
-    nearby = NearestNeighbors(n_neighbors=_N_BRIDGES).fit(centres).kneighbors()[1]
+    nearby = nearest_neighbours(centres, k=_N_BRIDGES)
     anchors = np.unique(pieces, return_index=True)[1]
     targets = anchors[nearby[pieces, rng.integers(_N_BRIDGES, size=len(pieces))]]
     weights = np.full(len(pieces), _BRIDGE_WEIGHT)

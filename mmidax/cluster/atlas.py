@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -14,9 +15,10 @@ from mmidax.cluster.discovery import divide
 from mmidax.cluster.discriminant import class_means, fit_discriminant, within_covariance
 from mmidax.cluster.joining import Judge, join
 from mmidax.data.groups import Groups, to_groups, to_labels
-from mmidax.data.rows import Rows, blocks, take
+from mmidax.data.rows import Rows, block_size, blocks, padded, take
 from mmidax.engine import Progress
-from mmidax.engine.blocks import densified, sparse_blocks, streamed
+from mmidax.engine.blocks import side_by_side, streamed
+from mmidax.nn.normalise import Normaliser
 from mmidax.preprocess.batch_shifts import batch_shifts
 from mmidax.preprocess.expression import Expression
 from mmidax.preprocess.sampling import thinned
@@ -66,9 +68,8 @@ class Atlas:
         clusters = [cluster for cluster in clusters if cluster in settled]
         sampled = to_labels([self.sample_rows], len(self.usable)) == 0
         progress.stage("Looking within types", len(looks))
-        for whole, rows, cells in zip(members, looks, self._read(looks, sizes), strict=True):
-            judge = Judge(cells, self.criterion, rng)
-            parts = divide(judge, summarise(cells, [np.arange(len(cells))]))
+        divided = side_by_side(self._look, self._read(looks, sizes), rng)
+        for whole, rows, parts in zip(members, looks, divided, strict=True):
             if len(parts) == 1:  # The sample's cells are trained on, so they keep their type.
                 kept = np.union1d(rows, whole[sampled[whole]])
                 clusters.append(Cluster(kept, parts[0].sums * np.float32(len(kept) / len(rows))))
@@ -85,6 +86,10 @@ class Atlas:
         done = [cluster not in unsettled for cluster in joined]
         return self._as_found(joined, np.array(done))
 
+    def _look(self, cells: Expression, rng: np.random.Generator) -> list[Cluster]:
+        judge = Judge(cells, self.criterion, rng)
+        return divide(judge, summarise(cells, [np.arange(len(cells))]))
+
     def _as_found(self, clusters: list[Cluster], settled: np.ndarray) -> Found:
         labels = to_labels([cluster.rows for cluster in clusters], len(self.usable))
         sizes = np.bincount(labels + 1, minlength=len(clusters) + 1)[1:]
@@ -97,7 +102,10 @@ class Atlas:
         """[all cells] the nearest type, the squared distance from it, and the genes detected."""
         sample, sizes = self.sample, np.array([len(g) for g in to_groups(found.labels)])
         some = thinned(np.arange(len(sample)), _CELLS_FOR_NOISE)
-        x, types = sample.logged[some].toarray(), to_labels(self.sample_types, len(sample))[some]
+        x, types = (
+            replace(sample[some], depth=sample.usual_depth).logged.toarray(),
+            to_labels(self.sample_types, len(sample))[some],
+        )
         means, shifts = found.sums[:, 0] / sizes[:, None].astype("f4"), np.zeros((1, x.shape[1]))
         batches = np.zeros(len(self.usable), np.int32) if self.batches is None else self.batches
         if sample.batches is not None:
@@ -109,19 +117,18 @@ class Atlas:
         spare = -len(means) % 64  # So that rounds share a compiled program.
         kernel, means = np.pad(kernel, [(0, 0), (0, spare)]), np.pad(means, [(0, spare), (0, 0)])
         shared = kernel, np.pad(bias, (0, spare), constant_values=-1e30), means, shifts.astype("f4")
-        detected: list[np.ndarray] = []
+        size, n_cells = block_size(self.rows), len(self.usable)
 
-        def logs() -> Iterator[tuple]:
+        def read() -> Iterator[tuple]:
             for start, block in blocks(self.rows):
-                detected.append(np.diff(block.indptr))
-                theirs = batches[start : start + block.shape[0]]
-                yield from sparse_blocks(sample.alike(block).logged, theirs)
+                yield padded(block, size), padded(batches[start : start + size], size)
                 progress.advance(block.shape[0])
 
-        progress.stage("Placing every cell", len(self.usable))
-        placed = [(k[real], d[real]) for k, d, real in streamed(_place, logs(), *shared)]
-        nearest, misfit = map(np.concatenate, zip(*placed, strict=True))
-        return np.where(self.usable, nearest, -1), misfit, np.concatenate(detected)
+        progress.stage("Placing every cell", n_cells)
+        place = partial(_place, are_logs=sample.recover)
+        placed = streamed(place, read(), Normaliser(total=sample.usual_depth), *shared)
+        nearest, misfit, detected = (np.concatenate(x)[:n_cells] for x in zip(*placed, strict=True))
+        return np.where(self.usable, nearest, -1), misfit, detected
 
     def _read(self, looks: Groups, sizes: np.ndarray) -> Iterator[Expression]:
         """As many samples in each pass over the data as memory allows."""
@@ -134,14 +141,20 @@ class Atlas:
                 yield self.sample.alike(values[np.searchsorted(rows, looks[i])], theirs)
 
 
-@jax.jit
+@partial(jax.jit, static_argnames="are_logs")
 def _place(
-    block: tuple, kernel: jax.Array, bias: jax.Array, means: jax.Array, shifts: jax.Array
+    block: tuple[jax.Array, jax.Array],
+    normaliser: Normaliser,
+    kernel: jax.Array,
+    bias: jax.Array,
+    means: jax.Array,
+    shifts: jax.Array,
+    are_logs: bool,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    values, batches, real = block
-    x = densified(values, len(kernel)) - shifts[batches]
+    values, batches = block
+    x = normaliser(jnp.expm1(values) if are_logs else values) - shifts[batches]
     nearest = (x @ kernel + bias).argmax(1)
-    return nearest, jnp.square(x - means[nearest]).sum(1), real
+    return nearest, jnp.square(x - means[nearest]).sum(1), jnp.count_nonzero(values, axis=1)
 
 
 def _fresh_sample(

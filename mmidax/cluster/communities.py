@@ -1,59 +1,81 @@
 """Communities of the kNN graph: too many as proposals, or a set number."""
 
+from typing import Any
+
 import numpy as np
 from scipy import sparse
 from sklearn.metrics import adjusted_rand_score
 
 from mmidax.cluster.kmeans import k_means_of_rows
 from mmidax.cluster.neighbours import nearest_neighbours, unit
-from mmidax.data.groups import Groups, group_sums, to_groups, to_labels
+from mmidax.data.groups import Groups, to_groups, to_labels
 
 _SWEEPS = 30
+_DENSE = 128
+"""With fewer nodes, SciPy's checks would cost more than the sums."""
 _PIECES = 400
 _CELLS_PER_PIECE = 5
 
 
 def louvain(graph: sparse.csr_array, rng: np.random.Generator) -> Groups:
     """Groups of high modularity. Communities move, then single cells, and then both again."""
-    degrees = graph.sum(axis=1)
+    degrees, edges = graph.sum(axis=1), graph.tocoo()
     labels = np.arange(len(degrees))
+    cells = _links(edges, labels)
     for _ in range(2):
         while True:
             n = labels.max() + 1
-            coarse = group_sums(group_sums(graph, labels, n).T, labels, n)
+            coarse = _links(edges, labels)
             moved = _move(coarse, np.arange(n), np.bincount(labels, degrees), _SWEEPS, rng)
             labels = moved[labels]
             if moved.max() + 1 == n:
                 break
-        labels = _move(graph, labels, degrees, _SWEEPS // 3, rng)
+        labels = _move(cells, labels, degrees, _SWEEPS // 3, rng)
     return to_groups(labels)
 
 
+def _links(edges: sparse.coo_array, labels: np.ndarray) -> Any:
+    """Between the groups `labels`. A faint one to itself keeps a node's community a choice."""
+    n, starts, ends = labels.max() + 1, labels[edges.row], labels[edges.col]
+    apart, nodes = starts != ends, np.arange(n)
+    starts, ends = np.append(starts[apart], nodes), np.append(ends[apart], nodes)
+    weights = np.append(edges.data[apart], np.full(n, 1e-7))
+    if n <= _DENSE:
+        return np.bincount(starts * n + ends, weights).reshape(n, n)
+    return sparse.csr_array((weights, (starts.astype("i4"), ends.astype("i4"))), (n, n))
+
+
 def _move(
-    graph: sparse.csr_array,
-    labels: np.ndarray,
-    degrees: np.ndarray,
-    sweeps: int,
-    rng: np.random.Generator,
+    graph: Any, labels: np.ndarray, degrees: np.ndarray, sweeps: int, rng: np.random.Generator
 ) -> np.ndarray:
     """Move nodes to the community that gains most, half of them at a time, or they would swap."""
-    n, shares = len(labels), degrees / max(degrees.sum(), 1e-12)
-    # A faint link to itself keeps a node's own community among its choices.
-    graph = (graph - sparse.diags_array(graph.diagonal()) + 1e-9 * sparse.eye_array(n)).tocsr()
+    n = len(labels)
     for _ in range(sweeps):
-        links = graph @ sparse.csr_array((np.ones(n), labels, np.arange(n + 1)), (n, n))
-        node = np.repeat(np.arange(n), np.diff(links.indptr))
-        stays = links.indices == labels[node]
-        volumes = np.bincount(labels, degrees, n)[links.indices] - stays * degrees[node]
-        gains = links.data - shares[node] * volumes + 1e-7 * stays
-        best, top = labels.copy(), gains == np.maximum.reduceat(gains, links.indptr[:-1])[node]
-        best[node[top]] = links.indices[top]
+        best = _best_communities(graph, labels, degrees)
         if np.count_nonzero(best != labels) <= n // 1000:
             break
         free = rng.random(n) < 0.5
         # Few nodes are large ones, and two that move at once may undo each other's gain.
         labels = np.where(free[labels] & ~free[best] if n < 500 else free, best, labels)
     return np.unique(labels, return_inverse=True)[1]
+
+
+def _best_communities(graph: Any, labels: np.ndarray, degrees: np.ndarray) -> np.ndarray:
+    n, shares = len(labels), degrees / max(degrees.sum(), 1e-12)
+    volumes = np.bincount(labels, degrees, n)
+    if n <= _DENSE:
+        members = np.eye(n)[labels]
+        links = graph @ members
+        gains = links - shares[:, None] * (volumes - members * degrees[:, None])
+        return np.where(links > 0, gains, -np.inf).argmax(1)
+    members = np.ones(n), labels.astype("i4"), np.arange(n + 1, dtype="i4")
+    links = graph @ sparse.csr_array(members, (n, n))
+    node = np.repeat(np.arange(n), np.diff(links.indptr))
+    others = volumes[links.indices] - (links.indices == labels[node]) * degrees[node]
+    gains = links.data - shares[node] * others
+    best, top = labels.copy(), gains == np.maximum.reduceat(gains, links.indptr[:-1])[node]
+    best[node[top]] = links.indices[top]
+    return best
 
 
 def cut_graph(points: np.ndarray, n_groups: int, repeats: int, rng: np.random.Generator) -> Groups:

@@ -13,6 +13,7 @@ from mmidax.cluster.joining import Judge, join, typical_sharpness
 from mmidax.cluster.neighbours import components, shared_neighbour_graph
 from mmidax.cluster.responses import shared_response
 from mmidax.data.groups import Groups, to_groups, to_labels
+from mmidax.engine.blocks import side_by_side
 from mmidax.preprocess.expression import Expression
 
 
@@ -107,13 +108,15 @@ def divide(judge: Judge, clusters: list[Cluster]) -> list[Cluster]:
     """
     done: list[Cluster] = []
     waiting = list(clusters)
+
+    def look(cluster: Cluster, rng: np.random.Generator) -> list[Cluster]:
+        return propose(replace(judge, rng=rng), cluster)
+
     while waiting:
-        proposed = propose(judge, waiting.pop())
-        parts = join(judge, proposed, judge.are_types, beside=done + waiting)
-        if len(parts) > 1:
-            waiting += parts
-        else:
-            done += parts
+        for proposed in side_by_side(look, tuple(waiting), judge.rng):
+            del waiting[0]
+            parts = join(judge, proposed, judge.are_types, beside=done + waiting)
+            (waiting if len(parts) > 1 else done).extend(parts)
     return done
 
 

@@ -8,8 +8,9 @@ from itertools import combinations, count
 import numpy as np
 
 from mmidax.cluster.batches import are_copies, batch_counts, found_together, share_a_batch
-from mmidax.cluster.contrasts import Cluster, Gap, Markers, markers, measure_gap, profiles
+from mmidax.cluster.contrasts import Cluster, Markers, markers, profiles
 from mmidax.cluster.criterion import FEW_CELLS, N_RIVALS, PROGRAMME, Criterion
+from mmidax.cluster.gaps import Gap, measure_gap
 from mmidax.cluster.neighbours import unit
 from mmidax.preprocess.expression import Expression
 

@@ -65,13 +65,18 @@ def compressed_rows(data: Any, indices: Any, indptr: Any, n_columns: int) -> Row
         local = offsets[start : stop + 1] - span.start
         index = np.int32 if local[-1] < 2**31 else np.int64
         arrays = (
-            np.array(data[span], np.float32),
-            np.array(indices[span], index),
+            _own(data[span], np.float32),
+            _own(indices[span], index),
             local.astype(index),
         )
         return sparse.csr_array(arrays, shape=(stop - start, n_columns))
 
     return _Lazy((len(offsets) - 1, int(n_columns)), fetch)
+
+
+def _own(array: np.ndarray, dtype: Any) -> np.ndarray:
+    """What came from a file is new already. A view of the user's matrix must be copied."""
+    return np.array(array, dtype, copy=None if array.base is None else True)
 
 
 def transformed(
@@ -178,8 +183,9 @@ def log_normalised(
     """Counts scaled to `total` in each cell, then log1p. Other scales are left as they are."""
     if scale != "counts":
         return block
-    totals = np.repeat(block.astype(np.float64).sum(axis=1), np.diff(block.indptr))
-    return with_values(block, np.log1p(block.data * total / np.where(totals > 0, totals, 1)))
+    totals = block.sum(axis=1)
+    scaled = np.repeat(total / np.where(totals > 0, totals, 1), np.diff(block.indptr)) * block.data
+    return with_values(block, np.log1p(scaled, out=scaled))
 
 
 def dense_blocks(rows: Rows, size: int) -> Iterator[tuple[slice, np.ndarray]]:
@@ -188,6 +194,13 @@ def dense_blocks(rows: Rows, size: int) -> Iterator[tuple[slice, np.ndarray]]:
         yield slice(start, start + block.shape[0]), block.toarray()
 
 
-def padded(x: np.ndarray, size: int) -> np.ndarray:
+def padded(x: Any, size: int) -> Any:
     """With rows of zeros up to `size`, so that a short block needs no new compiled program."""
-    return x if len(x) == size else np.pad(x, [(0, size - len(x))] + [(0, 0)] * (x.ndim - 1))
+    if x.shape[0] == size:
+        return x
+    if sparse.issparse(x):
+        offsets = np.pad(x.indptr, (0, size - x.shape[0]), mode="edge")
+        return sparse.csr_array((x.data, x.indices, offsets), (size, x.shape[1]))
+    longer = np.zeros((size, *x.shape[1:]), x.dtype)
+    longer[: len(x)] = x
+    return longer

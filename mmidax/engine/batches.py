@@ -128,10 +128,10 @@ class StreamSource:
         rows, values = self.stream.read(first_step * n, n_steps * n)
         cells, labels = jax.tree.map(lambda x: x[rows], (self.cells, self.labels))
 
-        def by_step(x: Any) -> np.ndarray | None:
+        def by_step(x: Any) -> Any:
             if 0 in x.shape:  # An array without columns cannot be dealt to the devices.
                 return None
-            return (x.toarray() if sparse.issparse(x) else x).reshape(n_steps, n, *x.shape[1:])
+            return x if sparse.issparse(x) else x.reshape(n_steps, n, *x.shape[1:])
 
         return jax.tree.map(by_step, (cells._replace(values={**cells.values, **values}), labels))
 

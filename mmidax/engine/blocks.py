@@ -6,19 +6,29 @@ every size.
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache, partial
 from itertools import cycle
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
+from mmidax.data.rows import padded
+
 BLOCK = 256
+_CHUNK = 2**16
+"""Sparse values travel this many at a time."""
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 _chosen: ContextVar[list[Any]] = ContextVar("devices")
+_in_worker = ContextVar("in_worker", default=False)
 
 
 @contextmanager
@@ -31,56 +41,119 @@ def dealing_to(devices: Iterable[Any]) -> Iterator[None]:
         _chosen.reset(token)
 
 
-def dealt_blocks(x: np.ndarray) -> list[jax.Array]:
-    """The rows of `x`, padded with zeros, for several passes by `on_blocks`."""
-    return list(map(jax.device_put, split_blocks(x), cycle(_devices())))
+def chosen_devices() -> list[Any]:
+    return _chosen.get(None) or jax.local_devices()
+
+
+def padded_width(n_features: int) -> int:
+    """One of few widths, so that different genes share their compiled programs."""
+    return 64 if n_features <= 64 else n_features + -n_features % 512
+
+
+def widened(x: np.ndarray, width: int) -> np.ndarray:
+    """With zeros up to `width` on the last axis."""
+    return x if x.shape[-1] == width else padded(x.T, width).T
 
 
 def split_blocks(x: np.ndarray) -> Iterator[np.ndarray]:
-    for start in range(0, len(x), BLOCK):
-        block = x[start : start + BLOCK]
-        yield block if len(block) == BLOCK else np.pad(block, [(0, BLOCK - len(block)), (0, 0)])
+    return (padded(x[start : start + BLOCK], BLOCK) for start in range(0, len(x), BLOCK))
 
 
-def sparse_blocks(values: sparse.csr_array, *columns: np.ndarray) -> Iterator[tuple]:
-    """Each block as `densified` takes it, its part of `columns` [cells], and which rows are real.
+def dealt_blocks(x: np.ndarray) -> list[jax.Array]:
+    """The rows of `x`, padded with zeros both ways, for several passes by `on_blocks`."""
+    blocks = (widened(block, padded_width(x.shape[1])) for block in split_blocks(x))
+    return list(map(jax.device_put, blocks, cycle(chosen_devices())))
 
-    Only the values that are not zero travel, in an array whose length is a power of two.
+
+def densified(values: sparse.csr_array, shape: tuple[int, int], device: Any) -> jax.Array:
+    """`values` in the corner of an array of zeros on `device`. Only the stored ones travel."""
+    dense = _zeros(shape, device)()
+    rows = np.repeat(np.arange(values.shape[0], dtype=np.int32), np.diff(values.indptr))
+    for start in range(0, values.nnz, _CHUNK):
+        chunk = [x[start : start + _CHUNK] for x in (values.data, rows, values.indices)]
+        n = len(chunk[0])
+        dense = _filled(dense, *(padded(x, _CHUNK) for x in chunk), np.int32(n))
+    return dense
+
+
+@cache
+def _zeros(shape: tuple[int, int], device: Any) -> Callable[[], jax.Array]:
+    there = jax.sharding.SingleDeviceSharding(device)
+    return jax.jit(partial(jnp.zeros, shape, jnp.float32), out_shardings=there)
+
+
+@partial(jax.jit, donate_argnums=0)
+def _filled(
+    dense: jax.Array, values: jax.Array, rows: jax.Array, columns: jax.Array, n: jax.Array
+) -> jax.Array:
+    rows = jnp.where(jnp.arange(_CHUNK) < n, rows, len(dense))
+    return dense.at[rows, columns].set(values, mode="drop", unique_indices=True)
+
+
+def launched(function: Callable[..., Any], blocks: Iterable[Any], *shared: Any) -> Iterator[Any]:
+    """`function(block, *shared)` for each block, left on its device.
+
+    A block is a tree of arrays. Its sparse ones are made dense on the device.
     """
-    for start in range(0, values.shape[0], BLOCK):
-        offsets = values.indptr[start : start + BLOCK + 1]
-        n, span = len(offsets) - 1, slice(offsets[0], offsets[-1])
-        places = np.repeat(np.arange(n, dtype=np.int32) * values.shape[1], np.diff(offsets))
-        places += values.indices[span]
-        spare = max(2 ** len(places).bit_length(), 2**14) - len(places)
-        stored = np.pad(values.data[span], (0, spare)), np.pad(places, (0, spare))
-        parts = (np.pad(column[start : start + n], (0, BLOCK - n)) for column in columns)
-        yield stored, *parts, np.arange(BLOCK) < n
+    copies = {}
+
+    def send(leaf: Any, device: Any) -> jax.Array:
+        if sparse.issparse(leaf):
+            return densified(leaf, leaf.shape, device)
+        is_there = isinstance(leaf, jax.Array) and leaf.committed and leaf.device == device
+        return leaf if is_there else jax.device_put(leaf, device)
+
+    for block, device in zip(blocks, cycle(chosen_devices())):
+        if device not in copies:
+            copies[device] = jax.tree.map(partial(send, device=device), shared)
+        yield function(jax.tree.map(partial(send, device=device), block), *copies[device])
 
 
-def densified(stored: tuple[jax.Array, jax.Array], n_features: int) -> jax.Array:
-    """[BLOCK, features], on the device."""
-    values, places = stored
-    return jnp.zeros(BLOCK * n_features).at[places].add(values).reshape(BLOCK, n_features)
-
-
-def on_blocks(function: Callable[..., Any], blocks: Iterable[Any], *shared: Any) -> list[Any]:
-    """`function(block, *shared)` for each block, on the host. Few are on a device at once."""
-    return list(streamed(function, blocks, *shared))
+def fetched(results: Iterable[Any]) -> Iterator[Any]:
+    """Each on the host, while the devices work on the next few."""
+    return map(jax.device_get, _ahead(results, 2 * len(chosen_devices())))
 
 
 def streamed(function: Callable[..., Any], blocks: Iterable[Any], *shared: Any) -> Iterator[Any]:
-    """The same one at a time, so that the caller can shrink each result."""
-    devices, copies = _devices(), {}
-    running: deque[Any] = deque()
-    for block, device in zip(blocks, cycle(devices)):
-        if device not in copies:
-            copies[device] = jax.device_put(shared, device)
-        running.append(function(jax.device_put(block, device), *copies[device]))
-        if len(running) > 2 * len(devices):
-            yield jax.device_get(running.popleft())
-    yield from map(jax.device_get, running)
+    """What `launched` gives, on the host and one at a time, so that the caller can shrink each."""
+    return fetched(launched(function, blocks, *shared))
 
 
-def _devices() -> list[Any]:
-    return _chosen.get(None) or jax.local_devices()
+def on_blocks(function: Callable[..., Any], blocks: Iterable[Any], *shared: Any) -> np.ndarray:
+    """The rows of all those results, joined."""
+    return np.concatenate(list(streamed(function, blocks, *shared)))
+
+
+def side_by_side(
+    work: Callable[[Item, np.random.Generator], Result],
+    items: Iterable[Item],
+    rng: np.random.Generator,
+) -> Iterator[Result]:
+    """`work` on each item in order, with a device and a generator of its own.
+
+    Several run at once, so that the host steers one while a device works on another.
+    """
+    jobs = ((item, rng.spawn(1)[0]) for item in items)
+    if _in_worker.get():
+        yield from (work(*job) for job in jobs)
+        return
+
+    def run(job: tuple[Item, np.random.Generator], device: Any) -> Result:
+        _in_worker.set(True)
+        with dealing_to([device]):
+            return work(*job)
+
+    devices = chosen_devices()
+    with ThreadPoolExecutor(len(devices) + 1, thread_name_prefix="mmidax-group") as threads:
+        futures = (threads.submit(run, *pair) for pair in zip(jobs, cycle(devices)))
+        yield from map(Future.result, _ahead(futures, 2 * len(devices) + 2))
+
+
+def _ahead(items: Iterable[Item], n: int) -> Iterator[Item]:
+    """The same items, each once the next `n` have been made."""
+    waiting: deque[Item] = deque()
+    for item in items:
+        waiting.append(item)
+        if len(waiting) > n:
+            yield waiting.popleft()
+    yield from waiting

@@ -124,9 +124,7 @@ class Trainer:
         """A dispatch's data on the devices, padded so that a short one has the usual shape."""
         slots = self.devices.local_slots(self.source.batch_size)
         fed = self.source.feed(span.start, len(span), slots)
-        if missing := self.steps_per_dispatch - len(span):
-            fed = jax.tree.map(lambda x: np.pad(x, [(0, missing)] + [(0, 0)] * (x.ndim - 1)), fed)
-        return self.devices.spread(fed)
+        return self.devices.spread(fed, len(span), self.steps_per_dispatch)
 
     def _prefetch(self, spans: list[range]) -> Generator[PyTree, None, None]:
         """Yield each span's data while a thread reads and transfers the next one's."""

@@ -8,13 +8,15 @@ import jax
 import numpy as np
 
 from mmidax.batch import View
-from mmidax.cluster.contrasts import Cluster, Gap, measure_gap, profiles, summarise
+from mmidax.cluster.contrasts import Cluster, profiles, summarise
 from mmidax.cluster.criterion import N_RIVALS
 from mmidax.cluster.discriminant import class_means, within_covariance
+from mmidax.cluster.gaps import measure_gap
 from mmidax.cluster.joining import Judge
-from mmidax.cluster.tree import divide_into_subtypes, type_tree
+from mmidax.cluster.tree import Division, divide_into_subtypes, type_tree
 from mmidax.data.groups import to_groups, to_labels
 from mmidax.data.rows import as_rows, take
+from mmidax.engine.blocks import side_by_side
 from mmidax.mmidas import objective
 from mmidax.mmidas.network import Network
 from mmidax.mmidas.objective import Augmenter
@@ -152,9 +154,11 @@ def type_layout(
         return network.inputs(name, values[some].toarray(), theirs)
 
     subtypes = Subtypes.none(values.shape[1])
-    divisions = [
-        divide_into_subtypes(judge, clusters[k]) if sizes[k] else None for k in range(n_types)
-    ]
+
+    def divided(k: int, rng: np.random.Generator) -> Division | None:
+        return divide_into_subtypes(replace(judge, rng=rng), clusters[k]) if sizes[k] else None
+
+    divisions = list(side_by_side(divided, range(n_types), rng))
     if any(divisions):
         some = thinned(np.arange(len(cells)), _CELLS_FOR_MOMENTS)
         x, labels = inputs(some), to_labels(groups, len(cells))[some]
@@ -172,15 +176,16 @@ def measure_gaps(
     """
     known, centres = np.array(list(clusters)), profiles(judge.cells, list(clusters.values()))
     half_norms = np.square(centres).sum(1) / 2
-    gaps: dict[tuple[int, int], Gap] = {}
-    rows = []
+    rivals = []
     for k in types:
         order = known[np.argsort(half_norms - centres @ centres[known == k][0])]
-        for other in order[order != k][:N_RIVALS][::-1].tolist():
-            a, b = sorted((k, other))
-            if (a, b) not in gaps:
-                pair = clusters[a], clusters[b]
-                gaps[a, b] = measure_gap(judge.cells, *pair, judge.rng, (sizes[a], sizes[b]))
-            gap = gaps[a, b]
-            rows.append((k, other, gap.separation, min(gap.valley, 1), judge.is_valley(gap)))
-    return np.array(rows, float).reshape(-1, 5)
+        rivals += [(k, other) for other in order[order != k][:N_RIVALS][::-1].tolist()]
+    pairs = sorted({(min(pair), max(pair)) for pair in rivals})
+
+    def measure(pair: tuple[int, int], rng: np.random.Generator) -> tuple[float, float, bool]:
+        a, b = pair
+        gap = measure_gap(judge.cells, clusters[a], clusters[b], rng, (sizes[a], sizes[b]))
+        return gap.separation, min(gap.valley, 1), judge.is_valley(gap)
+
+    gaps = dict(zip(pairs, side_by_side(measure, pairs, judge.rng), strict=True))
+    return np.array([(*pair, *gaps[min(pair), max(pair)]) for pair in rivals], float).reshape(-1, 5)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +13,7 @@ from scipy import sparse
 from mmidax.confidence.screening import Screening, Verdict
 from mmidax.data.groups import to_groups
 from mmidax.data.measured import Measured
-from mmidax.data.rows import LOG_TOTAL, dense_blocks, padded, take
+from mmidax.data.rows import LOG_TOTAL, blocks, padded, take
 from mmidax.engine.blocks import streamed
 from mmidax.mmidas.objective import Modality
 from mmidax.nn.arm import Encoding, decode, infer
@@ -86,8 +86,8 @@ class Network:
         allowed = self.variables.active if allowed is None else allowed
         modalities = tuple((name, m) for name, m in self.modalities.items() if name in data)
 
-        def blocks() -> Iterator[tuple]:
-            for here, values in _dense_blocks(data):
+        def read() -> Iterator[tuple]:
+            for here, values in _blocks_of(data):
                 present = {name: measured.present[here] for name, measured in data.items()}
                 n = here.stop - here.start
                 given = np.full(n, -1, np.int32) if fixed is None else fixed[here]
@@ -98,23 +98,22 @@ class Network:
             return _assign(modalities, variables, allowed, *block)
 
         parts, left = [], len(next(iter(data.values())).present)
-        for part in streamed(on_block, blocks(), self.variables, allowed):
+        for part in streamed(on_block, read(), self.variables, allowed):
             part, left = jax.tree.map(lambda x, n=left: x[:n], part), left - BLOCK
-            parts.append(part._replace(probabilities=sparse.csr_array(part.probabilities)))
+            parts.append(part._replace(probabilities=_without_zeros(part.probabilities)))
         return jax.tree.map(joined, *parts)
 
     def ranked_choices(
         self, values: Mapping[str, np.ndarray], batches: np.ndarray | None = None
     ) -> np.ndarray:
         """[modalities, arms, cells, a few] the likeliest categories first."""
-        variables, parts = jax.device_put(self.variables), []
-        modalities = tuple(self.modalities.items())
-        n_cells = len(next(iter(values.values())))
-        for start in range(0, max(n_cells, 1), BLOCK):
-            here = slice(start, start + BLOCK)
-            block = jax.tree.map(lambda x, here=here: padded(x[here], BLOCK), (values, batches))
-            parts.append(np.asarray(_ranked_choices(modalities, variables, *block)))
-        return np.concatenate(parts, axis=2)[:, :, :n_cells]
+        modalities, n_cells = tuple(self.modalities.items()), len(next(iter(values.values())))
+        cut = (
+            jax.tree.map(lambda x, i=i: padded(x[i : i + BLOCK], BLOCK), (values, batches))
+            for i in range(0, max(n_cells, 1), BLOCK)
+        )
+        ranked = streamed(partial(_ranked_choices, modalities), cut, self.variables)
+        return np.concatenate(list(ranked), axis=2)[:, :, :n_cells]
 
     def inputs(self, name: str, values: np.ndarray, batches: np.ndarray | None) -> np.ndarray:
         """[cells, features] what the arms of a modality see of these `values`."""
@@ -131,12 +130,17 @@ class Network:
         modality, normaliser = self.modalities[name], self.variables.normalisers[name]
         if name in self.variables.state_axes:
             state = state @ np.linalg.inv(self.variables.state_axes[name])
-        expected = decode(modality.arm, self.variables.params[name], category, state)[0]
+        expected = decode(modality.arm, self._first_arms[name], category, state)[0]
         if isinstance(modality.likelihood, Gaussian):
             expected = normaliser.invert(expected, LOG_TOTAL)
         if normaliser.total is not None:
             expected = Normaliser(total=LOG_TOTAL)(expected)
         return np.asarray(expected)
+
+    @cached_property
+    def _first_arms(self) -> Tree:
+        """On a device, since a report decodes each of thousands of types."""
+        return jax.device_put(jax.tree.map(lambda x: x[:1], self.variables.params))
 
 
 def standardised_cells(
@@ -172,10 +176,8 @@ def _encode(
 
 
 @partial(jax.jit, static_argnums=0)
-def _ranked_choices(
-    modalities: _Modalities, variables: Variables, values: Tree, batches: jax.Array | None
-) -> jax.Array:
-    log_q = _log_posteriors(modalities, variables, values, batches)
+def _ranked_choices(modalities: _Modalities, block: tuple, variables: Variables) -> jax.Array:
+    log_q = _log_posteriors(modalities, variables, *block)
     ranked = jax.lax.top_k(log_q.reshape(-1, log_q.shape[-1]), min(log_q.shape[-1], _CHOICES))[1]
     return ranked.reshape(*log_q.shape[:-1], -1)
 
@@ -224,10 +226,18 @@ def _assign(
     return Assignment(category, q, choices, embeddings, states, verdict)  # type: ignore[arg-type]
 
 
-def _dense_blocks(data: Mapping[str, Measured]) -> Iterator[tuple[slice, dict[str, np.ndarray]]]:
-    for read in zip(*(dense_blocks(m.rows, BLOCK) for m in data.values()), strict=True):
-        places, values = zip(*read, strict=True)
-        yield places[0], dict(zip(data, values, strict=True))
+def _blocks_of(data: Mapping[str, Measured]) -> Iterator[tuple[slice, dict[str, sparse.csr_array]]]:
+    for read in zip(*(blocks(m.rows, BLOCK) for m in data.values()), strict=True):
+        (start, *_), values = zip(*read, strict=True)
+        yield slice(start, start + values[0].shape[0]), dict(zip(data, values, strict=True))
+
+
+def _without_zeros(q: np.ndarray) -> sparse.csr_array:
+    """NumPy finds the places several times faster in a flat mask than SciPy does in `q`."""
+    places = np.flatnonzero(q != 0)
+    return sparse.csr_array(
+        (q.ravel()[places], np.divmod(places.astype("i4"), q.shape[1])), q.shape
+    )
 
 
 def joined(*parts: np.ndarray) -> np.ndarray:

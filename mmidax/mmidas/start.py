@@ -137,10 +137,13 @@ def _first_types(
 
     deepens = start.method == "valleys" and sample.counts and atlas.usable.sum() > len(sample)
     first = milestones.once("sample", in_sample) if deepens else in_sample()
+    if not deepens:
+        groups = [atlas.sample_rows[rows] for rows in to_groups(first["labels"])]
+        return to_labels(groups, len(atlas.usable)), first["state_genes"]
     sample = replace(sample, state_genes=first["state_genes"])
     atlas = replace(atlas, sample=sample, sample_types=to_groups(first["labels"]))
     found = atlas.first()
-    for name in map("round_{}".format, range(_MOST_ROUNDS * deepens)):
+    for name in map("round_{}".format, range(_MOST_ROUNDS)):
         if found.settled.all():
             break
 

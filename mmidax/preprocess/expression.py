@@ -5,12 +5,15 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Self
 
+import jax
 import numpy as np
 from scipy import sparse
 
+from mmidax.data.groups import Groups
 from mmidax.data.measured import Measured
 from mmidax.data.rows import select_columns, take, with_values
 from mmidax.data.scale import Scale
+from mmidax.preprocess.resident import Resident
 
 _DEEPEST = 20_000
 """Deeper cells are scaled down, or the jump from no count to one would drown all else."""
@@ -22,8 +25,7 @@ _LOG_MEANS = np.linspace(-7, 7, 281)
 class Expression:
     """Cells by features: either counts, or real values that are used as they are."""
 
-    values: sparse.csr_array
-    counts: bool
+    resident: Resident
     state_genes: np.ndarray
     """[features] true for the genes of programmes and responses, which make no type."""
     batches: np.ndarray | None = None
@@ -36,6 +38,8 @@ class Expression:
     """What the counts were divided by."""
     depth: float | None = None
     """What `logged` scales each cell to, if not to these cells' own median."""
+    places: np.ndarray | None = None
+    """[cells] their rows in `resident`, if they are not all of them."""
 
     @classmethod
     def of(
@@ -52,30 +56,49 @@ class Expression:
             dense = np.ma.masked_invalid(values.toarray())
             spread = np.maximum(dense.std(0), 1e-12) if scale == "units" else 1
             standard = ((dense - dense.mean(0)) / spread).filled(0)
-            return cls(sparse.csr_array(standard.astype(np.float32)), False, state_genes, batches)
+            values = sparse.csr_array(standard.astype(np.float32))
+            return cls(Resident(values, counts=False), state_genes, batches)
         if scale == "log":
             values = _recovered_counts(values)
         if (excess := max(1, np.median(values.sum(axis=1)) / _DEEPEST)) > 1:
             values = with_values(values, values.data / excess)
-        return cls(values, True, state_genes, batches, None, scale == "log", excess)
+        return cls(
+            Resident(values, counts=True), state_genes, batches, None, scale == "log", excess
+        )
 
     def alike(self, values: sparse.csr_array, batches: np.ndarray | None = None) -> Self:
         """More counts or logs from the same data, whose `logged` compares with this one's."""
         values = _recovered_counts(values) if self.recover else values
         values = like(values, values.data / np.float32(self.excess)) if self.excess > 1 else values
         kinds = None if batches is None else np.zeros(len(batches), int)
-        return replace(self, values=values, batches=batches, kinds=kinds, depth=self.usual_depth)
+        resident = Resident(values, self.counts)
+        return replace(
+            self,
+            resident=resident,
+            batches=batches,
+            kinds=kinds,
+            depth=self.usual_depth,
+            places=None,
+        )
 
     def __len__(self) -> int:
-        return self.values.shape[0]
+        return len(self._rows)
 
     def __getitem__(self, cells: np.ndarray) -> Self:
         batches, kinds = (None if x is None else x[cells] for x in (self.batches, self.kinds))
-        return replace(self, values=self.values[cells], batches=batches, kinds=kinds, depth=None)
+        return replace(self, batches=batches, kinds=kinds, depth=None, places=self._rows[cells])
+
+    @property
+    def counts(self) -> bool:
+        return self.resident.counts
+
+    @cached_property
+    def values(self) -> sparse.csr_array:
+        return self.resident.values if self.places is None else self.resident.values[self.places]
 
     @cached_property
     def depths(self) -> np.ndarray:
-        return np.maximum(self.values.sum(axis=1), 1e-6)
+        return self.resident.depths[self._rows]
 
     @cached_property
     def usual_depth(self) -> float:
@@ -96,27 +119,39 @@ class Expression:
 
     @cached_property
     def moments(self) -> tuple[np.ndarray, np.ndarray]:
-        """The mean and variance of each feature of `logged`."""
+        """The mean and variance of each feature of `logged`, found sparse, as they may be many."""
         weights = np.full(len(self), 1 / len(self), np.float32)
         mean = weights @ self.logged
         return mean, np.maximum(weights @ like(self.logged, self.logged.data**2) - mean**2, 0)
 
-    def noise_variance(self) -> np.ndarray:
-        """[genes] the variance of `logged` that sampling gives to a gene of that mean."""
+    def noise_variance(self, means: np.ndarray) -> np.ndarray:
+        """[genes] the variance of `logged` that sampling gives to genes of these `means`."""
         shares = np.bincount(self._depth_bins, minlength=len(_LOG_DEPTHS)) / len(self)
-        means, variances = _sampling_moments()
-        return np.interp(self.moments[0], shares @ means, shares @ variances)
+        return np.interp(means, *(shares @ table for table in _sampling_moments()))
 
-    def residuals(self, genes: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:
-        """[rows, genes] `logged`, less what cells that differ only in depth would show."""
-        here = slice(None) if rows is None else rows
-        residuals = (self.logged if rows is None else self.logged[rows])[:, genes].toarray()
+    def sums(self, groups: Groups) -> np.ndarray:
+        """[groups, 3, features] of `logged`, its squares, and the values before the log."""
+        return self.resident.sums([self._rows[rows] for rows in groups], self.usual_depth)
+
+    def residuals(
+        self, genes: np.ndarray, means: np.ndarray, scale: np.ndarray, rows: np.ndarray
+    ) -> list[jax.Array]:
+        """Blocks of `logged[rows, genes]`, centred and less what depth alone would show.
+
+        `means` [features] is that of those rows. The blocks are as wide as `scale`, which they are
+        multiplied by, and zero in the row -1.
+        """
+        bins, expected = (
+            self._depth_bins[rows],
+            np.tile(means[genes].astype("f4"), (len(_LOG_DEPTHS), 1)),
+        )
         if self.counts:
-            bins, expected = self._depth_bins[here], _sampling_moments()[0]
-            typical = np.bincount(bins, minlength=len(_LOG_DEPTHS)) @ expected / len(bins)
-            levels = _nearest(np.maximum.accumulate(typical), residuals.mean(0))
-            residuals -= expected[:, levels][bins]
-        return residuals
+            table, real = _sampling_moments()[0], bins[rows >= 0]
+            typical = np.bincount(real, minlength=len(_LOG_DEPTHS)) @ table / len(real)
+            levels = _nearest(np.maximum.accumulate(typical), means[genes])
+            expected += (table - typical.astype(np.float32))[:, levels]
+        places = np.where(rows >= 0, self._rows[rows], -1)
+        return self.resident.residuals(places, self.usual_depth, genes, expected, bins, scale)
 
     def centroids(self, groups: Sequence[np.ndarray]) -> np.ndarray:
         """[groups, features] on the scale of `logged`. Counts are pooled before the log."""
@@ -125,6 +160,10 @@ class Expression:
             return sums / np.array([max(len(group), 1) for group in groups])[:, None]
         shares = sums / np.maximum(sums.sum(1, keepdims=True), 1e-6)
         return np.log1p(shares * self.usual_depth)
+
+    @cached_property
+    def _rows(self) -> np.ndarray:
+        return np.arange(self.resident.values.shape[0]) if self.places is None else self.places
 
     @cached_property
     def _depth_bins(self) -> np.ndarray:

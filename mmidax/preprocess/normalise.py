@@ -137,11 +137,15 @@ def standardiser(values: np.ndarray, *, by_column: bool) -> Normaliser:
 def standardised(values: np.ndarray, normaliser: Normaliser) -> np.ndarray:
     """What the normaliser gives, on the host."""
     centre, spread, total = normaliser
-    return np.nan_to_num((log_counts(values, total) - centre) / spread, copy=False)
+    x = log_counts(values, total) - centre
+    x /= spread
+    x[np.isnan(x)] = 0
+    return x
 
 
 def log_counts(values: np.ndarray, total: Any) -> np.ndarray:
     """log1p of counts scaled to `total` in each cell. With no total, the values as they are."""
     if total is None:
         return values
-    return np.log1p(values * (total / np.maximum(values.sum(1, keepdims=True), 1e-6)))
+    scaled = values * (total / np.maximum(values.sum(1, keepdims=True), 1e-6))
+    return np.log1p(scaled, out=scaled)

@@ -20,13 +20,15 @@ def candidate_genes(measured: Measured, rows: np.ndarray, n_genes: int) -> np.nd
         return np.arange(measured.rows.shape[1])
     spaced = thinned(rows[measured.present[rows]], _CELLS_FOR_GENES)
     cells = Expression.of(take(measured.rows, spaced), measured.scale)
-    beyond_noise = _highest(_variance_ratio(cells), _LEAST_CANDIDATES)
+    beyond_noise = _highest(_variance_ratio(cells, *cells.moments), _LEAST_CANDIDATES)
     return np.union1d(_highest(cells.moments[1], n_genes), beyond_noise)
 
 
-def highly_variable_genes(cells: Expression, n_genes: int) -> np.ndarray:
+def highly_variable_genes(
+    cells: Expression, mean: np.ndarray, variance: np.ndarray, n_genes: int
+) -> np.ndarray:
     """The sorted columns that vary most beyond sampling noise, but for those of states."""
-    scores = np.where(cells.state_genes, -1, _variance_ratio(cells))
+    scores = np.where(cells.state_genes, -1, _variance_ratio(cells, mean, variance))
     return _highest(scores, min(n_genes, int((~cells.state_genes).sum())))
 
 
@@ -40,9 +42,9 @@ def modelled_genes(
     return _highest((cells if used is None else cells[used]).moments[1] + between_types, n_genes)
 
 
-def _variance_ratio(cells: Expression) -> np.ndarray:
-    noise = cells.noise_variance() + _NOISE_FLOOR if cells.counts else 1
-    return cells.moments[1] / noise
+def _variance_ratio(cells: Expression, mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
+    noise = cells.noise_variance(mean) + _NOISE_FLOOR if cells.counts else 1
+    return variance / noise
 
 
 def streamed_variable_genes(

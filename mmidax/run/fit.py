@@ -172,8 +172,8 @@ def fingerprint(cells: Cells, method: Method) -> str:
         measured = modality.measured
         digest.update(json.dumps([name, measured.scale, *modality.features]).encode())
         for _, block in blocks(measured.rows):
-            digest.update(block.data.tobytes())
-            digest.update(block.indices.astype(np.int32, copy=False).tobytes())
+            digest.update(block.data.data)
+            digest.update(block.indices.astype(np.int32, copy=False).data)
             digest.update(block.indptr.astype(np.int64).tobytes())
     return digest.hexdigest()
 

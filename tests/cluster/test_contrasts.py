@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 from scipy import sparse, stats
 
-from mmidax.cluster.contrasts import deepest_valley, markers, measure_gap, summarise
+from mmidax.cluster.contrasts import markers, summarise
 from mmidax.cluster.criterion import Criterion
+from mmidax.cluster.gaps import cross_fitted_lines, deepest_valley, measure_gap
 from mmidax.cluster.joining import Judge
 from mmidax.data.groups import to_groups
 from mmidax.preprocess.expression import Expression
@@ -69,3 +70,19 @@ def test_genes_that_switch_are_markers_and_genes_that_double_are_not(rng):
         found[fold] = judge.markers(a, b).strength
         assert markers(a, b, np.arange(400) < 10)[:2] == pytest.approx((0, found[fold]), abs=1e-3)
     assert found[0] > 0.95 and found[0.5] < 0.02
+
+
+def test_each_cell_lies_on_the_line_between_the_means_of_the_other_cells(rng):
+    second, used = np.arange(20) >= 8, np.arange(12) < 10
+    x = (rng.normal(size=(20, 12)) + 3 * second[:, None]) * used
+    a, b = x[~second].var(0), x[second].var(0)
+    error, variance = np.sqrt(np.maximum(a / 8 + b / 12, a / 12 + b / 8)), (a + b) / 2
+    expected = []
+    for i, cell in enumerate(x):
+        low, high = (x[side & (np.arange(20) != i)].mean(0) for side in (~second, second))
+        weights = np.sign(high - low) * np.maximum(np.abs(high - low) - 2 * error, 0)
+        terms = weights * (cell - (low + high) / 2) / (variance + 0.2 * variance[used].mean())
+        expected.append([terms[[0, 3, 4, 7, 8]].sum(), terms[[1, 2, 5, 6, 9]].sum()])
+    sides = np.pad([~second, second], [(0, 0), (0, 4)]).astype("f4")
+    lines = cross_fitted_lines(np.pad(x, [(0, 4), (0, 0)]).astype("f4"), sides, used.astype("f4"))
+    np.testing.assert_allclose(lines[:20], expected, rtol=1e-4)

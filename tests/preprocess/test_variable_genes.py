@@ -28,6 +28,7 @@ def test_a_faint_marker_outranks_a_loud_gene_that_only_samples_and_a_state_gene_
     rates = np.tile(np.geomspace(0.1, 20, 200), (2000, 1))
     rates[:100, :2] = 5
     counts = sparse.csr_array(np.random.default_rng(0).poisson(rates).astype("f4"))
-    assert highly_variable_genes(Expression.of(counts, "counts"), 2).tolist() == [0, 1]
+    cells = Expression.of(counts, "counts")
+    assert highly_variable_genes(cells, *cells.moments, 2).tolist() == [0, 1]
     cells = Expression.of(counts, "counts", state_genes=np.arange(200) == 0)
-    assert highly_variable_genes(cells, 1).tolist() == [1]
+    assert highly_variable_genes(cells, *cells.moments, 1).tolist() == [1]
