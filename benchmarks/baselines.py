@@ -13,6 +13,14 @@ def leiden(counts: AnnData, seed: int) -> np.ndarray:
     return _communities(_graph(counts, seed, scaled=False), 1.0, seed)
 
 
+def leiden_at_scale(counts: AnnData) -> np.ndarray:
+    """The same with scanpy's own choice of neighbour search, which is approximate and faster."""
+    adata = _logged(counts)
+    sc.pp.pca(adata, n_comps=50)
+    sc.pp.neighbors(adata, n_neighbors=15)
+    return _communities(adata, 1.0, 0)
+
+
 def leiden_grid(counts: AnnData, seed: int) -> dict[tuple[bool, float], np.ndarray]:
     """Without and with scaling, every resolution, for the labels to choose from."""
     graphs = {scaled: _graph(counts, seed, scaled) for scaled in (False, True)}

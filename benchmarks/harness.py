@@ -60,10 +60,11 @@ def scores(truth: Any, found: Any) -> dict[str, float]:
     }
 
 
-def recovered(truth: Any, found: Any) -> int:
-    """The true types that some type found matches at an F1 of 0.8 or more."""
+def recovered(truth: Any, found: Any, most_cells: float = np.inf) -> int:
+    """The true types of at most `most_cells` that some type matches at an F1 of 0.8 or more."""
     table = pd.crosstab(np.asarray(truth), np.asarray(found)).to_numpy()
-    return int(((2 * table / np.add.outer(table.sum(1), table.sum(0))).max(1) >= 0.8).sum())
+    best = (2 * table / np.add.outer(table.sum(1), table.sum(0))).max(1)
+    return int(((best >= 0.8) & (table.sum(1) <= most_cells)).sum())
 
 
 def least_agreement(partitions: Iterable[Any]) -> float:

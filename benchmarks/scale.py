@@ -1,4 +1,4 @@
-"""Time, peak memory and accuracy of `mmidax fit` on simulated files sorted by type."""
+"""Time, peak memory and accuracy of `mmidax fit` on simulated files sorted by type. For Linux."""
 
 import argparse
 import json
@@ -6,12 +6,58 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import anndata
-from harness import Results, recovered, scores
+import numpy as np
+import pandas as pd
+from harness import Results, least_agreement, recovered, scores
 
 from mmidax.data.simulate import write_simulation
+
+RARE = 100
+AFTER_THE_FIT = ("Finding marker genes", "Drawing the report")
+XLA_THREADS = ("tf_XLAEigen", "tf_XLAPjRtCpu")
+
+
+def runs_compiled_code(pid: int) -> bool:
+    """Whether one of XLA's threads is running. It runs the smallest programs on the caller's."""
+    for thread in Path(f"/proc/{pid}/task").iterdir():
+        with suppress(OSError):  # It has just ended.
+            name, _, rest = (thread / "stat").read_text().partition("(")[2].rpartition(") ")
+            if name.startswith(XLA_THREADS) and rest.startswith("R"):
+                return True
+    return False
+
+
+def timed_fit(counts: Path, run: Path, n_devices: int) -> tuple[pd.DataFrame, dict[str, float]]:
+    """Each cell's results, and what they cost. The fit is a process of its own."""
+    command = [sys.executable, "-m", "mmidax", "fit", counts, "--out", run, "--overwrite"]
+    began, compiled = time.monotonic(), []
+    pid = subprocess.Popen(command, env=os.environ | {"JAX_NUM_CPU_DEVICES": str(n_devices)}).pid
+    while not (ended := os.wait4(pid, os.WNOHANG))[0]:
+        compiled.append(runs_compiled_code(pid))
+        time.sleep(0.1)
+    seconds, (_, status, usage) = time.monotonic() - began, ended
+    if status:
+        sys.exit("The fit failed.")
+    stages = json.loads((run / "summary.json").read_text())["stage_seconds"]
+    print(stages)
+    return anndata.read_h5ad(run / "cells.h5ad").obs, {
+        "minutes": seconds / 60,
+        "without markers and report": (seconds - sum(map(stages.get, AFTER_THE_FIT))) / 60,
+        "compiled share": np.mean(compiled),
+        "peak GB": usage.ru_maxrss * 1024 / 1e9,
+    }
+
+
+def accuracy(truth: pd.Series, found: pd.Series | np.ndarray) -> dict[str, float]:
+    return scores(truth, found) | {
+        "recovered": recovered(truth, found),
+        "rare": int(truth.value_counts().between(1, RARE).sum()),
+        "rare recovered": recovered(truth, found, RARE),
+    }
 
 
 def main() -> None:
@@ -20,35 +66,28 @@ def main() -> None:
     parser.add_argument("--cells", type=int, nargs="+", default=[100_000, 1_000_000])
     parser.add_argument("--atlas", action="store_true", help="1,000 nested types in place of 100")
     parser.add_argument("--leiden", action="store_true", help="also scanpy's, in memory")
+    parser.add_argument("--devices", type=int, nargs="+", default=[1], help="virtual ones")
     options, results = parser.parse_args(), Results()
     for n_cells in options.cells:
         name = f"{'atlas' if options.atlas else 'cells'}-{n_cells}"
-        counts, run = options.folder / f"{name}.h5ad", options.folder / f"run-{name}"
+        counts, partitions = options.folder / f"{name}.h5ad", []
         if options.atlas and not counts.exists():
             write_simulation(counts, n_cells, 2000, 1000, atlas=True)
         elif not counts.exists():
             write_simulation(counts, n_cells, 2000, 100, depth=1000, sort=True)
-        began = time.monotonic()
-        command = [sys.executable, "-m", "mmidax", "fit", counts, "--out", run, "--overwrite"]
-        _, status, usage = os.wait4(subprocess.Popen(command).pid, 0)
-        if status:
-            sys.exit("The fit failed.")
-        cost = {"minutes": (time.monotonic() - began) / 60, "peak GB": usage.ru_maxrss * 1024 / 1e9}
-        obs = anndata.read_h5ad(run / "cells.h5ad").obs
-        cost["CPU minutes"] = (usage.ru_utime + usage.ru_stime) / 60
-        rows = {"mmidax": (obs["mmidax_type"], cost)}
-        print(json.loads((run / "summary.json").read_text())["stage_seconds"])
+        for n_devices in options.devices:
+            obs, cost = timed_fit(counts, options.folder / f"run-{name}-{n_devices}", n_devices)
+            partitions.append(obs["mmidax_type"])
+            row = accuracy(obs["cell_type"], partitions[-1]) | cost
+            row["ARI between devices"] = least_agreement(partitions)
+            results.add(method=f"mmidax on {n_devices}", cells=n_cells, **row)
         if options.leiden:
             import baselines
 
             began = time.monotonic()
-            found = baselines.leiden(anndata.read_h5ad(counts), 0)
-            rows["leiden"] = found, {"minutes": (time.monotonic() - began) / 60}
-        for method, (found, cost) in rows.items():
-            row = scores(obs["cell_type"], found) | {
-                "recovered": recovered(obs["cell_type"], found)
-            }
-            results.add(method=method, cells=n_cells, **row, **cost)
+            found = baselines.leiden_at_scale(anndata.read_h5ad(counts))
+            cost = {"minutes": (time.monotonic() - began) / 60}
+            results.add(method="leiden", cells=n_cells, **accuracy(obs["cell_type"], found), **cost)
     results.show("cells", "method")
 
 
