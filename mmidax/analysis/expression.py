@@ -117,7 +117,8 @@ def read_features(measured: Measured, rows: np.ndarray, columns: np.ndarray) -> 
         log_normalised(block, measured.scale)[:, columns]
         for block in row_blocks(measured, in_file_order)
     ]
-    return sparse.vstack(pieces, format="csr")[back]
+    values = sparse.vstack(pieces, format="csr")
+    return values if np.array_equal(rows, in_file_order) else values[back]
 
 
 def moments_by_group(measured: Measured, codes: np.ndarray, n_groups: int) -> Moments:

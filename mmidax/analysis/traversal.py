@@ -1,7 +1,7 @@
 """What the state does to each feature: decoding, and the traversal of Eq. 22."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
@@ -145,7 +145,7 @@ def _traversals(
     _check_types(adata, key, list(groups), model)
     features = np.asarray(model.features(modality), dtype=object)
     spread, sample = np.asarray(model.feature_spread(modality)), bounded(groups)
-    observed = {} if source is None else _read(adata, source, layer, features, sample)
+    observed = None if source is None else _read(adata, source, layer, features, sample)
     for name, rows in sample.items():
         along = states[rows] @ directions(states[groups[name]], axes).T
         order, third = along.argsort(axis=0).T, -(-len(rows) // 3)
@@ -155,7 +155,7 @@ def _traversals(
         change = decoded = (high - low) / np.where(spread > 0, spread, np.inf)
         correlation = q = np.full_like(decoded, np.nan)
         if observed:
-            correlation, within = _correlation(observed[name], standard_ranks(along))
+            correlation, within = _correlation(observed(name), standard_ranks(along))
             q = stats.false_discovery_control(_p_values(correlation, len(rows)), axis=1)
             sure = np.sign(correlation) * (np.abs(correlation) - 2 / np.sqrt(len(rows))).clip(0)
             # Between the ends, a feature linear in the axis changes by twice its correlation.
@@ -189,7 +189,7 @@ def _read(
     layer: str | None,
     features: np.ndarray,
     sample: dict[str, np.ndarray],
-) -> dict[str, sparse.csr_array]:
+) -> Callable[[str], sparse.csr_array]:
     """Each type's cells by the model's features, from the modality that has most of them."""
     cells, places = locate(source, adata.obs.index, layer)
     matches = [(each, match_genes(features, each.features)) for each in cells.modalities.values()]
@@ -200,10 +200,11 @@ def _read(
             f"The expression data ({examples(found.features)}) has none of the model's features "
             f"({examples(features)}). Give the data that was annotated."
         )
-    values = read_features(found.measured, places[np.concatenate(list(sample.values()))], columns)
-    values.data[columns[values.indices] < 0] = 0
-    starts = np.cumsum([0, *map(len, sample.values())])
-    return {name: values[starts[i] : starts[i + 1]] for i, name in enumerate(sample)}
+    rows = np.sort(places[np.concatenate(list(sample.values()))])
+    values = read_features(found.measured, rows, columns)
+    if (columns < 0).any():
+        values.data[columns[values.indices] < 0] = 0
+    return lambda name: values[rows.searchsorted(places[sample[name]])]
 
 
 def _correlation(values: sparse.csr_array, ranks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -110,10 +110,12 @@ def _within_sides(x: jax.Array, sides: jax.Array) -> tuple[jax.Array, jax.Array]
 def _without_gradients(x: jax.Array, sides: jax.Array, axes: jax.Array) -> jax.Array:
     """Shrink the few axes along which both sides vary most, which would blur the line."""
     within = _within_sides(x, sides)[1]
-    axes = jax.lax.fori_loop(0, 3, lambda _, a: jnp.linalg.qr(((within @ a).T @ within).T)[0], axes)
-    scores = within @ axes
-    variances, rotation = jnp.linalg.eigh(scores.T @ scores)
-    axes = axes @ rotation
+    axes = jax.lax.fori_loop(
+        0, 3, lambda _, a: jnp.linalg.qr(_dot(_dot(within, a).T, within).T)[0], axes
+    )
+    scores = _dot(within, axes)
+    variances, rotation = jnp.linalg.eigh(_dot(scores.T, scores))
+    axes = _dot(axes, rotation)
     return x - _dot(
         _dot(x, axes) * (1 - jnp.sqrt(variances[0].clip(0) / variances.clip(1e-9))), axes.T
     )

@@ -146,7 +146,10 @@ def side_by_side(
     devices = chosen_devices()
     with ThreadPoolExecutor(len(devices) + 1, thread_name_prefix="mmidax-group") as threads:
         futures = (threads.submit(run, *pair) for pair in zip(jobs, cycle(devices)))
-        yield from map(Future.result, _ahead(futures, 2 * len(devices) + 2))
+        try:
+            yield from map(Future.result, _ahead(futures, 2 * len(devices) + 2))
+        finally:
+            threads.shutdown(cancel_futures=True)
 
 
 def _ahead(items: Iterable[Item], n: int) -> Iterator[Item]:

@@ -1,5 +1,6 @@
 """A bounded sample of cells held dense on the devices, so that a group of them is only its rows."""
 
+import math
 from collections.abc import Iterator
 from functools import cached_property, partial
 from itertools import cycle
@@ -23,6 +24,8 @@ from mmidax.engine.blocks import (
 )
 from mmidax.nn.elementary import log1p
 
+_MOST_BYTES = 2**29
+"""A sample that would take more stays sparse, and its rows are sent as they are needed."""
 _RUN = 32
 """A device adds up this many rows at a time, and each group begins a new run."""
 
@@ -77,15 +80,22 @@ class Resident:
         factors = (rows >= 0) * (depth / self.depths[rows] if self.counts else 1)
         blocks = (split_blocks(x) for x in (rows.astype(np.int32), factors.astype(np.float32)))
         for own, factor, device in zip(*blocks, cycle(chosen_devices())):
-            yield _scaled_rows(self._on(device), own, factor)
+            if 4 * math.prod(self._shape) <= _MOST_BYTES:
+                yield _scaled_rows(self._on(device), own, factor)
+            else:
+                dense = densified(self.values[own], (BLOCK, self._shape[1]), device)
+                yield _scaled_rows(dense, np.arange(BLOCK, dtype=np.int32), factor)
 
-    def _on(self, device: Any) -> jax.Array:
+    @cached_property
+    def _shape(self) -> tuple[int, int]:
         n_cells, n_features = self.values.shape
         room = min(max(2 ** (n_cells - 1).bit_length(), 2 * BLOCK), n_cells + -n_cells % 8192)
+        return room, padded_width(n_features)
+
+    def _on(self, device: Any) -> jax.Array:
         with self._lock:
             if device not in self._copies:
-                shape = room, padded_width(n_features)
-                self._copies[device] = densified(self.values, shape, device)
+                self._copies[device] = densified(self.values, self._shape, device)
             return self._copies[device]
 
 

@@ -17,8 +17,9 @@ def logged(counts):
     return np.log1p(counts / counts.sum(1, keepdims=True) * np.median(counts.sum(1)))
 
 
-@pytest.mark.parametrize("n_devices", [1, 4])
-def test_the_sums_of_groups_are_those_at_the_depth_of_the_cells_chosen(counts, n_devices):
+@pytest.mark.parametrize(("n_devices", "most_bytes"), [(1, 2**29), (4, 2**29), (4, 0)])
+def test_sums_are_at_the_depth_of_the_cells_chosen(counts, n_devices, most_bytes, monkeypatch):
+    monkeypatch.setattr("mmidax.preprocess.resident._MOST_BYTES", most_bytes)
     groups = [np.array([5]), np.arange(0), np.arange(32), np.arange(440, 10, -1)]
     with dealing_to(jax.devices()[:n_devices]):
         sums = Expression.of(sparse.csr_array(counts), "counts")[np.arange(1, 900, 2)].sums(groups)
