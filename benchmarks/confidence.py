@@ -61,11 +61,14 @@ def left_out(folder: Path, seed: int) -> Rows:
         model, known = mx.fit(cells[trained & ~new], seed=seed), cells[~trained & ~new]
         types, confidence = calls(model, known)
         shallow = calls(model, thinned(known, 0.25, rng))
+        sizes = model.types.set_index("type")["n_cells"]
+        rare = np.isin(types, sizes.index[sizes < 0.025 * sizes.sum()])
         yield {
             "case": name,
             "class": absent,
             "new under 0.5": (calls(model, cells[new])[1] < 0.5).mean(),
             "known under 0.5": (confidence < 0.5).mean(),
+            "rare under 0.5": (confidence[rare] < 0.5).mean(),
             "unchanged, half the genes": (
                 calls(model, with_half_the_genes(known, rng))[0] == types
             ).mean(),
