@@ -10,12 +10,11 @@ from collections import Counter
 from collections.abc import Collection, Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import islice, zip_longest
+from itertools import islice, pairwise, zip_longest
 from pathlib import Path
 from statistics import median_high
 from typing import IO
 
-import numpy as np
 import pandas as pd
 
 from mmidax.errors import InputError
@@ -48,6 +47,11 @@ def text_lines(path: Path) -> Iterator[str]:
         yield from file
 
 
+def decimal_mark(fields: Iterable[str]) -> str:
+    """A comma if some field has one that cannot mark thousands, and otherwise a point."""
+    return "," if any(map(_DECIMAL_COMMA.fullmatch, fields)) else "."
+
+
 def ungrouped(text: pd.Series) -> pd.Series:
     """Without spaces or apostrophes between thousands, which no locale uses for a fraction."""
     text = text.str.normalize("NFKC").str.strip()
@@ -63,34 +67,13 @@ class Delimited:
     delimiter: str
     header: list[str]
     header_line: int
-    longest: int
-    """The most fields on one of the first lines."""
     sample: list[tuple[str, ...]]
-    """The first fields of each column."""
-
-    def decimal(self, columns: Iterable[int]) -> str:
-        """The decimal mark is a comma if one of these columns has one that marks no thousands."""
-        return (
-            ","
-            if any(_DECIMAL_COMMA.fullmatch(f) for i in columns for f in self.sample[i])
-            else "."
-        )
-
-    def refuse_thousands(self, values: np.ndarray) -> None:
-        """Where commas do not part the fields, 1.234 among whole numbers may be a count."""
-        fractions = values[np.isfinite(values) & (values != np.rint(values))]
-        few = self.delimiter != "," and 0 < len(fractions) < len(values) / 2
-        if few and 1 < fractions.min() <= values.max() < 1000:
-            raise InputError(
-                f"{self.path} has whole numbers and also {fractions[0]:.3f}, which could be a "
-                "fraction or a count over a thousand. Save it with no thousands separator, commas "
-                "between fields and a point for decimals."
-            )
+    """The first fields of each column, and of any that trail the header."""
 
     def chunks(self, text: Collection[int], decimal: str = ".") -> Iterator[pd.DataFrame]:
         """Blocks of rows, indexed by line, with numbered columns. Those in `text` stay text."""
         width = len(self.header)
-        spare = range(width, self.longest + 1)
+        spare = range(width, len(self.sample) + 1)  # pandas may drop the end of an overlong line.
         swallowed = rf"\n(?:.*?{self.delimiter}){{{min(width - 1, 5)}}}"
         with open_text(self.path) as file:
             list(islice(file, self.header_line))
@@ -115,25 +98,20 @@ class Delimited:
                         raise self._broken(broken.idxmax())
                     yield chunk.iloc[:, :width]
             except pd.errors.ParserError as error:
-                place = re.search(r"(line|row) (\d+)", str(error))
-                if place is None:
+                if not (place := re.search(r"(line|row) (\d+)", str(error))):
                     raise
-                raise self._broken(
-                    self.header_line + int(place[2]) + (place[1] == "row")
-                ) from error
+                line = int(place[2]) + (place[1] == "row")  # pandas counts rows from 0.
+                raise self._broken(self.header_line + line) from error
 
     def _broken(self, line: int) -> InputError:
         text = next(islice(text_lines(self.path), line - 1, None), "")
-        if text.count('"') % 2:
-            return InputError(
-                f"Line {line} of {self.path} has a quote that is never closed: {text[:30]!r}. "
-                "Check its quotes."
-            )
-        return InputError(
-            f"Line {line} of {self.path} has {text.count(self.delimiter) + 1} fields, but the "
-            f"header on line {self.header_line} has {len(self.header)}. Mend that line, or name "
-            "every column."
+        fault = (
+            f"a quote that is never closed: {text[:30]!r}. Check its quotes"
+            if text.count('"') % 2
+            else f"{text.count(self.delimiter) + 1} fields, but the header on line "
+            f"{self.header_line} has {len(self.header)}. Mend that line, or name every column"
         )
+        return InputError(f"Line {line} of {self.path} has {fault}.")
 
     def text(self) -> pd.DataFrame:
         """Every field as text, without empty rows, repeats of the header or unused columns."""
@@ -149,28 +127,27 @@ def open_delimited(path: Path, row_names: Container[str] = ()) -> Delimited:
     R's header is one field short. `row_names` that are known to occur tell it from a title.
     """
     lines = list(islice(text_lines(path), 60))
-    splits = {delimiter: _split(lines, delimiter) for delimiter in "\t;, "}
-    delimiter = max(splits, key=lambda each: _n_alike(splits[each]) / (2 if each == " " else 1))
-    numbers, rows = list(splits[delimiter]), list(splits[delimiter].values())
-    if len(rows) < 2 or not _n_alike(splits[delimiter]):
+    delimiter = max("\t;, ", key=lambda each: _n_alike(lines, each))
+    rows = _split(lines, delimiter)
+    if len(rows) < 2 or not _n_alike(lines, delimiter):
         raise InputError(
             f"{path} is not a table. It needs a header and rows of values, parted by commas, "
             "semicolons or tabs."
         )
-    longest = max(len(_trimmed(row)) for row in rows)
-    width = max(2, min(median_high(map(len, rows[len(rows) // 3 :])), longest))
-    start = _header(rows, width, row_names)
-    if start:
-        logger.info("The header of %s is line %d. Those above are left out.", path, numbers[start])
-    header, body = _trimmed(rows[start]), rows[start + 1 :]
-    if not body:
+    usual = median_high(map(len, list(rows.values())[len(rows) // 3 :]))  # Below any titles.
+    width = max(2, min(usual, max(len(_trimmed(row)) for row in rows.values())))
+    line = _header_line(rows, width, row_names)
+    if line > min(rows):
+        logger.info("The header of %s is line %d. Those above are left out.", path, line)
+    if not (body := [row for number, row in rows.items() if number > line]):
         raise InputError(f"{path} has a header but no rows. Export it again.")
+    header = _trimmed(rows[line])
     if len(header) == width - 1:  # The names have no heading, and seldom come last.
-        begins_with_values = len(rows[start]) >= width and NUMBER.fullmatch(body[-1][0])
+        begins_with_values = len(rows[line]) >= width and NUMBER.fullmatch(body[-1][0])
         last = begins_with_values and not all(NUMBER.fullmatch(_trimmed(row)[-1]) for row in body)
         header = [*header, ""] if last else ["", *header]
-    columns = [column[1:] for column in zip_longest(header, *body, fillvalue="")]
-    return Delimited(path, delimiter, header, numbers[start], len(columns), columns[: len(header)])
+    sample = [column[1:] for column in zip_longest(header, *body, fillvalue="")]
+    return Delimited(path, delimiter, header, line, sample)
 
 
 def _tidy(field: str) -> str:
@@ -187,26 +164,26 @@ def _split(lines: list[str], delimiter: str) -> dict[int, list[str]]:
     return {line: row for line, row in rows.items() if any(row)}
 
 
-def _n_alike(rows: dict[int, list[str]]) -> int:
-    widths = Counter(len(row) for row in rows.values() if len(row) > 1)
-    return max((n + (width - 1 in widths) for width, n in widths.items()), default=0)
+def _n_alike(lines: list[str], delimiter: str) -> float:
+    """How many lines split into one width, with R's header. Spaces count half, as text has them."""
+    widths = Counter(len(row) for row in _split(lines, delimiter).values() if len(row) > 1)
+    most = max((n + (width - 1 in widths) for width, n in widths.items()), default=0)
+    return most / 2 if delimiter == " " else most
 
 
 def _trimmed(row: list[str]) -> list[str]:
     return row[: max(i for i, field in enumerate(row) if field) + 1]
 
 
-def _header(rows: list[list[str]], width: int, row_names: Container[str]) -> int:
+def _header_line(rows: dict[int, list[str]], width: int, row_names: Container[str]) -> int:
     least = min(width - 1, 0.8 * width)
-    wide = [i for i, row in enumerate(rows) if len(row) - row.count("") >= least] or [0]
-    if width > 3:
-        return wide[0]
-    # In a narrow table a title is as wide as R's header, so look upwards from the first values.
-    for above, i in zip([None, *wide], wide, strict=False):
-        row = rows[i]
-        has_values = any(map(NUMBER.fullmatch, row[1:])) or any(f in row_names for f in row)
-        if len(row) >= width and has_values:
-            return i if above is None else above
-        if len(_trimmed(row)) >= width:
-            return i
+    wide = [line for line, row in rows.items() if len(row) - row.count("") >= least] or [min(rows)]
+    if width <= 3:  # A title is as wide as R's header, so look upwards from the first values.
+        for above, line in pairwise([wide[0], *wide]):
+            row = rows[line]
+            has_values = any(map(NUMBER.fullmatch, row[1:])) or any(f in row_names for f in row)
+            if len(row) >= width and has_values:
+                return above
+            if len(_trimmed(row)) >= width:
+                return line
     return wide[0]

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from mmidax.data.delimited import MISSING, Delimited, open_delimited, ungrouped
+from mmidax.data.delimited import MISSING, open_delimited, ungrouped
 from mmidax.data.names import examples
 from mmidax.errors import InputError
 
@@ -21,8 +21,7 @@ def join_metadata(obs: pd.DataFrame, metadata: str | Path | pd.DataFrame) -> pd.
     if isinstance(metadata, pd.DataFrame):
         table, delimiter = metadata.reset_index(names="barcode (index)"), None
     else:
-        file = open_delimited(Path(metadata).expanduser(), row_names=cells)
-        table, delimiter = _read(file, cells), file.delimiter
+        table, delimiter = _read(Path(metadata).expanduser(), cells)
     if (names := cosmx_names(table)) is not None:
         table = table.assign(**{"": names})
     key = max(table, key=lambda name: _bare(cells).isin(_bare(table[name])).sum())
@@ -51,18 +50,17 @@ def cosmx_names(table: pd.DataFrame) -> pd.Series | None:
     return "c_1_" + table["fov"].astype(str) + "_" + table["cell_ID"].astype(str)
 
 
-def _read(table: Delimited, cells: pd.Index) -> pd.DataFrame:
-    path = table.path
-    if any(name in cells for name in table.header):
+def _read(path: Path, cells: pd.Index) -> tuple[pd.DataFrame, str]:
+    file = open_delimited(path, row_names=cells)
+    if any(name in cells for name in file.header):
         raise InputError(
             f"The first row of {path} holds a barcode. The metadata needs a header that names its "
             "columns, and a row for each cell."
         )
-    frame = table.text()
-    if frame.columns.has_duplicates:
-        repeated = examples(frame.columns[frame.columns.duplicated()])
-        raise InputError(f"{path} has several columns named {repeated}. Rename them.")
-    return frame
+    table = file.text()
+    if len(repeated := table.columns[table.columns.duplicated()]):
+        raise InputError(f"{path} has several columns named {examples(repeated)}. Rename them.")
+    return table, file.delimiter
 
 
 def _bare(barcodes: pd.Index | pd.Series) -> pd.Index:

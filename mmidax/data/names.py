@@ -47,6 +47,7 @@ ABOUT_GENES = re.compile(
     re.IGNORECASE,
 )
 
+_ID = re.compile(r"(cell|entity|gene|entrez\w*).?(id|index)?|id|index|barcode", re.IGNORECASE)
 _GENE = re.compile(
     rf"({GENE_ID.pattern}).*|(gene|feature)[-_. ]?\d+|MT[-.][A-Z]{{2,4}}\d?|\w+Rik"
     r"|M?RP[LS]\d+[A-Z]?|SLC\d+A\d+|COL\d+A\d|(ZNF|ZFP|TMEM|CCDC|LINC|KRT|CXCL|CCL|SOX|CDH)\d+[A-Z]?"
@@ -105,17 +106,14 @@ def with_names(text: pd.DataFrame) -> pd.DataFrame:
     """Indexed by the first column of distinct names, or else of numbers, or else by place."""
     merits = {}
     for i, (heading, names) in enumerate(text.items()):
-        # Names may repeat, but not as labels do.
-        distinct, numbers = names.nunique() > 0.8 * len(names), are_numbers(names)
+        distinct = names.nunique() > 0.8 * len(names)  # Names may repeat, but not as labels do.
         if not is_note(heading):
             can_name = distinct or (i == 0 and any(names))
         else:
-            is_id = re.fullmatch(
-                r"(cell|entity|gene|entrez\w*).?(id|index)?|id|index|barcode", heading, re.I
-            )
-            can_name = distinct and bool(is_id or (i == 0 and names.str.contains("[A-Za-z]").all()))
+            is_id = bool(_ID.fullmatch(heading))
+            can_name = distinct and (is_id or (i == 0 and names.str.contains("[A-Za-z]").all()))
         if can_name:
-            merits[i] = distinct, not numbers
+            merits[i] = distinct, not are_numbers(names)
     if not merits:
         return text.set_axis(pd.RangeIndex(len(text)).astype(str))
     best = max(merits, key=merits.__getitem__)
@@ -135,19 +133,15 @@ def genes_in_rows(
     if orientation:
         return orientation == "genes-by-cells"
     in_rows, in_columns = (len(match_genes(names, known)) for names in (rows, columns))
-    for evidence in (
+    corner = corner.lower()
+    for genes, cells in (
         (in_rows > 2 * in_columns, in_columns > 2 * in_rows),
         (are_genes(rows) or are_cells(columns), are_genes(columns) or are_cells(rows)),
-        [
-            bool(re.match(start, corner.lower()))
-            for start in ("gene|symbol|feature", "cell|barcode")
-        ],
+        (corner.startswith(("gene", "symbol", "feature")), corner.startswith(("cell", "barcode"))),
     ):
-        if evidence[0] != evidence[1]:
-            logger.info(
-                "Reading %s with its %s in rows.", path, "genes" if evidence[0] else "cells"
-            )
-            return evidence[0]
+        if genes != cells:
+            logger.info("Reading %s with its %s in rows.", path, "genes" if genes else "cells")
+            return genes
     raise InputError(
         f"Cannot tell whether the rows of {path} ({examples(rows)}) or its columns "
         f"({examples(columns)}) are the cells. Use --orientation cells-by-genes if the rows are, "

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection
+from itertools import chain, compress
 from pathlib import Path
 
 import anndata
@@ -9,7 +10,14 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from mmidax.data.delimited import MISSING, NUMBER, Delimited, open_delimited, ungrouped
+from mmidax.data.delimited import (
+    MISSING,
+    NUMBER,
+    Delimited,
+    decimal_mark,
+    open_delimited,
+    ungrouped,
+)
 from mmidax.data.genes import read_gene_list
 from mmidax.data.metadata import cosmx_names, typed
 from mmidax.data.names import (
@@ -45,13 +53,11 @@ def read_table(path: Path, choices: Choices) -> anndata.AnnData:
     rows, columns = with_names(text), with_names(header)
     if matrix.shape[1] == 1 < text.shape[1] and not rows.index.is_unique:
         raise InputError(f"{path} has a row for each count. Pivot it to genes by cells.")
-    if not genes_in_rows(
-        path, rows.index, columns.index, choices.orientation, choices.known, corner
-    ):
-        return _without_notes(table, matrix, rows, columns, choices)
-    if rows.shape[1] == text.shape[1]:
-        raise InputError(f"{path} does not name its genes. Add a first column of gene names.")
-    return _without_notes(table, matrix.T.tocsr(), columns, rows, choices)
+    if genes_in_rows(path, rows.index, columns.index, choices.orientation, choices.known, corner):
+        if rows.shape[1] == text.shape[1]:
+            raise InputError(f"{path} does not name its genes. Add a first column of gene names.")
+        matrix, rows, columns = matrix.T.tocsr(), columns, rows
+    return _without_notes(table, matrix, rows, columns, choices)
 
 
 def _is_text(fields: Collection[str]) -> bool:
@@ -66,50 +72,54 @@ def _count_up(fields: Collection[str]) -> bool:
     return len(numbers) >= 10 and numbers == sorted(set(numbers))
 
 
-def _parse(table: Delimited) -> tuple[sparse.csr_matrix, pd.DataFrame, pd.DataFrame]:
-    """The numbers, and for their rows and for their columns, the text and what may be notes."""
-    header, sample, path = table.header, table.sample, table.path
-    has_corner = NAME_HEADING.fullmatch(header[0])
-    if not (_is_text(header[1:]) or has_corner or _count_up(header[1:])):
+def _text_columns(table: Delimited) -> np.ndarray:
+    """[columns] true for text, for those left empty, and for a first one that numbers the rows."""
+    header, path = table.header, table.path
+    has_corner = bool(NAME_HEADING.fullmatch(header[0]))
+    if not (has_corner or _is_text(header[1:]) or _count_up(header[1:])):
         raise InputError(f"{path} has no header. Add a first row of cell or gene names.")
-    is_text = np.array(
-        [
-            _is_text(column) or not any((name, *column))
-            for name, column in zip(header, sample, strict=True)
-        ]
-    )
-    is_text[0] |= bool(has_corner) or _count_up(sample[0])
-    values, notes = np.flatnonzero(~is_text), np.flatnonzero(is_text | list(map(is_note, header)))
-    headings = np.array(header, object)
-    if not len(values):
+    columns = zip(header, table.sample, strict=False)
+    is_text = np.array([_is_text(fields) or not any((name, *fields)) for name, fields in columns])
+    is_text[0] |= has_corner or _count_up(table.sample[0])
+    if is_text.all():
         raise InputError(f"{path} has no column of numbers. Give the table of counts.")
-    if not all(headings[values]):
+    if not all(compress(header, ~is_text)):
         raise InputError(f"A column of {path} has no heading. Name it on line {table.header_line}.")
-    decimal = table.decimal(np.setdiff1d(values, notes))
-    blocks, about_rows, about_columns = [], [], {"": list(headings[values])}
-    for chunk in table.chunks(notes.tolist(), decimal):
-        fields, labels = chunk[values], chunk[is_text.argmax()].astype(str)
+    return is_text
+
+
+def _parse(table: Delimited) -> tuple[sparse.csr_matrix, pd.DataFrame, pd.DataFrame]:
+    """The numbers, the text about their rows, and the text about their columns.
+
+    What is named like a note is given both ways, as it may yet prove to be a cell or a gene.
+    """
+    headings, is_text = np.array(table.header, object), _text_columns(table)
+    as_text = is_text | list(map(is_note, headings))
+    decimal = decimal_mark(chain.from_iterable(compress(table.sample, ~as_text)))
+    columns = list(headings[~is_text])
+    blocks, about_rows, about_columns = [], [], {"": columns}
+    for chunk in table.chunks(np.flatnonzero(as_text).tolist(), decimal):
+        fields, names = chunk.loc[:, ~is_text], chunk[is_text.argmax()].astype(str)
         numbers = _numbers(fields, decimal)
-        unread, kept = np.isnan(numbers) & ~np.isin(values, notes), ~np.isnan(numbers).all(axis=1)
-        for row in np.flatnonzero(unread.any(axis=1) | list(map(is_note, labels))):
-            line, name = chunk.index[row], labels.iloc[row]
+        unread, kept = np.isnan(numbers) & ~as_text[~is_text], ~np.isnan(numbers).all(axis=1)
+        # A row that is not all numbers must be empty, a repeat of the header, a note or text.
+        for row in np.flatnonzero(unread.any(axis=1) | list(map(is_note, names))):
+            line, name = f"Line {chunk.index[row]} of {table.path}", names.iloc[row]
             text = [str(field).strip() for field in fields.iloc[row]]
-            if not any(text) or text == about_columns[""]:
+            if not any(text) or text == columns:
                 if name:
-                    logger.warning(
-                        "Line %d of %s is left out, with no values: %r", line, path, name
-                    )
-            elif (is_note(name) and is_text.any()) or (not kept[row] and _is_text(text)):
-                about_columns[name or f"line {line}"] = text
+                    logger.warning("%s is left out, with no values: %r", line, name)
+            elif is_note(name) or (not kept[row] and _is_text(text)):
+                about_columns[name or f"line {chunk.index[row]}"] = text
             else:
-                column = unread[row].argmax()
+                at = unread[row].argmax()
                 raise InputError(
-                    f"Line {line} of {path} has {text[column]!r} under {header[values[column]]!r}, "
-                    f"in the row {name!r}. Every value must be a plain number, with 0 for no "
-                    "counts and no comma or point between thousands."
+                    f"{line} has {text[at]!r} under {columns[at]!r}, in the row {name!r}. Every "
+                    "value must be a plain number, with 0 for no counts and no comma or point "
+                    "between thousands."
                 )
         blocks.append(sparse.csr_matrix(numbers[kept]))
-        about_rows.append(chunk.loc[kept, notes].set_axis(headings[notes], axis=1))
+        about_rows.append(chunk.loc[kept, as_text].set_axis(headings[as_text], axis=1))
     return sparse.vstack(blocks, format="csr"), pd.concat(about_rows), pd.DataFrame(about_columns)
 
 
@@ -136,21 +146,21 @@ def _without_notes(
     """Only a gene's place can hold a note about cells, and only a cell's one about genes."""
     cells = np.array([not ABOUT_GENES.fullmatch(name) for name in obs.index], bool)
     unknown = ~var.index.isin(match_genes(var.index, choices.known))
-    lower = var.index.str.lower()
-    places = lower.isin(["x", "y", "z"]) & ({"x", "y"} <= set(lower))
-    places |= lower.isin(["row", "col"]) & ({"row", "col"} <= set(lower[:5]))
-    notes = (places | [bool(ABOUT_CELLS.fullmatch(name)) for name in var.index]) & unknown
+    notes = _about_cells(var.index) & unknown
     if not cells.any() or notes.all():
         raise InputError(f"{table.path} has no counts. Give the table of counts.")
-    # What had a note's heading was also kept as text, and may have proved to be a cell or a gene.
+    # Drop the text of what was named like a note and has proved to be a cell or a gene.
     var = var.drop(columns=["", *obs.index], errors="ignore")
     if about_genes := [*obs.index[~cells], *var]:
         logger.info("About the genes, so not read as cells: %s", examples(about_genes, 30))
     obs, matrix = obs.drop(columns=["", *var.index[~notes]], errors="ignore")[cells], matrix[cells]
+
     counts = matrix[:, ~notes]
-    table.refuse_thousands(counts.data)
+    if table.delimiter != ",":
+        _refuse_thousands(table.path, counts.data)
     if not choices.scale and min(counts.shape) >= 20:
         notes[~notes] = _not_counts(counts, var.index[~notes], choices) & unknown[~notes]
+
     obs = typed(obs.loc[:, ~obs.columns.duplicated()], table.delimiter)
     added = notes & ~var.index.isin(obs.columns)
     obs = obs.assign(**dict(zip(var.index[added], matrix[:, added].toarray().T, strict=True)))
@@ -159,30 +169,56 @@ def _without_notes(
     return anndata.AnnData(matrix[:, ~notes], obs, var[~notes])
 
 
+def _about_cells(headings: pd.Index) -> np.ndarray:
+    """The usual headings, and coordinates, which come in pairs: alone, `y` is a fly's gene."""
+    lower = headings.str.lower()
+    places = lower.isin(["x", "y", "z"]) & ({"x", "y"} <= set(lower))
+    places |= lower.isin(["row", "col"]) & ({"row", "col"} <= set(lower[:5]))
+    return places | [bool(ABOUT_CELLS.fullmatch(name)) for name in headings]
+
+
+def _refuse_thousands(path: Path, values: np.ndarray) -> None:
+    """Where commas do not part the fields, 1.234 among whole numbers may be a count."""
+    fractions = values[np.isfinite(values) & (values != np.rint(values))]
+    if 0 < len(fractions) < len(values) / 2 and 1 < fractions.min() <= values.max() < 1000:
+        raise InputError(
+            f"{path} has whole numbers and also {fractions[0]:.3f}, which could be a fraction or a "
+            "count over a thousand. Save it with no thousands separator, commas between fields and "
+            "a point for decimals."
+        )
+
+
 def _not_counts(matrix: sparse.csr_matrix, names: pd.Index, choices: Choices) -> np.ndarray:
     """[features] among whole counts, those with fractions in most cells, and totals."""
     odd = (matrix.data < 0) | (matrix.data % 1 > 0)
     n_odd = np.bincount(matrix.indices[odd], minlength=len(names))
-    found = n_odd > 0
+    scores = n_odd > 0
     # Logs have fractions in most genes, and estimated counts have a few in many.
-    if found.mean() > 0.1 or (n_odd[found] < matrix.shape[0] / 2).any():
+    if scores.mean() > 0.1 or (n_odd[scores] < matrix.shape[0] / 2).any():
         return np.zeros(len(names), bool)
-    genes = ~found & ~names.isin(read_gene_list(choices.exclude_genes or ()))
-    largest = np.argsort(-(np.ones(matrix.shape[0]) @ matrix) * genes)[:5]
-    tops = matrix[:, largest].toarray().T
-    rests = matrix @ genes.astype(float) - tops.cumsum(axis=0, dtype=float)
-    for n in np.flatnonzero((tops == rests).all(axis=1) & rests.any(axis=1)):
-        found[largest[: n + 1]] = True
-    doubtful = names.isin(["AGE", "SEX", "DAY"])
+    genes = ~scores & ~names.isin(read_gene_list(choices.exclude_genes or ()))
+    totals, doubtful = _totals(matrix, genes)
+    doubtful |= names.isin(["AGE", "SEX", "DAY"])
     # Ids under a heading of their own: each cell's differs, where the genes' counts repeat.
-    n_levels = np.array([len(np.unique(column)) for column in matrix[:, :20].toarray().T])
-    doubtful[0] |= n_levels[0] == matrix.shape[0] > 2 * n_levels[1:].max()
-    if (tops[0] >= rests[0]).all() and tops[0].std() * rests[0].std():
-        doubtful[largest[0]] |= np.corrcoef(tops[0], rests[0])[0, 1] > 0.9
-    if (asked := doubtful & genes & ~found).any() and not choices.known:
+    first, *others = (len(np.unique(column)) for column in matrix[:, :20].toarray().T)
+    doubtful[0] |= first == matrix.shape[0] > 2 * max(others)
+    if (asked := doubtful & genes & ~totals).any() and not choices.known:
         raise InputError(
             f"The table's {examples(names[asked])} could be genes, or numbers about the cells such "
             "as ids or totals. Leave them out with --exclude-genes, or keep them with "
             "--scale counts."
         )
-    return found | doubtful
+    return scores | totals | doubtful
+
+
+def _totals(matrix: sparse.csr_matrix, genes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """[features] the exact sum of the smaller genes with any larger, and what only follows it."""
+    exact, near = np.zeros((2, len(genes)), bool)
+    largest = np.argsort(-(np.ones(matrix.shape[0]) @ matrix) * genes)[:5]
+    tops = matrix[:, largest].toarray().T
+    rests = matrix @ genes.astype(float) - tops.cumsum(axis=0, dtype=float)
+    for n in np.flatnonzero((tops == rests).all(axis=1) & rests.any(axis=1)):
+        exact[largest[: n + 1]] = True
+    if (tops[0] >= rests[0]).all() and tops[0].std() * rests[0].std():
+        near[largest[0]] = np.corrcoef(tops[0], rests[0])[0, 1] > 0.9
+    return exact, near
