@@ -17,6 +17,7 @@ from typing import IO
 
 import pandas as pd
 
+from mmidax.data.names import NAME_HEADING
 from mmidax.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -142,10 +143,9 @@ def open_delimited(path: Path, row_names: Container[str] = ()) -> Delimited:
     if not (body := [row for number, row in rows.items() if number > line]):
         raise InputError(f"{path} has a header but no rows. Export it again.")
     header = _trimmed(rows[line])
-    if len(header) == width - 1:  # The names have no heading, and seldom come last.
-        begins_with_values = len(rows[line]) >= width and NUMBER.fullmatch(body[-1][0])
-        last = begins_with_values and not all(NUMBER.fullmatch(_trimmed(row)[-1]) for row in body)
-        header = [*header, ""] if last else ["", *header]
+    if len(header) == width - 1:
+        padded = len(rows[line]) >= max(usual, width)
+        header = _with_blank(path, header, body) if padded else ["", *header]
     sample = [column[1:] for column in zip_longest(header, *body, fillvalue="")]
     return Delimited(path, delimiter, header, line, sample)
 
@@ -187,3 +187,15 @@ def _header_line(rows: dict[int, list[str]], width: int, row_names: Container[st
             if len(_trimmed(row)) >= width:
                 return line
     return wide[0]
+
+
+def _with_blank(path: Path, header: list[str], body: list[list[str]]) -> list[str]:
+    """A header ends in a blank if a spreadsheet padded R's, or if the last column has no name."""
+    filled = [(i, field) for row in body for i, field in enumerate(row) if field not in MISSING]
+    text = {i for i, field in filled if not NUMBER.fullmatch(field)}
+    if NAME_HEADING.fullmatch(header[0]) or (len(header) in text and len(text) > 1):
+        raise InputError(
+            f"Either the first or the last column of {path} has no heading. Name the last, or if "
+            "R wrote the file, move the headings one column to the right."
+        )
+    return [*header, ""] if len(header) in text else ["", *header]

@@ -136,6 +136,7 @@ def test_a_table_without_cell_names_keeps_its_first_gene(saved, values):
         ("", "not a table"),
         ("a,b\nx,y\nz,w\n", "no column of numbers"),
         (",,a,b,c,d,e,f,g,h\n" + "x,1,2,3,4,5,6,7,8,9\n" * 3, "no heading"),
+        ("gene,cell_1,cell_2,\nACTB,1,2,3\nLYZ,4,5,9\n", "first or the last column"),
         (CLEAN + '"VIM,1,2,3\nSST,1,2,3\n', "quote.*never closed.*VIM"),
         pytest.param(CLEAN + '"VIM' + ",1" * 70_000, "Line 6.*quotes", id="an overlong field"),
         ("gene,cell,n\nACTB,cell_1,3\nLYZ,cell_1,2\nACTB,cell_2,1\nLYZ,cell_2,5\n", "Pivot"),
@@ -190,6 +191,7 @@ def test_metadata_of_one_column(three, saved, header):
         ("id,kind\nx,T\ny,B\n", "No barcode.*AA-1.*'x'"),
         ("id,kind\nAA-1,T\nAA-1,B\n", "repeated: 'AA-1'"),
         ("AA-1,T\nCC-1,B\n", "needs a header"),
+        ("CB,kind,\nAA-1,T,\nCC-1,B,check this\nGG-1,T,\n", "first or the last column"),
     ],
 )
 def test_metadata_that_cannot_be_joined(three, saved, text, message):
