@@ -15,9 +15,10 @@ from mmidax.engine import Devices, Run, Trainer
 from mmidax.engine.batches import CellArrays, Draws, Inputs, SampleSource
 from mmidax.mmidas.algorithm import Algorithm
 from mmidax.mmidas.augmenters import swap_with_neighbour
-from mmidax.mmidas.objective import Context, Modality, Weights
+from mmidax.mmidas.objective import Context, Modality, Weights, init
 from mmidax.mmidas.settings import Loss, Settings
-from mmidax.nn.arm import Architecture
+from mmidax.nn.arm import MARKER_SCALE, Architecture, with_markers
+from mmidax.nn.layers import Tree
 from mmidax.nn.likelihoods import LIKELIHOODS, Gaussian
 from mmidax.nn.normalise import Normaliser
 
@@ -106,7 +107,10 @@ class EngineStep:
             modalities, adam, loss_context(workload), axis_name=AXIS
         )
         self.source = partial(SampleSource, with_neighbours=not workload.is_paper)
-        self.state = Run(algorithm.init(jax.random.key(0)), 0, jax.random.key(1))
+        params, statistics = init(jax.random.key(0), modalities)
+        if workload.modality.architecture.own_genes:
+            params["rna"], statistics["rna"] = _with_genes_dealt(params["rna"], statistics["rna"])
+        self.state = Run(algorithm.init_from(params, statistics), 0, jax.random.key(1))
         self.inputs = devices.replicate(_inputs(workload, cells))
         self.trainer = Trainer(algorithm.step, self.source(workload.batch), devices)
 
@@ -116,6 +120,13 @@ class EngineStep:
     def __call__(self, n_steps: int) -> None:
         self.state, _ = self.trainer.run(self.state, self.inputs, n_steps)
         jax.block_until_ready(self.state)
+
+
+def _with_genes_dealt(params: Tree, statistics: Tree) -> tuple[Tree, Tree]:
+    kernel, bias = params["markers"]["kernel"], params["markers"]["bias"]
+    hands = np.arange(kernel.shape[1]) % len(kernel) == np.arange(len(kernel))[:, None]
+    kernels = [MARKER_SCALE * own[hand] for own, hand in zip(kernel, hands, strict=True)]
+    return with_markers(params, statistics, hands, kernels, bias)
 
 
 def _inputs(workload: Workload, cells: np.ndarray) -> Inputs:

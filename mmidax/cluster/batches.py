@@ -70,10 +70,11 @@ def are_copies(
         return bool(np.median(np.concatenate(leanings)) < COPY_LEANING)
     if not cells.counts:
         return False
-    first, second = a.moments[2], b.moments[2]
-    scores = explained_variance(a, b) * specificity(first, second) * ~cells.state_genes
-    weaker = min(best(scores * (first > second)), best(scores * (first < second)))
-    return weaker < criterion.weak_markers / 2 or best(scores) < 3 * criterion.weak_markers
+    (genes, explained), n_genes = explained_variance(a, b), len(cells.state_genes)
+    first, second = a.moments[2][genes], b.moments[2][genes]
+    scores = explained * specificity(first, second) * ~cells.state_genes[genes]
+    weaker = min(best(scores[side], n_genes) for side in (first > second, first < second))
+    return weaker < criterion.weak_markers / 2 or best(scores, n_genes) < 3 * criterion.weak_markers
 
 
 def without_strays(cells: Expression, clusters: list[Cluster]) -> list[Cluster]:

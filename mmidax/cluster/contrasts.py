@@ -61,17 +61,22 @@ class Markers(NamedTuple):
 
 
 def markers(a: Cluster, b: Cluster, state_genes: np.ndarray) -> Markers:
-    explained = explained_variance(a, b)
-    scores = explained * specificity(a.moments[2], b.moments[2])
-    identity = ~state_genes
-    return Markers(best(scores[identity]), best(scores[state_genes]), explained[identity].sum())
+    genes, explained = explained_variance(a, b)
+    scores = explained * specificity(a.moments[2][genes], b.moments[2][genes])
+    of_states, n_states = state_genes[genes], int(np.count_nonzero(state_genes))
+    return Markers(
+        best(scores[~of_states], len(state_genes) - n_states),
+        best(scores[of_states], n_states),
+        explained[~of_states].sum(),
+    )
 
 
-def explained_variance(a: Cluster, b: Cluster) -> np.ndarray:
-    """[features] a low estimate of the share that would lie between equal numbers of the two."""
+def explained_variance(a: Cluster, b: Cluster) -> tuple[np.ndarray, np.ndarray]:
+    """The genes that differ, and a low estimate of their share between equal numbers of the two."""
     difference, error = np.abs(a.moments[0] - b.moments[0]), standard_error(a, b)
-    sure = np.where(difference > _SIGNIFICANT * error, difference - STANDARD_ERRORS * error, 0)
-    return sure**2 / (sure**2 + 2 * (a.moments[1] + b.moments[1]) + 1e-9)
+    genes = np.flatnonzero(difference > _SIGNIFICANT * error)
+    sure = np.square(difference[genes] - STANDARD_ERRORS * error[genes])
+    return genes, sure / (sure + 2 * (a.moments[1][genes] + b.moments[1][genes]) + 1e-9)
 
 
 def specificity(first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -79,10 +84,10 @@ def specificity(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return np.square(np.square((first - second) / (np.abs(first) + np.abs(second) + 1e-9)))
 
 
-def best(scores: np.ndarray) -> float:
-    """The mean of the best few. A small panel has to make do with a tenth of its genes."""
-    n = int(np.clip(len(scores) // 10, 3, N_MARKERS))
-    return float(np.partition(scores, -n)[-n:].sum() if len(scores) > n else scores.sum()) / n
+def best(scores: np.ndarray, n_genes: int) -> float:
+    """The mean of the best few of `n_genes`. A small panel has to make do with a tenth of them."""
+    n = min(max(n_genes // 10, 3), N_MARKERS)
+    return float(np.sort(scores)[-n:].sum() / n)
 
 
 def standard_error(a: Cluster, b: Cluster) -> np.ndarray:

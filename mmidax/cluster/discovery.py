@@ -6,10 +6,10 @@ from typing import Literal
 import numpy as np
 
 from mmidax.cluster.batches import without_strays
-from mmidax.cluster.communities import louvain
 from mmidax.cluster.contrasts import Cluster, profiles, summarise
 from mmidax.cluster.criterion import FEW_CELLS, Criterion
 from mmidax.cluster.joining import Judge, join, typical_sharpness
+from mmidax.cluster.louvain import louvain
 from mmidax.cluster.neighbours import components, shared_neighbour_graph
 from mmidax.cluster.responses import shared_response
 from mmidax.data.groups import Groups, to_groups, to_labels

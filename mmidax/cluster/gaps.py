@@ -75,25 +75,25 @@ def measure_gap(
 
 
 def _gap_on(halves: np.ndarray, n_first: int, weights: np.ndarray) -> Gap:
-    lines = np.column_stack([halves.sum(1), halves])
-    low, high = (np.median(side, axis=0) for side in np.split(lines, [n_first]))
+    lines, sides = np.vstack([halves.sum(1), halves.T]), (slice(n_first), slice(n_first, None))
+    low, high = (_medians(lines[:, side]) for side in sides)
     if high[0] <= low[0]:
         return Gap()
-    lines = (lines - low) / np.maximum(high - low, 1e-6)
-
-    def variance(line: np.ndarray) -> float:
-        """Within the two sides, and robust to strays from a third type."""
-        sides = np.split(line, [n_first])
-        return float(np.mean([np.median(np.abs(s - np.median(s))) ** 2 for s in sides])) / 0.455
-
-    whole, first, second = lines.T
-    shared = spread = variance(whole)
-    if (high > low).all():
-        noise = variance((first - second) / 2)
-        doubt = noise * np.sqrt(1 / n_first + 1 / (len(whole) - n_first))
-        shared = min(max(variance((first + second) / 2) - noise, 0) + 2 * doubt, spread)
+    whole, first, second = (lines - low) / np.maximum(high - low, 1e-6)
+    lines = np.array([whole, (first + second) / 2, (first - second) / 2])
+    # Variances within the two sides, and robust to strays from a third type.
+    deviations = [_medians(np.abs(lines[:, side] - _medians(lines[:, side]))) for side in sides]
+    spread, both, noise = np.square(deviations).mean(0).ravel() / 0.455
+    doubt = noise * np.sqrt(1 / n_first + 1 / (len(whole) - n_first))
+    shared = min(max(both - noise, 0) + 2 * doubt, spread) if (high > low).all() else spread
     separations = (np.array([spread, shared]) + 1e-3) ** -0.5
     return Gap(*deepest_valley(whole, weights), *separations.tolist())
+
+
+def _medians(lines: np.ndarray) -> np.ndarray:
+    """[lines, 1] For so few values, `np.median` takes ten times as long."""
+    lines, n = np.sort(lines), lines.shape[1]
+    return (lines[:, (n - 1) // 2, None] + lines[:, n // 2, None]) / 2
 
 
 _joined = jax.jit(jnp.concatenate)

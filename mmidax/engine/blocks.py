@@ -50,6 +50,11 @@ def padded_width(n_features: int) -> int:
     return 64 if n_features <= 64 else n_features + -n_features % 512
 
 
+def padded_length(n_cells: int) -> int:
+    """The same for the cells of a group that is held whole."""
+    return min(max(2 ** int(n_cells - 1).bit_length(), BLOCK), n_cells + -n_cells % 8192)
+
+
 def widened(x: np.ndarray, width: int) -> np.ndarray:
     """With zeros up to `width` on the last axis."""
     return x if x.shape[-1] == width else padded(x.T, width).T

@@ -22,7 +22,7 @@ from mmidax.mmidas.objective import Modality
 from mmidax.mmidas.parts import BUILT_IN, Parts
 from mmidax.mmidas.settings import OPEN_CATEGORIES, Settings
 from mmidax.mmidas.training_set import TrainingSet
-from mmidax.nn.arm import MARKER_SCALE, with_start
+from mmidax.nn.arm import with_markers, with_start
 from mmidax.nn.layers import Tree
 from mmidax.nn.likelihoods import LIKELIHOODS, Gaussian, Likelihood, NegativeBinomial
 from mmidax.nn.normalise import Normaliser
@@ -122,17 +122,17 @@ def _with_markers(
     params: Tree, statistics: Tree, x: np.ndarray, labels: np.ndarray, training_set: TrainingSet
 ) -> tuple[Tree, Tree]:
     """Each arm begins as the discriminant of its own genes, in its own `labels` [arms, cells]."""
-    kernels, biases = (np.zeros_like(params["markers"][name]) for name in ("kernel", "bias"))
-    everyone, n_categories = training_set.start.labels, biases.shape[1]
+    everyone, n_categories = training_set.start.labels, params["markers"]["bias"].shape[1]
     means, _ = class_means(x, everyone, n_categories)
     covariance, hands = within_covariance(x, everyone, means), deal_genes(means, len(labels))
-    for arm, (genes, seen) in enumerate(zip(hands, labels, strict=True)):
+    kernels, biases = [], []
+    for genes, seen in zip(hands, labels, strict=True):
         means, sizes = class_means(x, seen, n_categories)
         kernel, bias = fit_discriminant(means[:, genes], sizes, covariance[np.ix_(genes, genes)])
         drawn = np.log(np.maximum(sizes, 1)) * (1 - training_set.balance(np.arange(n_categories)))
-        kernels[arm, genes], biases[arm] = kernel / MARKER_SCALE, bias + drawn
-    params = with_start(params, marker_kernel=kernels, marker_bias=biases)
-    return params, statistics | {"markers": {"genes": hands.astype(np.float32)}}
+        kernels.append(kernel)
+        biases.append(bias + drawn)
+    return with_markers(params, statistics, hands, kernels, np.array(biases))
 
 
 def feature_spread(training_set: TrainingSet, name: str) -> np.ndarray:

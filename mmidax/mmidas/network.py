@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +14,7 @@ from mmidax.confidence.screening import Screening, Verdict
 from mmidax.data.groups import to_groups
 from mmidax.data.measured import Measured
 from mmidax.data.rows import LOG_TOTAL, blocks, padded, take
-from mmidax.engine.blocks import streamed
+from mmidax.engine.blocks import BLOCK, streamed
 from mmidax.mmidas.objective import Modality
 from mmidax.nn.arm import Encoding, decode, infer
 from mmidax.nn.layers import Tree
@@ -23,8 +23,6 @@ from mmidax.nn.normalise import Normaliser, fill_missing
 from mmidax.preprocess.batch_shifts import new_shift
 from mmidax.preprocess.normalise import standardised
 
-BLOCK = 512
-"""Blocks are padded to this size, so that one compiled program gives every cell's result."""
 _NEGLIGIBLE = 1e-3
 _CHOICES = 17
 """One more than pruning drops in a round by default."""
@@ -203,7 +201,7 @@ def _assign(
     log_q = _log_posteriors(modalities, variables, values, batches)
     seen = jnp.stack([present[name] for name, _ in modalities])[:, None, :]
     if modalities[0][1].architecture.own_genes:  # Independent evidence multiplies.
-        logits = log_q[0].sum(0)
+        logits = reduce(jnp.add, log_q[0])  # A CPU's sum over a first axis is far slower.
     else:
         logits = jnp.log(jnp.where(seen[..., None], jnp.exp(log_q), 0).sum((0, 1)) + 1e-30)
     inputs = {name: _input(name, variables, values[name], batches) for name, _ in modalities}

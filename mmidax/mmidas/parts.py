@@ -74,11 +74,16 @@ def require_parts(saved: dict[str, str], modalities: Mapping[str, Modality], par
         )
     if given:
         expected, _ = jax.eval_shape(lambda: init(jax.random.key(0), modalities))
-        if jax.tree.map(np.shape, expected) != jax.tree.map(np.shape, params):
+        if _shapes(expected) != _shapes(params):
             raise InputError(
                 f"The saved weights do not fit this {' and '.join(given)}. "
                 "Give the layers and sizes that the model was fitted with."
             )
+
+
+def _shapes(params: Tree) -> Tree:
+    """Apart from the markers', which depend on how the genes were dealt."""
+    return jax.tree.map(np.shape, {name: own | {"markers": {}} for name, own in params.items()})
 
 
 def _has(part: object, *members: str) -> bool:

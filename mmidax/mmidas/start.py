@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mmidax.cluster.atlas import Atlas, Found
-from mmidax.cluster.communities import cut_graph
 from mmidax.cluster.discovery import find_types
+from mmidax.cluster.graph_cut import cut_graph
 from mmidax.cluster.labelled import spread_labels
 from mmidax.cluster.neighbours import neighbours_within
 from mmidax.cluster.tree import resize

@@ -41,8 +41,6 @@ _STARTS = {
     "encoder_bias": "encoder/dense0/bias",
     "category_kernel": "category/kernel",
     "category_bias": "category/bias",
-    "marker_kernel": "markers/kernel",
-    "marker_bias": "markers/bias",
     "log_shape": "log_shape",
 }
 
@@ -117,17 +115,21 @@ class Encoder(nn.Module):
 
 
 class Markers(nn.Module):
-    """The category's logits, linear in the features that its statistic `genes` marks."""
+    """The category's logits, linear in the features that its statistic `genes` lists.
+
+    At first those are all of them. A place beyond the last feature stands for none.
+    """
 
     categories: int
     dtype: str = "float32"
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        genes = self.variable(STATISTICS, "genes", jnp.ones, x.shape[-1])
-        kernel = self.param("kernel", init_kernel, (x.shape[-1], self.categories))
+        genes = self.variable(STATISTICS, "genes", jnp.arange, x.shape[-1]).value
+        kernel = self.param("kernel", init_kernel, (len(genes), self.categories))
         bias = self.param("bias", nn.initializers.zeros, (self.categories,))
-        return product(x * (MARKER_SCALE * genes.value), kernel, self.dtype) + bias
+        own = jnp.take(x, genes, axis=-1, mode="fill", fill_value=0)
+        return product(MARKER_SCALE * own, kernel, self.dtype) + bias
 
 
 class Decoder(nn.Module):
@@ -292,13 +294,26 @@ def with_start(params: Tree, **values: ArrayLike) -> Tree:
 
     The keywords are `profiles` [K, G], `covariate_profiles` [C, G], `output_bias` [G],
     `encoder_kernel` [G, width], `encoder_bias` [width], `category_kernel` [L, K], `category_bias`
-    [K], `marker_kernel` [G, K], `marker_bias` [K] and `log_shape` [G].
+    [K] and `log_shape` [G].
     """
     flat = flatten_dict(params, sep="/", keep_empty_nodes=True)
     for name, value in values.items():
         old = flat[_STARTS[name]]
         flat[_STARTS[name]] = np.array(np.broadcast_to(value, old.shape), old.dtype)
     return unflatten_dict(flat, sep="/")
+
+
+def with_markers(
+    params: Tree, statistics: Tree, hands: np.ndarray, kernels: list[np.ndarray], biases: ArrayLike
+) -> tuple[Tree, Tree]:
+    """Each arm reads only its genes of `hands` [arms, G], by a kernel [those genes, K]."""
+    width = hands.sum(1).max()
+    genes = np.full((len(hands), width), hands.shape[1], np.int32)
+    kernel = np.zeros((*genes.shape, kernels[0].shape[1]), np.float32)
+    for arm, (hand, own) in enumerate(zip(hands, kernels, strict=True)):
+        genes[arm, : len(own)], kernel[arm, : len(own)] = np.flatnonzero(hand), own / MARKER_SCALE
+    weights = {"kernel": kernel, "bias": np.asarray(biases, np.float32)}
+    return params | {"markers": weights}, statistics | {"markers": {"genes": genes}}
 
 
 @partial(jax.jit, static_argnames="arm")

@@ -18,6 +18,7 @@ from mmidax.engine.blocks import (
     chosen_devices,
     densified,
     fetched,
+    padded_length,
     padded_width,
     split_blocks,
     widened,
@@ -69,10 +70,9 @@ class Resident:
         `scale` [width] is 0 beyond the genes, and so is a cell in the row -1.
         """
         shared = widened(genes, len(scale)), widened(expected, len(scale)), scale
-        copies = {device: jax.device_put(shared, device) for device in chosen_devices()}
         bins = np.where(rows >= 0, bins + 1, 0).astype(np.int32)
         return [
-            _residuals(block, own, *copies[block.device], self.counts)
+            _residuals(block, own, *shared, self.counts)
             for block, own in zip(self._scaled(rows, depth), split_blocks(bins), strict=True)
         ]
 
@@ -89,8 +89,7 @@ class Resident:
     @cached_property
     def _shape(self) -> tuple[int, int]:
         n_cells, n_features = self.values.shape
-        room = min(max(2 ** (n_cells - 1).bit_length(), 2 * BLOCK), n_cells + -n_cells % 8192)
-        return room, padded_width(n_features)
+        return max(padded_length(n_cells), 2 * BLOCK), padded_width(n_features)
 
     def _on(self, device: Any) -> jax.Array:
         with self._lock:

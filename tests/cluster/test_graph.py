@@ -1,5 +1,6 @@
 from itertools import product
 
+import networkx as nx
 import numpy as np
 import pytest
 from scipy import sparse
@@ -8,10 +9,11 @@ from sklearn.datasets import make_moons
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.metrics import adjusted_rand_score
 
-from mmidax.cluster.communities import cut_graph, louvain
 from mmidax.cluster.discriminant import class_means, deal_genes, fit_discriminant, within_covariance
+from mmidax.cluster.graph_cut import cut_graph
 from mmidax.cluster.labelled import spread_labels
-from mmidax.cluster.neighbours import nearest_neighbours, neighbours_within
+from mmidax.cluster.louvain import louvain
+from mmidax.cluster.neighbours import nearest_neighbours, neighbours_within, shared_neighbour_graph
 from mmidax.cluster.tree import count_classes, cut, resize, type_tree
 from mmidax.data.groups import to_groups, to_labels
 from mmidax.preprocess.expression import Expression
@@ -33,6 +35,22 @@ def test_louvain_reaches_the_modularity_of_a_search_by_brute_force(rng):
 
     found = to_labels(louvain(sparse.csr_array(weights), rng), 9)
     assert modularity(found) == pytest.approx(max(map(modularity, product(range(3), repeat=9))))
+
+
+@pytest.mark.parametrize("n", [129, 300, 1500])
+def test_louvain_on_a_device_reaches_the_modularity_of_networkx(n, rng):
+    centres = rng.normal(size=(6, 20))
+    graph = shared_neighbour_graph(centres[np.arange(n) % 6] + rng.normal(size=(n, 20)))
+    assert np.diff(graph.indptr).max() > 24  # Some cells have more links than they follow.
+    groups, theirs = louvain(graph, rng), nx.from_scipy_sparse_array(graph)
+    reached = nx.community.modularity(theirs, nx.community.louvain_communities(theirs, seed=0))
+    assert nx.community.modularity(theirs, groups) > reached - 0.005
+
+
+def test_louvain_leaves_a_node_without_links_alone(rng):
+    cliques = sparse.block_diag([1 - np.eye(10)] * 20 + [np.zeros((1, 1))], format="csr")
+    found = to_labels(louvain(sparse.csr_array(cliques), rng), 201)
+    assert adjusted_rand_score(np.arange(201) // 10, found) == 1
 
 
 def test_the_graph_follows_curved_types(rng):
