@@ -12,7 +12,7 @@ from pathlib import Path
 import anndata
 import numpy as np
 import pandas as pd
-from harness import Results, least_agreement, recovered, scores
+from harness import Results, least_agreement, linear_r2, recovered, scores
 
 from mmidax.data.simulate import write_simulation
 
@@ -44,12 +44,21 @@ def timed_fit(counts: Path, run: Path, n_devices: int) -> tuple[pd.DataFrame, di
         sys.exit("The fit failed.")
     stages = json.loads((run / "summary.json").read_text())["stage_seconds"]
     print(stages)
-    return anndata.read_h5ad(run / "cells.h5ad").obs, {
+    cells = anndata.read_h5ad(run / "cells.h5ad")
+    return cells.obs, {
+        "state R2": gradient_r2(cells),
         "minutes": seconds / 60,
         "without markers and report": (seconds - sum(map(stages.get, AFTER_THE_FIT))) / 60,
         "compiled share": np.mean(compiled),
         "peak GB": usage.ru_maxrss * 1024 / 1e9,
     }
+
+
+def gradient_r2(cells: anndata.AnnData) -> float:
+    """Of a line from the state to the planted gradient, within each type of over 500 cells."""
+    states, gradient = cells.obsm["X_mmidax_state"], cells.obs["gradient"].to_numpy()
+    types = cells.obs.groupby("cell_type", observed=True).indices.values()
+    return np.mean([linear_r2(states[rows], gradient[rows]) for rows in types if len(rows) > 500])
 
 
 def accuracy(truth: pd.Series, found: pd.Series | np.ndarray) -> dict[str, float]:

@@ -15,9 +15,9 @@ from mmidax.cluster.discovery import divide
 from mmidax.cluster.discriminant import class_means, fit_discriminant, within_covariance
 from mmidax.cluster.joining import Judge, join
 from mmidax.data.groups import Groups, to_groups, to_labels
-from mmidax.data.rows import Rows, block_size, blocks, padded, take
+from mmidax.data.rows import Rows, blocks, padded, take
 from mmidax.engine import Progress
-from mmidax.engine.blocks import side_by_side, streamed
+from mmidax.engine.blocks import BLOCK, side_by_side, streamed
 from mmidax.nn.normalise import Normaliser
 from mmidax.preprocess.batch_shifts import batch_shifts
 from mmidax.preprocess.expression import Expression
@@ -99,7 +99,7 @@ class Atlas:
         return Found(np.append(np.cumsum(kept) - 1, -1)[labels], sums[kept], settled[kept])
 
     def _route(self, found: Found, progress: Progress) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """[all cells] the nearest type, the squared distance from it, and the genes detected."""
+        """[all cells] the nearest type, two measures of misfit to it, and the genes detected."""
         sample, sizes = self.sample, np.array([len(g) for g in to_groups(found.labels)])
         some = thinned(np.arange(len(sample)), _CELLS_FOR_NOISE)
         x, types = (
@@ -117,10 +117,10 @@ class Atlas:
         spare = -len(means) % 64  # So that rounds share a compiled program.
         kernel, means = np.pad(kernel, [(0, 0), (0, spare)]), np.pad(means, [(0, spare), (0, 0)])
         shared = kernel, np.pad(bias, (0, spare), constant_values=-1e30), means, shifts.astype("f4")
-        size, n_cells = block_size(self.rows), len(self.usable)
+        size, n_cells = 2 * BLOCK, len(self.usable)
 
         def read() -> Iterator[tuple]:
-            for start, block in blocks(self.rows):
+            for start, block in blocks(self.rows, size):
                 yield padded(block, size), padded(batches[start : start + size], size)
                 progress.advance(block.shape[0])
 
@@ -153,8 +153,12 @@ def _place(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     values, batches = block
     x = normaliser(jnp.expm1(values) if are_logs else values) - shifts[batches]
-    nearest = (x @ kernel + bias).argmax(1)
-    return nearest, jnp.square(x - means[nearest]).sum(1), jnp.count_nonzero(values, axis=1)
+    scores = x @ kernel + bias
+    nearest = scores.argmax(1)
+    next_best = jnp.where(jnp.arange(len(bias)) == nearest[:, None], -jnp.inf, scores).max(1)
+    # A cell of an unknown type is far from its nearest, or else hardly nearer than to the next.
+    misfit = jnp.square(x - means[nearest]).sum(1), next_best - scores.max(1)
+    return nearest, jnp.stack(misfit, 1), jnp.count_nonzero(values, axis=1)
 
 
 def _fresh_sample(
@@ -164,6 +168,6 @@ def _fresh_sample(
     if len(rows) <= CELLS_PER_LOOK:
         return rows
     strata = np.array_split(rows[np.argsort(detected[rows], kind="stable")], _DEPTH_STRATA)
-    n = int(OUTLIER_SHARE * CELLS_PER_LOOK / _DEPTH_STRATA)
-    worst = np.concatenate([stratum[np.argsort(-misfit[stratum])[:n]] for stratum in strata])
+    n = int(OUTLIER_SHARE * CELLS_PER_LOOK / _DEPTH_STRATA / misfit.shape[1])
+    worst = np.unique([stratum[np.argsort(-misfit[stratum], axis=0)[:n]] for stratum in strata])
     return np.union1d(worst, rng.choice(rows, CELLS_PER_LOOK - len(worst), replace=False))

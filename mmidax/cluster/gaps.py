@@ -18,6 +18,7 @@ _ROOMS = BLOCK * np.array([1, 3, -(-2 * CELLS_PER_SIDE // BLOCK)])
 """The cells of a pair are padded to one of these numbers."""
 _GRADIENTS = 3
 _DEEP = 0.3
+_FEW_STRAYS = 0.02
 _BETWEEN = np.linspace(0.3, 0.7, 5)
 _HALF_WIDTHS = np.array([[0.15], [0.25]])
 
@@ -59,35 +60,45 @@ def measure_gap(
     )
     with dealing_to(chosen_devices()[:1]):
         blocks = cells.residuals(genes, means, used, padded(rows + 1, room) - 1)
-    sides = padded(np.repeat(np.eye(2, dtype="f4"), taken, axis=0), room).T
     axes = padded(rng.standard_normal((len(genes), _GRADIENTS + 1), "f4"), _GENES_ON_LINE)
     x, weights = _joined(blocks), np.repeat(np.array(sizes or (len(a), len(b))) / taken, taken)
 
-    def gap_in(x: jax.Array) -> Gap:
-        halves = np.asarray(cross_fitted_lines(x, sides, used))[: len(rows)]
-        return _gap_on(halves, len(first), weights)
+    def gap_between(in_b: np.ndarray, flattened: bool) -> tuple[Gap, np.ndarray]:
+        sides = padded(np.eye(2, dtype="f4")[in_b.astype(int)], room).T
+        values = _without_gradients(x, sides, axes) if flattened else x
+        halves = np.asarray(cross_fitted_lines(values, sides, used))[: len(rows)]
+        return _gap_on(halves, in_b, weights)
 
+    given = np.repeat([False, True], taken)
     if min(len(rows), len(genes)) < 10 * _GRADIENTS:
-        return gap_in(x)
+        return gap_between(given, flattened=False)[0]
+    gap, drawn = gap_between(given, flattened=True)
     # Without its gradients a curved continuum is pressed flat, which makes a shallow false valley.
-    sharper = gap_in(_without_gradients(x, sides, axes))
-    return sharper if sharper.valley < _DEEP else gap_in(x)
+    if gap.valley >= _DEEP:
+        return gap_between(given, flattened=False)[0]
+    # Cells on the wrong side of a deep valley blur the line. Moving them would deepen any valley,
+    # so only the distance is measured again.
+    n_strays = np.count_nonzero(drawn != given)
+    if n_strays > _FEW_STRAYS * taken.min() and np.bincount(drawn).min() > 2:
+        gap = Gap(*gap[:2], *gap_between(drawn, flattened=True)[0][2:])
+    return gap
 
 
-def _gap_on(halves: np.ndarray, n_first: int, weights: np.ndarray) -> Gap:
-    lines, sides = np.vstack([halves.sum(1), halves.T]), (slice(n_first), slice(n_first, None))
+def _gap_on(halves: np.ndarray, in_b: np.ndarray, weights: np.ndarray) -> tuple[Gap, np.ndarray]:
+    """Also [cells] which lie nearer to the second side."""
+    lines, sides = np.vstack([halves.sum(1), halves.T]), (~in_b, in_b)
     low, high = (_medians(lines[:, side]) for side in sides)
     if high[0] <= low[0]:
-        return Gap()
+        return Gap(), in_b
     whole, first, second = (lines - low) / np.maximum(high - low, 1e-6)
     lines = np.array([whole, (first + second) / 2, (first - second) / 2])
     # Variances within the two sides, and robust to strays from a third type.
     deviations = [_medians(np.abs(lines[:, side] - _medians(lines[:, side]))) for side in sides]
     spread, both, noise = np.square(deviations).mean(0).ravel() / 0.455
-    doubt = noise * np.sqrt(1 / n_first + 1 / (len(whole) - n_first))
+    doubt = noise * np.sqrt(np.sum(1 / np.bincount(in_b)))
     shared = min(max(both - noise, 0) + 2 * doubt, spread) if (high > low).all() else spread
     separations = (np.array([spread, shared]) + 1e-3) ** -0.5
-    return Gap(*deepest_valley(whole, weights), *separations.tolist())
+    return Gap(*deepest_valley(whole, weights), *separations.tolist()), whole > 0.5
 
 
 def _medians(lines: np.ndarray) -> np.ndarray:

@@ -36,7 +36,8 @@ class _Lazy:
             return sparse.csr_array((0, self.shape[1]), dtype=np.float32)
         block = self.fetch(int(start), stop)
         block.sum_duplicates()
-        block.eliminate_zeros()
+        if (block.data == 0).any():  # Looking is several times faster than eliminating none.
+            block.eliminate_zeros()
         return block
 
 

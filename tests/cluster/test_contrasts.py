@@ -62,6 +62,13 @@ def test_count_noise_is_left_out_of_the_true_separation_and_a_continuum_is_not(r
     assert gaps[1].true_separation < 8
 
 
+def test_cells_on_the_wrong_side_of_a_deep_valley_do_not_shorten_the_distance(rng):
+    second = np.arange(900) >= 800
+    points = rng.normal(size=(900, 100)) + second[:, None] * 0.8
+    judge, a, b = judged(points, np.arange(900) >= 770, rng)
+    assert judge.gap(a, b).separation == pytest.approx(8, rel=0.15)
+
+
 def test_genes_that_switch_are_markers_and_genes_that_double_are_not(rng):
     second, found = np.arange(600) >= 300, {}
     for fold in (0, 0.5):
