@@ -79,7 +79,7 @@ def measure_gap(
     # Cells on the wrong side of a deep valley blur the line. Moving them would deepen any valley,
     # so only the distance is measured again.
     n_strays = np.count_nonzero(drawn != given)
-    if n_strays > _FEW_STRAYS * taken.min() and np.bincount(drawn).min() > 2:
+    if n_strays > _FEW_STRAYS * taken.min() and np.bincount(drawn, minlength=2).min() > 2:
         gap = Gap(*gap[:2], *gap_between(drawn, flattened=True)[0][2:])
     return gap
 
