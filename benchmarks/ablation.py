@@ -10,7 +10,8 @@ import pandas as pd
 from harness import scores
 from sklearn.linear_model import LogisticRegression
 
-from mmidax.data.measured import Measured, measure
+from mmidax.data.counts import Counts
+from mmidax.data.survey import measure
 from mmidax.mmidas.augmenters import swap_with_neighbour
 from mmidax.mmidas.gan import gan_augmenter
 from mmidax.mmidas.recipe import Fit, fit_arrays
@@ -85,7 +86,7 @@ def _copies_keep_type(fit: Fit, counts: Any, truth: Any) -> float:
     )
 
 
-def _paper_recipe(data: dict[str, Measured], seed: int, seconds: float) -> tuple[Fit, float]:
+def _paper_recipe(data: dict[str, Counts], seed: int, seconds: float) -> tuple[Fit, float]:
     """The Smart-seq preset, with no time spent on the GAN, on pruning or on compiling.
 
     Its batch of 5,000 would allow only a few steps, so it gets one of 256.

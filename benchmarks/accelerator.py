@@ -23,6 +23,7 @@ from sklearn.metrics import adjusted_rand_score
 from sklearn.metrics.cluster import contingency_matrix
 from step_workload import WORKLOADS, EngineStep, choose_workload, simulate_cells
 from throughput import positive, seconds_of, turn_length
+from traffic import counting
 
 from mmidax.data.simulate import plan_simulation
 from mmidax.engine import Devices, timing_stages
@@ -55,10 +56,14 @@ def n_recovered(truth: np.ndarray, found: np.ndarray) -> int:
 def time_fit(n_cells: int, n_genes: int, n_types: int, devices: Devices) -> Rows:
     atlas = plan_simulation(n_cells, n_genes, n_types, atlas=True)
     counts, began = atlas.counts(), time.perf_counter()
-    with timing_stages() as stages:
+    with timing_stages() as stages, counting() as traffic:
         fit = fit_arrays(counts, devices=devices)
     yield f"Fit of {n_cells:,} cells, {n_genes:,} genes", f"{time.perf_counter() - began:,.1f} s"
     yield from ((f"Of which: {stage}", f"{seconds:,.1f} s") for stage, seconds in stages.items())
+    yield "Programs compiled", f"{traffic.programs}, in {traffic.compile_seconds:,.1f} s"
+    yield "Waits for the device", f"{traffic.waits:,}, for {traffic.arrays_fetched:,} arrays"
+    yield "Sent to the devices", f"{traffic.bytes_sent / 1e9:,.2f} GB"
+    yield "On the host alone, apart from compiling", f"{traffic.host_seconds:,.1f} s"
     found = fit.assignment.category
     yield "Types found", f"{len(fit.categories):,}"
     yield "Planted types at an F1 of 0.8", f"{n_recovered(atlas.types, found):,} of {n_types:,}"

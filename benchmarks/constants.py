@@ -10,8 +10,8 @@ from harness import REAL_SETS, Results, arguments, scores
 from mmidax.cluster.criterion import Criterion
 from mmidax.cluster.discovery import Start, find_types
 from mmidax.data.groups import to_labels
-from mmidax.data.measured import measure
-from mmidax.preprocess.expression import read_expression
+from mmidax.data.survey import measure
+from mmidax.preprocess.expression import Expression
 from mmidax.preprocess.pca import one_thread
 from mmidax.preprocess.programmes import programme_genes
 from mmidax.preprocess.variable_genes import candidate_genes
@@ -29,7 +29,7 @@ def main() -> None:
         measured, rows = measure(adata.X), np.arange(adata.n_obs)
         programmes = np.any([*programme_genes(adata.var_names).values()], axis=0)
         genes = candidate_genes(measured, rows, 2000)
-        cells = read_expression(measured, rows, genes, state_genes=programmes)
+        cells = Expression.of(measured.columns(genes), state_genes=programmes[genes])
         for value in options.values:
             start = Start(criterion=Criterion(**{options.name: value}))
             for seed in range(options.seeds):

@@ -28,7 +28,6 @@ from sklearn.decomposition import PCA
 
 import mmidax as mx
 from mmidax.data.cells import Cells, open_cells
-from mmidax.data.rows import select_rows
 from mmidax.report import write_report
 from mmidax.report.summaries import summaries
 
@@ -71,10 +70,8 @@ def result(n_cells: int, n_types: int) -> tuple[AnnData, Cells, Any]:
     }
     cells = AnnData(obs=obs, obsm={"X_mmidax": z, "X_mmidax_state": states}, uns={"mmidax": record})
     rna = open_cells(distinct).modalities["rna"]
-    measured = rna.measured
-    measured = replace(
-        measured, rows=select_rows(measured.rows, rows), present=measured.present[rows]
-    )
+    measured = rna.counts
+    measured = measured.cells(rows)
     weights = 0.2 * rng.normal(size=(N_AXES, 2000))
     model = SimpleNamespace(
         type_names=list(sizes.index),
@@ -82,7 +79,7 @@ def result(n_cells: int, n_types: int) -> tuple[AnnData, Cells, Any]:
         feature_spread=lambda modality: np.ones(2000),
         decode=lambda names, s, modality: means[types.categories.get_indexer(names)] + s @ weights,
     )
-    return cells, Cells(obs, {"rna": replace(rna, measured=measured)}), model
+    return cells, Cells(obs, {"rna": replace(rna, counts=measured)}), model
 
 
 def write(path: Path, n_cells: int, n_types: int) -> None:

@@ -14,11 +14,12 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
-from contextlib import closing
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+
+from mmidax.data import survey
 
 sys.path.insert(0, str(Path(__file__).parents[1]))  # The checkout need not be installed.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU.
@@ -26,10 +27,8 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch share
 import jax
 import numpy as np
 from matmul_floor import Run, fastest_products, large_products
-from scipy import sparse
 from step_workload import SHAPES, EngineStep, Workload, choose_workload, simulate_cells
 
-from mmidax.data.rows import as_rows
 from mmidax.data.stream import ShuffledRows
 from mmidax.engine import Devices
 from mmidax.errors import InputError
@@ -130,18 +129,15 @@ def turn_length(run: Run, timer: Timer, seconds: float) -> int:
 
 
 def loader_rate(cells: np.ndarray, batch: int, timer: Timer) -> float:
-    """Cells a second from a CSR matrix in memory, through the shuffle buffers, to batches."""
-    matrix = sparse.csr_array(cells)
-    quarter = (matrix.data.nbytes + matrix.indices.nbytes) // 4  # Buffers are refilled throughout.
-    rows = {"rna": as_rows(matrix)}
-    with closing(ShuffledRows(rows, np.ones(len(cells), bool), 0, buffer_bytes=quarter)) as stream:
+    """Cells a second from the compact copy of the counts to shuffled batches."""
+    stream = ShuffledRows({"rna": survey.measure(cells, "real")}, np.ones(len(cells), bool), 0)
+    n_steps = 3 * len(cells) // batch
 
-        def read(n_steps: int) -> None:
-            for step in range(n_steps):
-                stream.read(step * batch, batch)
+    def read(n_steps: int) -> None:
+        for step in range(n_steps):
+            stream.read(step * batch, batch)
 
-        n_steps = 3 * len(cells) // batch
-        return n_steps * batch / timer(read, n_steps)
+    return n_steps * batch / timer(read, n_steps)
 
 
 def measure(workload: Workload, devices: Devices, options: argparse.Namespace) -> dict[str, Any]:

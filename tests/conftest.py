@@ -1,7 +1,5 @@
 import os
-import shutil
-import tempfile
-from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -10,15 +8,22 @@ import pytest
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("MPLBACKEND", "Agg")
+# Two workers already fill two cores, and idle threads of BLAS would spin.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+if version("jaxlib").startswith("0.10."):  # Its older code generator compiles in half the time.
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 
 def pytest_configure(config):
-    """Share compiled programs among workers and subprocesses, which inherit the environment."""
+    """Keep compiled programs between runs. Workers and subprocesses inherit the environment."""
     if hasattr(config, "workerinput"):
         return
-    folder = tempfile.mkdtemp(prefix="mmidax-jax-")
-    config.add_cleanup(partial(shutil.rmtree, folder, ignore_errors=True))
-    cache = {"jax_compilation_cache_dir": folder, "jax_persistent_cache_min_compile_time_secs": 0.1}
+    folder = config.rootpath / ".pytest_cache" / "jax"
+    cache = {
+        "jax_compilation_cache_dir": str(folder),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+    }
     os.environ.update({name.upper(): str(value) for name, value in cache.items()})
 
     import jax  # Another conftest may have imported it before the environment was set.
@@ -34,3 +39,19 @@ def shared():
     if not folder.is_dir():
         pytest.skip("no ../shared folder")
     return folder
+
+
+@pytest.fixture
+def as_accelerator(monkeypatch):
+    """Gives a CPU device that many bytes, so that it takes many items at once, as a GPU does.
+
+    With several such devices or threads, JAX's batched LAPACK calls would wait for each other.
+    """
+
+    import jax
+
+    def pretend(n_bytes):
+        monkeypatch.setattr(jax.Device, "memory_stats", lambda _: {"bytes_limit": n_bytes})
+        monkeypatch.setattr("mmidax.threads.thread_count", lambda: 1)
+
+    return pretend

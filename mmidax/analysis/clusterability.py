@@ -59,7 +59,7 @@ def clusterability(
         modality, places = first_modality(adata, source, layer)
         # The axes come from a plain random sample, which favours no column.
         basis = at_most(np.flatnonzero(usable), max_cells, rng)
-        pcs = principal_components(modality.measured, places[basis], places[rows], n_pcs)
+        pcs = principal_components(modality.counts, places[basis], places[rows], n_pcs)
         spaces = {"PCA": pcs, **spaces}
     tables = {
         (space, name): _scores(

@@ -1,8 +1,6 @@
 """Read the expression of annotated cells from their source, without holding it all."""
 
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,12 +10,14 @@ from sklearn.decomposition import PCA
 
 from mmidax.analysis.annotations import Annotated
 from mmidax.data.cells import Cells, Modality, open_cells
-from mmidax.data.measured import Measured
+from mmidax.data.counts import Counts, stacked
 from mmidax.data.names import examples, positions
-from mmidax.data.rows import block_size, blocks, log_normalised, take, transformed
 from mmidax.errors import InputError
+from mmidax.nn.normalise import LOG_TOTAL, log_normalised
+from mmidax.threads import in_order
 
 N_VARIABLE = 2_000
+_STRETCH = 4096
 
 
 def locate(source: Any, names: pd.Index, layer: str | None) -> tuple[Cells, np.ndarray]:
@@ -59,27 +59,28 @@ class Moments:
     positive: np.ndarray
 
     @classmethod
-    def of(
-        cls, pieces: Iterable[tuple[sparse.csr_array, np.ndarray]], shape: tuple[int, int]
-    ) -> "Moments":
-        """From blocks of cells and their groups' codes. Cells with the code -1 are passed over."""
-        sizes, (total, squares) = np.zeros((shape[0], 1), np.int32), np.zeros((2, *shape))
-        positive, missing = np.zeros((2, *shape), np.int32)  # Zeros take no memory until written.
-        for block, codes in pieces:
-            if (codes < 0).any():
-                block, codes = block[codes >= 0], codes[codes >= 0]
-            np.add.at(sizes, codes, 1)
-            places = np.repeat(codes.astype(np.int64) * shape[1], np.diff(block.indptr))
-            places += block.indices
-            values = block.data.astype(np.float64)
-            if (gaps := np.isnan(block.data)).any():
-                values[gaps] = 0
-                np.add.at(missing.ravel(), places[gaps], np.int32(1))
-            np.add.at(total.ravel(), places, values)
-            np.add.at(squares.ravel(), places, values**2)
-            np.add.at(positive.ravel(), places, (values > 0).astype(np.int32))
-        n = sizes - missing if missing.any() else np.broadcast_to(sizes, shape)
-        return cls(n, total, squares, positive)
+    def of(cls, block: sparse.csr_array, codes: np.ndarray, n_groups: int) -> "Moments":
+        """From some cells and their groups' codes, of which none is negative."""
+        lengths, order = np.diff(block.indptr), np.argsort(codes, kind="stable")
+        block = block[order] if (np.diff(codes) < 0).any() else block
+        offsets = np.append(0, np.cumsum(np.bincount(codes, lengths, n_groups))).astype(
+            block.indptr.dtype
+        )
+
+        def summed(values: np.ndarray) -> np.ndarray:
+            """With a group's cells as one row, making it dense adds them up."""
+            return sparse.csr_array(
+                (values, block.indices, offsets), (n_groups, block.shape[1])
+            ).toarray()
+
+        n = np.broadcast_to(
+            np.bincount(codes, minlength=n_groups).astype("i4")[:, None], (n_groups, block.shape[1])
+        )
+        values = block.data.astype(np.float64)
+        if (gaps := np.isnan(block.data)).any():
+            values[gaps], n = 0, n - summed(gaps.astype(np.int32))
+        positive = summed((values > 0).astype(np.int32))
+        return cls(n, summed(values), summed(np.square(values, out=values)), positive)
 
     def pooled(self) -> "Moments":
         """[features] the sums over all groups."""
@@ -104,53 +105,57 @@ class Moments:
         return self.positive / np.where(self.n > 0, self.n, np.nan)
 
 
-def row_blocks(measured: Measured, rows: np.ndarray) -> Iterator[sparse.csr_array]:
-    """These cells in their order, a few at a time."""
-    for chunk in np.array_split(rows, -(-len(rows) // block_size(measured.rows)) or 1):
-        yield take(measured.rows, chunk)
-
-
-def read_features(measured: Measured, rows: np.ndarray, columns: np.ndarray) -> sparse.csr_array:
+def read_features(counts: Counts, rows: np.ndarray, columns: np.ndarray) -> sparse.csr_array:
     """Some features of some cells, normalised over all features."""
-    in_file_order, back = np.unique(rows, return_inverse=True)
-    pieces = [
-        log_normalised(block, measured.scale)[:, columns]
-        for block in row_blocks(measured, in_file_order)
-    ]
-    values = sparse.vstack(pieces, format="csr")
-    return values if np.array_equal(rows, in_file_order) else values[back]
+
+    def read(_: slice, block: sparse.csr_array) -> sparse.csr_array:
+        total = LOG_TOTAL if counts.scale == "counts" else None
+        return log_normalised(block[:, columns], total, block.sum(axis=1)[:, None])
+
+    rising, back = np.unique(rows, return_inverse=True)
+    values = stacked([*counts.cells(rising).map(read)] or [counts.columns(columns).take([])])
+    return values if np.array_equal(rows, rising) else values[back]
 
 
-def moments_by_group(measured: Measured, codes: np.ndarray, n_groups: int) -> Moments:
-    """Of the log-normalised values, from one pass. `codes` has an entry for each row."""
-    codes = np.where(measured.present, codes, -1)
-    logs = transformed(measured.rows, partial(log_normalised, scale=measured.scale))
-    pieces = ((block, codes[start : start + block.shape[0]]) for start, block in blocks(logs))
-    return Moments.of(pieces, (n_groups, measured.rows.shape[1]))
+def moments_by_group(counts: Counts, codes: np.ndarray, n_groups: int) -> Moments:
+    """Of the log-normalised values. `codes` has an entry for each row, and -1 leaves one out."""
+    rows = np.flatnonzero(counts.present & (codes >= 0))
+    # By group within long stretches of the cells, so that a block has few groups to add to.
+    rows = rows[np.lexsort((codes[rows], rows // _STRETCH))]
+    total = LOG_TOTAL if counts.scale == "counts" else None
+    size = max(counts.block_size, 512)
 
+    def summed(some: np.ndarray) -> tuple[np.ndarray, Moments]:
+        groups, own = np.unique(codes[some], return_inverse=True)
+        return groups, Moments.of(log_normalised(counts.take(some), total), own, len(groups))
 
-def is_expression(measured: Measured) -> bool:
-    return measured.scale in ("counts", "log")
+    sums = [np.zeros((n_groups, counts.n_features), kind) for kind in ("i4", "f8", "f8", "i4")]
+    for groups, part in in_order(summed, np.split(rows, range(size, len(rows), size))):
+        for whole, own in zip(sums, vars(part).values(), strict=True):
+            whole[groups] += own
+    return Moments(*sums)
 
 
 def principal_components(
-    measured: Measured, basis: np.ndarray, rows: np.ndarray, n_pcs: int
+    measured: Counts, basis: np.ndarray, rows: np.ndarray, n_pcs: int
 ) -> np.ndarray:
     """The cells `rows` on the principal axes of the cells `basis`.
 
     Expression is log-normalised and cut to the 2,000 genes of highest variance.
     """
-    sample = read_features(measured, basis, np.arange(measured.rows.shape[1]))
-    moments = Moments.of([(sample, np.zeros(len(basis), int))], (1, sample.shape[1]))
+    sample = read_features(measured, basis, np.arange(measured.shape[1]))
+    moments = Moments.of(sample, np.zeros(len(basis), int), 1)
     mean, variance = np.nan_to_num(moments.mean[0]), np.nan_to_num(moments.variance[0])
     columns = np.argsort(-variance)[:N_VARIABLE]
     unit = np.sqrt(np.where(variance > 0, variance, 1))[columns] if measured.scale == "units" else 1
 
     def centred(block: sparse.csr_array) -> np.ndarray:
-        return np.nan_to_num((block[:, columns].toarray() - mean[columns]) / unit).astype("f4")
+        return np.nan_to_num((block.toarray() - mean[columns]) / unit).astype("f4")
 
     pca = PCA(min(n_pcs, len(basis), len(columns)), svd_solver="randomized", random_state=0)
     with np.errstate(invalid="ignore"):  # Identical cells have no variance to share out.
-        pca.fit(centred(sample))
-    logs = (log_normalised(block, measured.scale) for block in row_blocks(measured, rows))
-    return np.concatenate([pca.transform(centred(block)) for block in logs])
+        pca.fit(centred(sample[:, columns]))
+    chunks = np.split(rows, range(_STRETCH, len(rows), _STRETCH))
+    return np.concatenate(
+        [pca.transform(centred(read_features(measured, some, columns))) for some in chunks]
+    )

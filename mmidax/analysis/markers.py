@@ -12,14 +12,13 @@ from mmidax.analysis.annotations import as_labels, largest, members
 from mmidax.analysis.expression import (
     N_VARIABLE,
     Moments,
-    is_expression,
     locate,
     moments_by_group,
     read_features,
 )
 from mmidax.analysis.sampling import at_most
 from mmidax.data.cells import Modality
-from mmidax.data.measured import Measured
+from mmidax.data.counts import Counts
 from mmidax.data.names import examples
 from mmidax.errors import InputError
 
@@ -74,9 +73,9 @@ def markers(
 def _markers_in(
     modality: Modality, codes: np.ndarray, names: pd.Index, nearest: Mapping[str, str], n: int
 ) -> Iterator[dict[str, Any]]:
-    moments = moments_by_group(modality.measured, codes, len(names))
+    moments = moments_by_group(modality.counts, codes, len(names))
     pooled = moments.pooled()
-    margin = MARGIN if is_expression(modality.measured) else 0
+    margin = MARGIN if modality.counts.is_expression else 0
     for code, (name, rivals) in enumerate(zip(names, _rivals(moments, pooled), strict=True)):
         inside, outside = moments[code], pooled - moments[code]
         candidates = _highest(cohens_d(inside, outside), max(n, N_CANDIDATES))
@@ -122,8 +121,8 @@ def _specificity(inside: Moments, rivals: Moments, margin: float) -> np.ndarray:
     return np.nansum(ndtr(cohens_d(inside, rivals, margin) / np.sqrt(2)) - 0.5, axis=0)
 
 
-def _share(moments: Moments, measured: Measured) -> np.ndarray:
-    return moments.share if is_expression(measured) else moments.share * np.nan
+def _share(moments: Moments, measured: Counts) -> np.ndarray:
+    return moments.share if measured.is_expression else moments.share * np.nan
 
 
 def _columns(
@@ -136,8 +135,8 @@ def _columns(
         "effect_size": cohens_d(inside, outside),
         "mean_in": inside.mean,
         "mean_out": outside.mean,
-        "share_in": _share(inside, modality.measured),
-        "share_out": _share(outside, modality.measured),
+        "share_in": _share(inside, modality.counts),
+        "share_out": _share(outside, modality.counts),
     }
 
 
@@ -166,7 +165,7 @@ def marker_profiles(
     top = top[["modality", "feature", "marks", "rank"]]
     tables = []
     for name, modality in cells.modalities.items():
-        measured = modality.measured
+        measured = modality.counts
         best = top[(top["modality"] == name) & top["feature"].isin(modality.features)]
         best = best.drop_duplicates("feature")
         groups = members(labels, measured.present[rows])
@@ -176,7 +175,7 @@ def marker_profiles(
         values = read_features(
             measured, rows[sample], modality.features.get_indexer(best["feature"])
         )
-        moments = Moments.of([(values, labels.codes[sample])], (len(labels.categories), len(best)))
+        moments = Moments.of(values, labels.codes[sample], len(labels.categories))
         table = pd.DataFrame({"type": labels.categories}).merge(best, how="cross")
         tables.append(
             table.assign(mean=moments.mean.ravel(), share=_share(moments, measured).ravel())

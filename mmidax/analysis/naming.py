@@ -54,8 +54,8 @@ def suggest_names(
     genes = pd.Index([gene for own in lists.values() for gene in own]).unique()
     groups, rng = members(types), np.random.default_rng(0)
     rows = np.concatenate([at_most(own, _CELLS_OF_A_TYPE, rng) for own in groups.values()])
-    values = read_features(modality.measured, places[rows], modality.features.get_indexer(genes))
-    by_gene = _gene_scores(Moments.of([(values, types.codes[rows])], (len(groups), len(genes))))
+    values = read_features(modality.counts, places[rows], modality.features.get_indexer(genes))
+    by_gene = _gene_scores(Moments.of(values, types.codes[rows], len(groups)))
     columns = {name: genes.get_indexer(own) for name, own in lists.items()}
     scores = np.column_stack([_list_scores(by_gene[:, own]) for own in columns.values()])
     names, records = list(lists), []

@@ -33,7 +33,6 @@ from mmidax.analysis.study import (
 from mmidax.data.cells import Modality
 from mmidax.data.labels import read_column
 from mmidax.data.names import examples
-from mmidax.data.rows import blocks
 from mmidax.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -83,7 +82,7 @@ def _summed_counts(
     modality: Modality, rows: np.ndarray, codes: np.ndarray, *, and_squares: bool = False
 ) -> sparse.csr_array:
     """[groups, features] from the cells at `rows`, whose groups are `codes`. Squares go beside."""
-    measured = modality.measured
+    measured = modality.counts
     if measured.scale != "counts":
         layers = examples(modality.counts_layers)
         raise InputError(
@@ -91,12 +90,12 @@ def _summed_counts(
             + (f"Give the layer {layers}." if layers else "Give the raw counts.")
         )
     ones, places = np.ones((codes >= 0).sum()), (codes[codes >= 0], rows[codes >= 0])
-    membership = sparse.csc_array((ones, places), shape=(codes.max() + 1, measured.rows.shape[0]))
+    membership = sparse.csc_array((ones, places), shape=(codes.max() + 1, measured.shape[0]))
     sums: list[sparse.csr_array] = []
-    for start, block in blocks(measured.rows):
+    for here, block in measured.blocks():
         if and_squares:
             block = sparse.hstack([block, block.astype(float).power(2)], format="csr")
-        sums.append(membership[:, start : start + block.shape[0]].tocsr() @ block)
+        sums.append(membership[:, here].tocsr() @ block)
         # Only sums of like size are added, so that a large one is not copied for every block.
         while len(sums) > 1 and 2 * sums[-1].nnz >= sums[-2].nnz:
             sums.append(sums.pop() + sums.pop())

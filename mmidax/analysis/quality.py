@@ -7,7 +7,7 @@ import pandas as pd
 from scipy import stats
 
 from mmidax.analysis.annotations import Annotated, batch_keys, labels_of, states_by_type
-from mmidax.analysis.expression import first_modality, is_expression, row_blocks
+from mmidax.analysis.expression import first_modality
 from mmidax.analysis.traversal import all_axes, bounded, directions, standard_ranks
 from mmidax.data.cells import Modality
 from mmidax.preprocess.programmes import programme_genes
@@ -54,13 +54,13 @@ def quality(
 
 def _metrics(modality: Modality, rows: np.ndarray) -> np.ndarray:
     """[cells, METRICS], all zero for values that are not expression."""
-    measured = modality.measured
-    if not is_expression(measured):
+    measured = modality.counts
+    if not measured.is_expression:
         return np.zeros((len(rows), len(METRICS)))
     genes = programme_genes(modality.features)
     masks = np.column_stack([genes[name] for name in PROGRAMMES]).astype(float)
     parts = []
-    for block in row_blocks(measured, rows):
+    for _, block in measured.cells(rows).blocks():
         amounts = block if measured.scale == "counts" else block.expm1()
         totals = amounts.astype(float).sum(axis=1)
         depth = totals if measured.scale == "counts" else np.diff(block.indptr)

@@ -133,7 +133,7 @@ def _components(
     """The principal components of these cells, less each batch's shift within the types."""
     modality, places = first_modality(adata, source, layer)
     basis = places[at_most(rows, _CELLS_FOR_PCA, rng)]
-    points = pd.DataFrame(principal_components(modality.measured, basis, places[rows], N_PCS))
+    points = pd.DataFrame(principal_components(modality.counts, basis, places[rows], N_PCS))
     types = types_of(adata, key).codes[rows]
     for name in batch_keys(adata, key):
         batches = as_labels(adata.obs[name]).codes[rows]

@@ -19,6 +19,7 @@ from mmidax.analysis.expression import Moments, locate, read_features, source_of
 from mmidax.analysis.sampling import at_most
 from mmidax.data.names import examples, match_genes
 from mmidax.errors import InputError
+from mmidax.threads import in_order
 
 logger = logging.getLogger(__name__)
 
@@ -146,7 +147,9 @@ def _traversals(
     features = np.asarray(model.features(modality), dtype=object)
     spread, sample = np.asarray(model.feature_spread(modality)), bounded(groups)
     observed = None if source is None else _read(adata, source, layer, features, sample)
-    for name, rows in sample.items():
+
+    def columns_of(name: str) -> dict[str, np.ndarray]:
+        rows = sample[name]
         along = states[rows] @ directions(states[groups[name]], axes).T
         order, third = along.argsort(axis=0).T, -(-len(rows) // 3)
         ends = [np.median(states[rows[part]], 1) for part in (order[:, :third], order[:, -third:])]
@@ -158,12 +161,13 @@ def _traversals(
             correlation, within = _correlation(observed(name), standard_ranks(along))
             q = stats.false_discovery_control(_p_values(correlation, len(rows)), axis=1)
             sure = np.sign(correlation) * (np.abs(correlation) - 2 / np.sqrt(len(rows))).clip(0)
+            bound = (high - low) / within
             # Between the ends, a feature linear in the axis changes by twice its correlation.
-            change = (2 * sure).clip(*np.sort([0 * low, (high - low) / within], axis=0))
+            change = (2 * sure).clip(bound.clip(None, 0), bound.clip(0))
         confirmed = (q < FALSE_DISCOVERY_RATE) & (change != 0)
         best = [_most_changed(*pair, n_confirmed) for pair in zip(change, confirmed, strict=True)]
         at = np.repeat(np.arange(len(axes)), list(map(len, best))), np.concatenate(best)
-        yield {
+        return {
             "type": np.full(len(at[0]), name, object),
             "axis": np.array(list(map(str, axes)), object)[at[0]],
             "feature": features[at[1]],
@@ -174,6 +178,8 @@ def _traversals(
             "q_value": q[at],
             "confirmed": confirmed[at],
         }
+
+    return in_order(columns_of, sample)
 
 
 def _most_changed(change: np.ndarray, confirmed: np.ndarray, n: int | None) -> np.ndarray:
@@ -201,7 +207,7 @@ def _read(
             f"({examples(features)}). Give the data that was annotated."
         )
     rows = np.sort(places[np.concatenate(list(sample.values()))])
-    values = read_features(found.measured, rows, columns)
+    values = read_features(found.counts, rows, columns)
     if (columns < 0).any():
         values.data[columns[values.indices] < 0] = 0
     return lambda name: values[rows.searchsorted(places[sample[name]])]
@@ -213,7 +219,7 @@ def _correlation(values: sparse.csr_array, ranks: np.ndarray) -> tuple[np.ndarra
     On ranks, no single cell can make a correlation significant, however far out it lies.
     """
     n, gaps = len(ranks), np.isnan(values.data)
-    moments = Moments.of([(values, np.zeros(n, int))], (1, values.shape[1]))[0]
+    moments = Moments.of(values, np.zeros(n, int), 1)[0]
     values.data[gaps] = np.nan_to_num(moments.mean)[values.indices[gaps]]
     sd = np.sqrt(np.nan_to_num(moments.variance) * np.maximum(moments.n - 1, 0) / n)
     sd = np.where(sd > 1e-6 * np.abs(moments.mean), sd, np.inf)

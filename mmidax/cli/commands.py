@@ -212,6 +212,8 @@ def simulate(
     depth: float | None = None,
     sort: bool = False,
     atlas: bool = False,
+    background: int = 0,
+    compress: bool = False,
     overwrite: bool = False,
 ) -> None:
     """Write counts with planted types and a planted gradient.
@@ -225,13 +227,29 @@ def simulate(
         depth: The median total count of a cell. By default, 3000, and 2000 in an atlas.
         sort: Order the cells by type.
         atlas: Nest the types 5 x 5 x 5 in classes, with a gradient for each 25 types.
+        background: Add this many genes that are alike in all cells, and hold half the counts.
+        compress: Store the counts under gzip, as most shared files do.
         overwrite: Replace the file if it exists.
     """
     out = new_h5ad(out, overwrite, [])
     from mmidax.data.simulate import write_simulation
 
-    write_simulation(out, cells, genes, types, seed=seed, depth=depth, sort=sort, atlas=atlas)
-    print(f"Wrote {cells:,} cells and {genes:,} genes to {out}. obs holds their true cell_type.")
+    write_simulation(
+        out,
+        cells,
+        genes,
+        types,
+        seed=seed,
+        depth=depth,
+        sort=sort,
+        atlas=atlas,
+        background=background,
+        compress=compress,
+    )
+    print(
+        f"Wrote {cells:,} cells and {genes + background:,} genes to {out}. "
+        "obs holds their true cell_type."
+    )
 
 
 def _describe(model: "Model", out: Path) -> None:

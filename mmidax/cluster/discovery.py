@@ -1,19 +1,20 @@
 """Finding types in cells that are in memory: communities propose, and contrasts decide."""
 
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Literal
 
 import numpy as np
 
 from mmidax.cluster.batches import without_strays
+from mmidax.cluster.components import components
 from mmidax.cluster.contrasts import Cluster, profiles, summarise
 from mmidax.cluster.criterion import FEW_CELLS, Criterion
 from mmidax.cluster.joining import Judge, join, typical_sharpness
 from mmidax.cluster.louvain import louvain
-from mmidax.cluster.neighbours import components, shared_neighbour_graph
+from mmidax.cluster.neighbours import shared_neighbour_graphs
 from mmidax.cluster.responses import shared_response
 from mmidax.data.groups import Groups, to_groups, to_labels
-from mmidax.engine.blocks import side_by_side
 from mmidax.preprocess.expression import Expression
 
 
@@ -59,19 +60,23 @@ def find_types(
 
 def _clusters(cells: Expression, criterion: Criterion, rng: np.random.Generator) -> list[Cluster]:
     judge, clusters = _divided(cells, criterion, rng)
-    clusters = join(judge, clusters, judge.are_types)  # An early border may have cut a type.
+    clusters = _joined(judge, clusters)  # An early border may have cut a type.
     parts = _part_by_batch(judge, clusters)
-    clusters = join(judge, parts, judge.are_types) if len(parts) > len(clusters) else clusters
+    clusters = _joined(judge, parts) if len(parts) > len(clusters) else clusters
     return without_strays(cells, clusters)
 
 
 def _divided(
     cells: Expression, criterion: Criterion, rng: np.random.Generator
 ) -> tuple[Judge, list[Cluster]]:
-    positions = components(cells, rng)
-    proposed = summarise(cells, louvain(shared_neighbour_graph(positions), rng))
+    positions = components(cells, summarise(cells, [np.arange(len(cells))]), rng)[0]
+    proposed = summarise(cells, louvain(shared_neighbour_graphs([positions]), rng)[0])
     judge = Judge(cells, criterion, rng, positions, typical_sharpness(cells, proposed))
-    return judge, divide(judge, join(judge, proposed, judge.are_types))
+    return judge, divide(judge, _joined(judge, proposed))
+
+
+def _joined(judge: Judge, clusters: list[Cluster]) -> list[Cluster]:
+    return join(judge, [clusters], judge.as_types)[0]
 
 
 def _kinds(cells: Expression, criterion: Criterion, rng: np.random.Generator) -> np.ndarray:
@@ -81,7 +86,7 @@ def _kinds(cells: Expression, criterion: Criterion, rng: np.random.Generator) ->
     """
     judge, clusters = _divided(replace(cells, batches=None), criterion, rng)
     judge = replace(judge, cells=cells)
-    return to_labels([c.rows for c in join(judge, clusters, judge.are_types)], len(cells))
+    return to_labels([c.rows for c in _joined(judge, clusters)], len(cells))
 
 
 def _part_by_batch(judge: Judge, clusters: list[Cluster]) -> list[Cluster]:
@@ -101,28 +106,32 @@ def _part_by_batch(judge: Judge, clusters: list[Cluster]) -> list[Cluster]:
     return parts
 
 
-def divide(judge: Judge, clusters: list[Cluster]) -> list[Cluster]:
+def divide(
+    judge: Judge, clusters: list[Cluster], further: np.ndarray | None = None
+) -> list[Cluster]:
     """Look into each cluster, and then into its parts, until none holds two types.
 
-    Fine types and rare ones are invisible in the components of all cells.
+    Fine types and rare ones are invisible in the components of all cells. The clusters of one
+    level of this tree are looked into together. `further` [cells] is false where one look is to do.
     """
     done: list[Cluster] = []
-    waiting = list(clusters)
+    while clusters:
 
-    def look(cluster: Cluster, rng: np.random.Generator) -> list[Cluster]:
-        return propose(replace(judge, rng=rng), cluster)
+        def beside(i: int, known: list[Cluster] = clusters + done) -> list[Cluster]:
+            return known[:i] + known[i + 1 :]
 
-    while waiting:
-        for proposed in side_by_side(look, tuple(waiting), judge.rng):
-            del waiting[0]
-            parts = join(judge, proposed, judge.are_types, beside=done + waiting)
-            (waiting if len(parts) > 1 else done).extend(parts)
+        families = join(judge, propose(judge, clusters), judge.as_types, beside)
+        clusters = []
+        for parts in families:
+            goes_on = len(parts) > 1 and (further is None or further[parts[0].rows[0]])
+            (clusters if goes_on else done).extend(parts)
     return done
 
 
-def propose(judge: Judge, cluster: Cluster) -> list[Cluster]:
-    """The communities of a cluster, in its own genes and components."""
-    if len(cluster) <= FEW_CELLS:
-        return [cluster]
-    graph = shared_neighbour_graph(components(judge.cells[cluster.rows], judge.rng))
-    return summarise(judge.cells, [cluster.rows[group] for group in louvain(graph, judge.rng)])
+def propose(judge: Judge, clusters: list[Cluster]) -> list[list[Cluster]]:
+    """The communities of each cluster, in its own genes and components."""
+    large = [cluster for cluster in clusters if len(cluster) > FEW_CELLS]
+    found = louvain(shared_neighbour_graphs(components(judge.cells, large, judge.rng)), judge.rng)
+    communities = [c.rows[own] for c, each in zip(large, found, strict=True) for own in each]
+    parts, sizes = iter(summarise(judge.cells, communities)), map(len, found)
+    return [list(islice(parts, next(sizes))) if len(c) > FEW_CELLS else [c] for c in clusters]

@@ -1,20 +1,20 @@
 """The gap between two groups of cells: a line that tells them apart, and the valley along it."""
 
-from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mmidax.cluster.components import orthonormal
 from mmidax.cluster.contrasts import Cluster, standard_error
 from mmidax.cluster.criterion import CELLS_PER_SIDE, STANDARD_ERRORS
-from mmidax.data.rows import padded
-from mmidax.engine.blocks import BLOCK, chosen_devices, dealing_to
-from mmidax.preprocess.expression import Expression
+from mmidax.data.counts import padded
+from mmidax.engine.blocks import on_items
+from mmidax.preprocess.expression import Expression, Residuals
 
 _GENES_ON_LINE = 600
-_ROOMS = BLOCK * np.array([1, 3, -(-2 * CELLS_PER_SIDE // BLOCK)])
+_ROOMS = np.array([160, 512, 2 * CELLS_PER_SIDE])
 """The cells of a pair are padded to one of these numbers."""
 _GRADIENTS = 3
 _DEEP = 0.3
@@ -36,52 +36,85 @@ class Gap(NamedTuple):
     """The same with only the spread that two halves of the genes agree on, and so no noise."""
 
 
-def measure_gap(
+class _Pair(NamedTuple):
+    residuals: Residuals
+    in_b: np.ndarray
+    """[padded cells] true for those of the second cluster."""
+    flattened: np.bool_
+    """Whether the line is drawn without the gradients that both share."""
+
+
+def measure_gaps(
     cells: Expression,
-    a: Cluster,
-    b: Cluster,
+    pairs: list[tuple[Cluster, Cluster]],
     rng: np.random.Generator,
-    sizes: tuple[int, int] | None = None,
-) -> Gap:
+    sizes: list[tuple[int, int]] | None = None,
+) -> list[Gap]:
     """Each cell is placed on a line that was learned without it, so noise digs no valley.
 
-    `sizes` are those of the groups that the clusters are samples of.
+    `sizes` are those of the groups that each pair's clusters are samples of.
     """
-    if min(len(a), len(b)) < 3:
-        return Gap()
+    sizes = sizes or [(len(a), len(b)) for a, b in pairs]
+    items = {i: _pair(cells, *pair, rng) for i, pair in enumerate(pairs) if min(map(len, pair)) > 2}
+    start = rng.standard_normal((_GENES_ON_LINE, _GRADIENTS + 1), "f4")
+
+    def lines(wanted: dict[int, _Pair]) -> dict[int, np.ndarray]:
+        found = on_items(
+            _lines,
+            list(wanted.values()),
+            cells.table,
+            start,
+            static=(cells.counts,),
+            item_bytes=lambda pair: len(pair.in_b) * (16 * len(start) + 4 * cells.table.shape[1]),
+            cpu_items=64,
+        )
+        return dict(zip(wanted, found, strict=True))
+
+    def gap_of(i: int, pair: _Pair, halves: np.ndarray) -> tuple[Gap, np.ndarray]:
+        taken = np.bincount(items[i].in_b[items[i].residuals.rows >= 0])
+        return _gap_on(
+            halves[: taken.sum()], pair.in_b[: taken.sum()], np.repeat(sizes[i] / taken, taken)
+        )
+
+    gaps, again = [Gap()] * len(pairs), {}
+    for i, halves in lines(items).items():
+        gaps[i], drawn = gap_of(i, pair := items[i], halves)
+        given, n = pair.in_b[: len(drawn)], len(drawn)
+        if not pair.flattened:
+            continue
+        # Without its gradients a curved continuum is pressed flat, into a shallow false valley.
+        if gaps[i].valley >= _DEEP:
+            again[i] = pair._replace(flattened=np.False_)
+        # Cells on the wrong side of a deep valley blur the line.
+        elif (
+            np.sum(drawn != given) > _FEW_STRAYS * np.bincount(given).min()
+            and 2 < drawn.sum() < n - 2
+        ):
+            again[i] = pair._replace(in_b=padded(drawn, len(pair.in_b)))
+    for i, halves in lines(again).items():
+        # Moving cells would deepen any valley, so then only the distance is measured again.
+        gap = gap_of(i, again[i], halves)[0]
+        gaps[i] = Gap(*gaps[i][:2], *gap[2:]) if again[i].flattened else gap
+    return gaps
+
+
+def _pair(cells: Expression, a: Cluster, b: Cluster, rng: np.random.Generator) -> _Pair:
     t = np.abs(a.moments[0] - b.moments[0]) / standard_error(a, b) * ~cells.state_genes
     genes = np.argsort(-t)[: np.clip(np.count_nonzero(t > 1.2), 20, _GENES_ON_LINE)]
     first, second = (rng.permutation(side.rows)[:CELLS_PER_SIDE] for side in (a, b))
-    rows, taken = np.concatenate([first, second]), np.array([len(first), len(second)])
-    means = (taken[0] * a.moments[0] + taken[1] * b.moments[0]) / len(rows)
-    room, used = (
-        _ROOMS[_ROOMS.searchsorted(len(rows))],
-        padded(np.ones(len(genes), "f4"), _GENES_ON_LINE),
-    )
-    with dealing_to(chosen_devices()[:1]):
-        blocks = cells.residuals(genes, means, used, padded(rows + 1, room) - 1)
-    axes = padded(rng.standard_normal((len(genes), _GRADIENTS + 1), "f4"), _GENES_ON_LINE)
-    x, weights = _joined(blocks), np.repeat(np.array(sizes or (len(a), len(b))) / taken, taken)
+    rows = np.concatenate([first, second])
+    means = (len(first) * a.moments[0][genes] + len(second) * b.moments[0][genes]) / len(rows)
+    shape = int(_ROOMS[_ROOMS.searchsorted(len(rows))]), _GENES_ON_LINE
+    residuals = cells.residuals(rows, genes, means, np.ones(len(genes)), shape)
+    flattened = np.bool_(min(len(rows), len(genes)) >= 10 * _GRADIENTS)
+    return _Pair(residuals, np.arange(shape[0]) >= len(first), flattened)
 
-    def gap_between(in_b: np.ndarray, flattened: bool) -> tuple[Gap, np.ndarray]:
-        sides = padded(np.eye(2, dtype="f4")[in_b.astype(int)], room).T
-        values = _without_gradients(x, sides, axes) if flattened else x
-        halves = np.asarray(cross_fitted_lines(values, sides, used))[: len(rows)]
-        return _gap_on(halves, in_b, weights)
 
-    given = np.repeat([False, True], taken)
-    if min(len(rows), len(genes)) < 10 * _GRADIENTS:
-        return gap_between(given, flattened=False)[0]
-    gap, drawn = gap_between(given, flattened=True)
-    # Without its gradients a curved continuum is pressed flat, which makes a shallow false valley.
-    if gap.valley >= _DEEP:
-        return gap_between(given, flattened=False)[0]
-    # Cells on the wrong side of a deep valley blur the line. Moving them would deepen any valley,
-    # so only the distance is measured again.
-    n_strays = np.count_nonzero(drawn != given)
-    if n_strays > _FEW_STRAYS * taken.min() and np.bincount(drawn, minlength=2).min() > 2:
-        gap = Gap(*gap[:2], *gap_between(drawn, flattened=True)[0][2:])
-    return gap
+def _lines(pair: _Pair, table: jax.Array, start: jax.Array, counts: bool) -> jax.Array:
+    x, used = pair.residuals.of(table, counts), pair.residuals.scale
+    sides = (jnp.stack([~pair.in_b, pair.in_b]) & (pair.residuals.rows >= 0)).astype(x.dtype)
+    x = jax.lax.cond(pair.flattened, _without_gradients, lambda x, *_: x, x, sides, start)
+    return cross_fitted_lines(x, sides, used)
 
 
 def _gap_on(halves: np.ndarray, in_b: np.ndarray, weights: np.ndarray) -> tuple[Gap, np.ndarray]:
@@ -107,32 +140,22 @@ def _medians(lines: np.ndarray) -> np.ndarray:
     return (lines[:, (n - 1) // 2, None] + lines[:, n // 2, None]) / 2
 
 
-_joined = jax.jit(jnp.concatenate)
-_dot = partial(jnp.dot, precision="highest")
-
-
 def _within_sides(x: jax.Array, sides: jax.Array) -> tuple[jax.Array, jax.Array]:
     """[2, genes] each side's mean, and [cells, genes] what is left of each cell."""
-    means = _dot(sides, x) / sides.sum(1, keepdims=True)
+    means = sides @ x / sides.sum(1, keepdims=True)
     return means, x - sides[0, :, None] * means[0] - sides[1, :, None] * means[1]
 
 
-@jax.jit
 def _without_gradients(x: jax.Array, sides: jax.Array, axes: jax.Array) -> jax.Array:
     """Shrink the few axes along which both sides vary most, which would blur the line."""
     within = _within_sides(x, sides)[1]
-    axes = jax.lax.fori_loop(
-        0, 3, lambda _, a: jnp.linalg.qr(_dot(_dot(within, a).T, within).T)[0], axes
-    )
-    scores = _dot(within, axes)
-    variances, rotation = jnp.linalg.eigh(_dot(scores.T, scores))
-    axes = _dot(axes, rotation)
-    return x - _dot(
-        _dot(x, axes) * (1 - jnp.sqrt(variances[0].clip(0) / variances.clip(1e-9))), axes.T
-    )
+    axes = jax.lax.fori_loop(0, 3, lambda _, a: orthonormal((within @ a).T @ within), axes)
+    scores = within @ axes
+    variances, rotation = jnp.linalg.eigh(scores.T @ scores)
+    axes = axes @ rotation
+    return x - (x @ axes * (1 - jnp.sqrt(variances[0].clip(0) / variances.clip(1e-9)))) @ axes.T
 
 
-@jax.jit
 def cross_fitted_lines(x: jax.Array, sides: jax.Array, used: jax.Array) -> jax.Array:
     """[cells, 2] a discriminant in each half of the genes, from the means of the other cells.
 
@@ -140,7 +163,7 @@ def cross_fitted_lines(x: jax.Array, sides: jax.Array, used: jax.Array) -> jax.A
     """
     sizes = sides.sum(1, keepdims=True)
     (mean_a, mean_b), within = _within_sides(x, sides)
-    variances = _dot(sides, within**2) / sizes
+    variances = sides @ within**2 / sizes
     error = jnp.sqrt(jnp.maximum((variances / sizes).sum(0), (variances / sizes[::-1]).sum(0)))
     own = within * (sides / (sizes - 1)).sum(0)[:, None]  # How far each cell moved its side's mean.
     weights = mean_b - mean_a + own * (sides[0] - sides[1])[:, None]
@@ -149,7 +172,7 @@ def cross_fitted_lines(x: jax.Array, sides: jax.Array, used: jax.Array) -> jax.A
     half = np.isin(np.arange(x.shape[1]) % 4, (0, 3))  # The genes come best first.
     variance = variances.mean(0)
     scale = used / (variance + 0.2 * variance.sum() / used.sum() + 1e-9)
-    return _dot(weights, np.column_stack([half, ~half]) * scale[:, None])
+    return weights @ (np.column_stack([half, ~half]) * scale[:, None])
 
 
 def deepest_valley(line: np.ndarray, weights: np.ndarray) -> tuple[float, float]:

@@ -3,8 +3,9 @@
 import numpy as np
 from sklearn.metrics import adjusted_rand_score
 
+from mmidax.cluster.components import unit
 from mmidax.cluster.kmeans import k_means_of_rows
-from mmidax.cluster.neighbours import nearest_neighbours, unit
+from mmidax.cluster.neighbours import nearest_neighbours
 from mmidax.data.groups import Groups, to_groups, to_labels
 
 _PIECES = 400

@@ -1,21 +1,35 @@
 """Joining neighbouring clusters, the most alike first, until all that remain are apart."""
 
 import heapq
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import combinations, count
+from typing import NamedTuple
 
 import numpy as np
 
 from mmidax.cluster.batches import are_copies, batch_counts, found_together, share_a_batch
+from mmidax.cluster.components import unit
 from mmidax.cluster.contrasts import Cluster, Markers, markers, profiles
 from mmidax.cluster.criterion import FEW_CELLS, N_RIVALS, PROGRAMME, Criterion
-from mmidax.cluster.gaps import Gap, measure_gap
-from mmidax.cluster.neighbours import unit
+from mmidax.cluster.gaps import Gap, measure_gaps
 from mmidax.preprocess.expression import Expression
 
-Apart = Callable[[Cluster, Cluster, list[Cluster]], bool]
-"""Whether the first two stay two. The list holds all the clusters beside them."""
+
+class Pair(NamedTuple):
+    """Two clusters, and what is known of them without a look at their cells."""
+
+    a: Cluster
+    b: Cluster
+    markers: Markers
+    distinctness: float
+
+
+GapTest = Callable[[Gap, list[Cluster]], bool]
+"""Whether a pair with this gap stays two. The list holds all the clusters beside them."""
+Rule = Callable[[Pair], bool | GapTest]
+"""Whether a pair stays two or, if that depends on their gap, how."""
 
 
 @dataclass(frozen=True)
@@ -32,53 +46,55 @@ class Judge:
     def markers(self, a: Cluster, b: Cluster) -> Markers:
         return markers(a, b, self.cells.state_genes)
 
-    def gap(self, a: Cluster, b: Cluster) -> Gap:
-        return measure_gap(self.cells, a, b, self.rng)
+    def gaps(self, pairs: list[Pair]) -> list[Gap]:
+        return measure_gaps(self.cells, [(pair.a, pair.b) for pair in pairs], self.rng)
 
     def position(self, cluster: Cluster) -> np.ndarray:
         if self.positions is None:
             return np.zeros(1)
         return unit(self.positions[cluster.rows].sum(0))
 
-    def distinctness(self, a: Cluster, b: Cluster) -> float:
-        """Sharp markers and a wide angle each raise it. Real values have only their distance."""
+    def pair(self, a: Cluster, b: Cluster) -> Pair:
+        """Sharp markers and a wide angle make it distinct. Real values have only their distance."""
+        found = self.markers(a, b)
         if not self.cells.counts:
-            return float(np.linalg.norm(a.moments[0] - b.moments[0]))
-        distance = np.square(self.position(a) - self.position(b)).sum()
+            return Pair(a, b, found, float(np.linalg.norm(a.moments[0] - b.moments[0])))
+        distance = 0.0
+        if self.positions is not None:
+            distance = np.square(self.position(a) - self.position(b)).sum()
         distance /= 1 + FEW_CELLS / min(len(a), len(b))  # A few odd cells may point anywhere.
-        return float(self.markers(a, b).sharpness / self.typical_sharpness * np.exp(distance))
+        return Pair(a, b, found, float(found.sharpness / self.typical_sharpness * np.exp(distance)))
 
     def are_types(self, a: Cluster, b: Cluster, others: list[Cluster]) -> bool:
+        """The rule `as_types`, for one pair."""
+        test = self.as_types(pair := self.pair(a, b))
+        return test(self.gaps([pair])[0], others) if callable(test) else test
+
+    def as_types(self, pair: Pair) -> bool | GapTest:
         """Distinct with a valley or strong markers, or else parted by a clean gap."""
-        rule, found = self.criterion, self.markers(a, b)
-        if min(len(a), len(b)) < rule.min_cells or self._is_state(found):
+        (a, b, found, _), rule, counts = pair, self.criterion, self.cells.counts
+        distinct = self.positions is not None and pair.distinctness > rule.distinctness
+        if not self._may_part(pair) or (counts and not distinct and not self.may_differ(found)):
             return False
-        if not self._differ(a, b, found):
-            return False
-        return share_a_batch(self.cells, a, b) or not are_copies(self.cells, a, b, others, rule)
 
-    def _differ(self, a: Cluster, b: Cluster, found: Markers) -> bool:
-        rule = self.criterion
-        if not self.cells.counts:
-            gap = self.gap(a, b)
-            return self.is_valley(gap) and gap.valley < rule.clean_valley
-        if self.positions is not None and self.distinctness(a, b) > rule.distinctness:
-            gap = self.gap(a, b)
-            strong = found.strength > rule.strong_markers and gap.valley < rule.valley / 2
-            return strong or self.is_valley(gap)
-        if not self.may_differ(found):
-            return False
-        gap = self.gap(a, b)
-        clean = gap.valley < rule.clean_valley and gap.true_separation > rule.separation
-        return clean and self.is_valley(gap)
+        def differ(gap: Gap) -> bool:
+            if counts and distinct:
+                strong = found.strength > rule.strong_markers and gap.valley < rule.valley / 2
+                return strong or self.is_valley(gap)
+            clean = self.is_valley(gap) and gap.valley < rule.clean_valley
+            return clean and (gap.true_separation > rule.separation or not counts)
 
-    def are_subtypes(self, a: Cluster, b: Cluster, others: list[Cluster]) -> bool:
+        return lambda gap, others: (
+            differ(gap)
+            and (share_a_batch(self.cells, a, b) or not are_copies(self.cells, a, b, others, rule))
+        )
+
+    def as_subtypes(self, pair: Pair) -> bool | GapTest:
         """Parted by a valley and by some marker, however slight beside other types' ones."""
-        rule, found = self.criterion, self.markers(a, b)
-        if min(len(a), len(b)) < rule.min_cells or self._is_state(found):
-            return False
-        marked = found.strength > rule.weak_markers or not self.cells.counts
-        return marked and share_a_batch(self.cells, a, b) and self.is_valley(self.gap(a, b))
+        marked = pair.markers.strength > self.criterion.weak_markers or not self.cells.counts
+        if self._may_part(pair) and marked and share_a_batch(self.cells, pair.a, pair.b):
+            return lambda gap, _: self.is_valley(gap)
+        return False
 
     def may_differ(self, found: Markers) -> bool:
         """Whether there are markers, or so many small differences that a clean gap is possible."""
@@ -90,8 +106,9 @@ class Judge:
         rule = self.criterion
         return gap.significance > rule.significance and gap.valley < rule.valley
 
-    def _is_state(self, found: Markers) -> bool:
-        return found.of_states > PROGRAMME * (found.strength + 0.01)
+    def _may_part(self, pair: Pair) -> bool:
+        is_state = pair.markers.of_states > PROGRAMME * (pair.markers.strength + 0.01)
+        return min(len(pair.a), len(pair.b)) >= self.criterion.min_cells and not is_state
 
 
 def typical_sharpness(cells: Expression, clusters: list[Cluster]) -> float:
@@ -102,17 +119,45 @@ def typical_sharpness(cells: Expression, clusters: list[Cluster]) -> float:
 
 
 def join(
-    judge: Judge, clusters: list[Cluster], apart: Apart, beside: Sequence[Cluster] = ()
-) -> list[Cluster]:
-    """A joined cluster is judged afresh as a whole, so near pairs cannot chain far ones."""
+    judge: Judge,
+    families: Sequence[list[Cluster]],
+    rule: Rule,
+    beside: Callable[[int], list[Cluster]] = lambda _: [],
+) -> list[list[Cluster]]:
+    """Each family's clusters after the joins. `beside` gives the clusters outside a family.
+
+    The families go on side by side, so that the gaps which they wait for are measured together.
+    """
+    searches = {i: _joining(judge, own, rule, partial(beside, i)) for i, own in enumerate(families)}
+    joined, gaps = list(families), {}
+    while searches:
+        wanted = []
+        for i, search in list(searches.items()):
+            try:
+                wanted += search.send(gaps or None)  # type: ignore[arg-type]
+            except StopIteration as end:
+                joined[i] = end.value
+                del searches[i]
+        gaps = dict(zip(wanted, judge.gaps(wanted), strict=True))
+    return joined
+
+
+def _joining(
+    judge: Judge, clusters: list[Cluster], rule: Rule, beside: Callable[[], list[Cluster]]
+) -> Generator[list[Pair], dict[Pair, Gap], list[Cluster]]:
+    """Yields the pairs whose gaps it needs next.
+
+    A joined cluster is judged afresh as a whole, so near pairs cannot chain far ones.
+    """
     serial = count()
     spaces = [profiles(judge.cells, clusters)]
     if judge.positions is not None:
         spaces.append(np.array([judge.position(cluster) for cluster in clusters]))
     half_norms = [np.einsum("cg,cg->c", space, space) / 2 for space in spaces]
     alive: dict[int, Cluster] = dict(enumerate(clusters))
-    queue: list[tuple[float, int, int, int, Cluster, Cluster]] = []
+    queue: list[tuple[float, int, int, int, Pair]] = []
     seen: set[frozenset[Cluster]] = set()
+    gaps: dict[Pair, Gap] = {}
 
     counts = None if judge.cells.batches is None else batch_counts(judge.cells, clusters)
 
@@ -124,10 +169,22 @@ def join(
             distances[i] = np.inf
             nearest = np.argsort(distances)[:N_RIVALS]
             for j in nearest[np.isfinite(distances[nearest])].tolist():
-                if (pair := frozenset((alive[i], alive[j]))) not in seen:
-                    seen.add(pair)
-                    score = judge.distinctness(alive[i], alive[j])
-                    heapq.heappush(queue, (score, next(serial), i, j, alive[i], alive[j]))
+                if (both := frozenset((alive[i], alive[j]))) not in seen:
+                    seen.add(both)
+                    pair = judge.pair(alive[i], alive[j])
+                    heapq.heappush(queue, (pair.distinctness, next(serial), i, j, pair))
+
+    def is_current(i: int, j: int, pair: Pair) -> bool:
+        return alive.get(i) is pair.a and alive.get(j) is pair.b
+
+    def upcoming(first: Pair) -> list[Pair]:
+        """With the later pairs that no join before their turn is likely to change."""
+        wanted, busy = [first], {first.a, first.b}
+        for *_, i, j, pair in sorted(queue):
+            if is_current(i, j, pair) and pair not in gaps and busy.isdisjoint(pair[:2]):
+                busy |= {pair.a, pair.b}
+                wanted += [pair] if callable(rule(pair)) else []
+        return wanted
 
     while True:  # A join may leave a third cluster with a rival that it has not met.
         for i in alive:
@@ -135,11 +192,17 @@ def join(
         if not queue:
             return list(alive.values())
         while queue:
-            _, _, i, j, a, b = heapq.heappop(queue)
-            current = alive.get(i) is a and alive.get(j) is b
-            if not current or apart(a, b, [*alive.values(), *beside]):
+            _, _, i, j, pair = heapq.heappop(queue)
+            if not is_current(i, j, pair):
                 continue
-            alive[i] = a + b
+            if callable(apart := rule(pair)):
+                if pair not in gaps:
+                    measured = yield (wanted := upcoming(pair))
+                    gaps.update((each, measured[each]) for each in wanted)
+                apart = apart(gaps.pop(pair), [*alive.values(), *beside()])
+            if apart:
+                continue
+            alive[i] = pair.a + pair.b
             del alive[j]
             if counts is not None:
                 counts[i] += counts[j]

@@ -1,129 +1,162 @@
-"""Louvain's communities. The devices move cells, and the host the few communities they form."""
+"""Louvain's communities in many graphs at once. The devices move the nodes."""
 
-from collections.abc import Callable
-from functools import partial, reduce
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
+from mmidax.cluster.neighbours import packs
 from mmidax.data.groups import Groups, to_groups
-from mmidax.data.rows import padded
-from mmidax.engine.blocks import chosen_devices, padded_length, widened
+from mmidax.engine.blocks import on_items
 
 _SWEEPS = 30
-_FEW_NODES = 128
-"""Up to this many, a device would take longer to be asked than the host takes to answer."""
 _LINKS = 24
-"""A node on a device follows its strongest links. Nine cells in ten have no more than these."""
+"""A node follows its strongest links. Nine cells in ten have no more than these."""
 _SMALL_GRAPH = 500
 _WHOLE = 2**30
 """Volumes are whole numbers out of this, so that their sums do not depend on the order."""
 
-_Move = Callable[[np.ndarray, np.ndarray], np.ndarray]
-"""From each node's community, and [sweeps, nodes] who is free to move, to the new communities."""
+
+class _Pack(NamedTuple):
+    """Several graphs side by side, and nodes without links up to one of a few sizes."""
+
+    ends: np.ndarray
+    """[links + 1, nodes] Spare links lead back to the node, with no weight."""
+    weights: np.ndarray
+    degrees: np.ndarray
+    volumes: np.ndarray
+    """[nodes] each one's share of its own graph's degrees."""
+    in_small_graph: np.ndarray
+    labels: np.ndarray
+    free: np.ndarray
+    """[nodes] a bit for each sweep, which is set if the node may move in it."""
+    sweeps: np.ndarray
 
 
-def louvain(graph: sparse.csr_array, rng: np.random.Generator) -> Groups:
-    """Groups of high modularity. Cells move, and then twice in turn communities and cells."""
-
-    def moved(move: _Move, labels: np.ndarray, sweeps: int) -> np.ndarray:
-        free = rng.integers(2, size=(sweeps, len(labels)), dtype=bool)
-        return np.unique(move(labels, free), return_inverse=True)[1]
-
-    edges, labels = graph.tocoo(), np.arange(graph.shape[0])
-    move_cells = _mover(edges, labels)
-    labels = moved(move_cells, labels, _SWEEPS)
+def louvain(graphs: list[sparse.csr_array], rng: np.random.Generator) -> list[Groups]:
+    """Each graph's groups of high modularity. Cells move, then twice communities and cells."""
+    if not graphs:
+        return []
+    graph, owners = _side_by_side(graphs)
+    cells, labels = _Mover(graph, owners), np.arange(len(owners))
+    labels = cells.moved(labels, _SWEEPS, rng)
     for _ in range(2):
+        coarse, theirs, joined = graph, owners, labels
+        labels = np.arange(len(owners))
         while True:
-            n = labels.max() + 1
-            joined = moved(_mover(edges, labels), np.arange(n), _SWEEPS)
-            labels = joined[labels]
-            if joined.max() + 1 == n:
+            (coarse, theirs), labels = _contracted(coarse, theirs, joined), joined[labels]
+            joined = _Mover(coarse, theirs).moved(np.arange(len(theirs)), _SWEEPS, rng)
+            if joined.max() + 1 == len(theirs):
                 break
-        labels = moved(move_cells, labels, _SWEEPS // 3)
-    return to_groups(labels)
+        labels = cells.moved(labels, _SWEEPS // 3, rng)
+    return [to_groups(labels[rows]) for rows in to_groups(owners)]
 
 
-def _mover(edges: sparse.coo_array, labels: np.ndarray) -> _Move:
-    """For the graph whose nodes are the groups `labels`."""
-    n, starts, ends = labels.max() + 1, labels[edges.row], labels[edges.col]
-    degrees, apart = np.bincount(starts, edges.data, n), starts != ends
-    starts, ends, weights = starts[apart], ends[apart], edges.data[apart]
-    if n <= _FEW_NODES:
-        links = np.bincount(starts * n + ends, weights, n * n).reshape(n, n)
-        return partial(_move_few, links, degrees)
-    volumes = np.rint(degrees * _WHOLE / max(degrees.sum(), 1e-12)).astype(np.int32)
-    strongest = _strongest_links(sparse.csr_array((weights, (starts, ends)), (n, n)))
-    graph, room = jax.device_put(strongest, chosen_devices()[0]), padded_length(n)
-    nodes = padded(degrees.astype(np.float32), room), padded(volumes, room), np.int32(n)
+def _side_by_side(graphs: list[sparse.csr_array]) -> tuple[sparse.csr_array, np.ndarray]:
+    """One graph, and [nodes] which of them each is from."""
+    sizes = np.array([graph.shape[0] for graph in graphs])
+    ends = [
+        graph.indices + start for graph, start in zip(graphs, sizes.cumsum() - sizes, strict=True)
+    ]
+    offsets = np.cumsum(np.concatenate([[0], *(np.diff(graph.indptr) for graph in graphs)]))
+    arrays = np.concatenate([graph.data for graph in graphs]), np.concatenate(ends), offsets
+    return sparse.csr_array(arrays, (sizes.sum(),) * 2), np.repeat(np.arange(len(sizes)), sizes)
 
-    def move(labels: np.ndarray, free: np.ndarray) -> np.ndarray:
-        labels = np.append(labels, np.arange(n, room)).astype(np.int32)
-        turns = padded(widened(free, room), _SWEEPS), len(free)
-        return np.asarray(_move_many(*graph, *nodes, labels, *turns))[:n]
 
-    return move
+def _contracted(
+    graph: sparse.csr_array, owners: np.ndarray, labels: np.ndarray
+) -> tuple[sparse.csr_array, np.ndarray]:
+    """The same two for the groups `labels`. Links within a group become a loop."""
+    n, theirs = len(labels), np.zeros(labels.max() + 1, int)
+    theirs[labels] = owners
+    members = sparse.csr_array((np.ones(n, "f4"), labels, np.arange(n + 1)), (n, len(theirs)))
+    return members.T.tocsr() @ (graph @ members), theirs
+
+
+class _Mover:
+    """Moves the nodes of graphs that lie side by side, as their rising `owners` say."""
+
+    def __init__(self, graph: sparse.csr_array, owners: np.ndarray) -> None:
+        degrees, members, sizes = graph.sum(axis=1), to_groups(owners), np.bincount(owners)
+        shares = degrees / np.maximum(np.bincount(owners, degrees), 1e-12)[owners]
+        (ends, weights), self._places = _strongest_links(graph), np.empty(len(owners), np.int32)
+        self._packs = []
+        for graphs, room in packs(sizes):
+            nodes = np.concatenate([members[i] for i in graphs])
+            self._places[nodes] = np.arange(n := len(nodes))
+            own = np.tile(np.arange(room, dtype="i4"), (_LINKS + 1, 1))
+            by_node = [np.zeros(room, kind) for kind in ("f4", "i4", bool)]
+            pack = _Pack(own, np.zeros(own.shape, "f4"), *by_node, own[-1], own[-1], np.int32(0))
+            pack.ends[:-1, :n], pack.weights[:-1, :n] = (
+                self._places[ends[nodes]].T,
+                weights[nodes].T,
+            )
+            pack.degrees[:n], pack.volumes[:n] = degrees[nodes], np.rint(shares[nodes] * _WHOLE)
+            pack.in_small_graph[:n] = sizes[owners[nodes]] < _SMALL_GRAPH
+            self._packs.append((nodes, pack))
+
+    def moved(self, labels: np.ndarray, sweeps: int, rng: np.random.Generator) -> np.ndarray:
+        """[nodes] the new communities, numbered from 0 in the order of their graphs."""
+        # On a device, a community goes by the place of one of its nodes.
+        leaders, items = self._places[np.unique(labels, return_index=True)[1]], []
+        for nodes, pack in self._packs:
+            own = np.append(leaders[labels[nodes]], pack.labels[len(nodes) :])
+            free = rng.integers(2**31, size=len(own), dtype=np.int32)
+            items.append(pack._replace(labels=own, free=free, sweeps=np.int32(sweeps)))
+        found = on_items(_move, items, item_bytes=lambda pack: 8 * pack.ends.nbytes, cpu_items=8)
+        labels = np.empty_like(labels)
+        for (nodes, _), own in zip(self._packs, found, strict=True):
+            labels[nodes] = nodes[own[: len(nodes)]]
+        return np.unique(labels, return_inverse=True)[1]
 
 
 def _strongest_links(graph: sparse.csr_array) -> tuple[np.ndarray, np.ndarray]:
-    """[links + 1, padded nodes] the other ends and the weights. Spare ones lead back, with none."""
-    n, room = graph.shape[0], padded_length(graph.shape[0])
-    nodes = np.repeat(np.arange(n), np.diff(graph.indptr))
-    order = np.argsort(nodes + 1 / (2 + graph.data))
-    rank = np.arange(graph.nnz) - graph.indptr[nodes]
-    at, order = (rank[rank < _LINKS], nodes[rank < _LINKS]), order[rank < _LINKS]
-    ends = np.tile(np.arange(room, dtype=np.int32), (_LINKS + 1, 1))
-    weights = np.zeros(ends.shape, np.float32)
-    ends[at], weights[at] = graph.indices[order], graph.data[order]
+    """[nodes, links] the other ends and the weights. Loops and spare links have no weight."""
+    n, lengths, order = graph.shape[0], np.diff(graph.indptr), np.arange(graph.nnz)
+    nodes = np.repeat(np.arange(n), lengths)
+    strengths = np.where(graph.indices == nodes, 0, graph.data)
+    many = np.flatnonzero((lengths > _LINKS)[nodes])
+    order[many] = many[np.argsort(nodes[many] + 1 / (2 + strengths[many]), kind="stable")]
+    is_link = np.arange(_LINKS) < lengths[:, None]
+    kept = order[(graph.indptr[:-1, None] + np.arange(_LINKS))[is_link]]
+    ends, weights = (
+        np.repeat(np.arange(n, dtype="i4")[:, None], _LINKS, 1),
+        np.zeros(is_link.shape, "f4"),
+    )
+    ends[is_link], weights[is_link] = graph.indices[kept], strengths[kept]
     return ends, weights
 
 
-def _move_few(
-    links: np.ndarray, degrees: np.ndarray, labels: np.ndarray, free: np.ndarray
-) -> np.ndarray:
-    """Move nodes to the community that gains most, a few at a time, or they would swap."""
-    n, shares = len(labels), degrees / max(degrees.sum(), 1e-12)
-    for turn in free:
-        members = np.eye(n)[labels]
-        pull = links @ members
-        gains = pull - shares[:, None] * (degrees @ members - members * degrees[:, None])
-        best = np.where(pull + members > 0, gains, -np.inf).argmax(1)
-        if (best == labels).all():
-            break
-        # Few nodes are large ones, and two that move at once may undo each other's gain.
-        labels = np.where(turn[labels] & ~turn[best], best, labels)
-    return labels
+def _at(values: jax.Array, places: jax.Array) -> jax.Array:
+    return values.at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-@jax.jit
-def _move_many(
-    ends: jax.Array,
-    weights: jax.Array,
-    degrees: jax.Array,
-    volumes: jax.Array,
-    n: jax.Array,
-    labels: jax.Array,
-    free: jax.Array,
-    sweeps: jax.Array,
-) -> jax.Array:
-    """The same on padded lists of links, until at most a thousandth of `n` nodes would move."""
+def _move(pack: _Pack) -> jax.Array:
+    """Move nodes to the community that gains most, until at most a thousandth of them would."""
+    n, free = jnp.count_nonzero(pack.degrees), pack.free
 
     def sweep(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         i, _, labels = state
-        theirs, sizes = labels[ends], jnp.zeros_like(volumes).at[labels].add(volumes)
-        # Unrolled, the comparison of each link with every other is one loop that holds nothing.
-        links = zip(theirs, weights, strict=True)
-        pull = reduce(jnp.add, (jnp.where(theirs == own, weight, 0) for own, weight in links))
-        gains = pull - degrees / _WHOLE * (sizes[theirs] - (theirs == labels) * volumes)
+        theirs, sizes = _at(labels, pack.ends), jnp.zeros_like(labels).at[labels].add(pack.volumes)
+
+        def add_link(j: jax.Array, pull: jax.Array) -> jax.Array:
+            return pull + jnp.where(theirs == theirs[j], pack.weights[j], 0)
+
+        pull = jax.lax.fori_loop(0, _LINKS, add_link, jnp.zeros_like(pack.weights), unroll=6)
+        gains = pull - pack.degrees / _WHOLE * (
+            _at(sizes, theirs) - (theirs == labels) * pack.volumes
+        )
         # A CPU's argmax would treble the time. The margin is for rounding, as XLA may recompute.
-        best = jnp.where(gains >= gains.max(0) - 1e-6 * degrees, theirs, 0).max(0)
-        goes = jnp.where(n < _SMALL_GRAPH, free[i, labels] & ~free[i, best], free[i])
+        best = jnp.where(gains >= gains.max(0) - 1e-6 * pack.degrees, theirs, 0).max(0)
+        # Only some move at a time, or they would swap. Few nodes are large ones, and two that move
+        # at once may undo each other's gain, so there a community either gives or takes.
+        turn = (free >> i) & 1 > 0
+        goes = jnp.where(pack.in_small_graph, turn[labels] & ~turn[best], turn)
         return i + 1, jnp.count_nonzero(best != labels), jnp.where(goes, best, labels)
 
     def unsettled(state: tuple[jax.Array, ...]) -> jax.Array:
-        return (state[0] < sweeps) & (state[1] > n // 1000)
+        return (state[0] < pack.sweeps) & (state[1] > n // 1000)
 
-    first: tuple[jax.Array, ...] = jnp.int32(0), n, labels
-    return jax.lax.while_loop(unsettled, sweep, first)[2]
+    return jax.lax.while_loop(unsettled, sweep, (jnp.int32(0), n, pack.labels))[2]

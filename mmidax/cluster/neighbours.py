@@ -1,57 +1,109 @@
-"""The kNN graph of a group of cells, in that group's own principal components."""
+"""Nearest neighbours within groups of cells, and their graph."""
 
-from functools import partial, reduce
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
-from mmidax.cluster.contrasts import Cluster
-from mmidax.cluster.criterion import N_COMPONENTS, N_GENES, N_NEIGHBOURS
+from mmidax.cluster.criterion import N_NEIGHBOURS
 from mmidax.data.groups import to_groups
-from mmidax.data.rows import padded
-from mmidax.engine.blocks import BLOCK, dealt_blocks, on_blocks, padded_width, split_blocks, widened
-from mmidax.preprocess.batch_shifts import batch_shifts
-from mmidax.preprocess.expression import Expression
-from mmidax.preprocess.pca import weighted_axes
-from mmidax.preprocess.variable_genes import highly_variable_genes
+from mmidax.engine.blocks import longest, on_items, padded_size
 
-_WIDTH = 64
-"""Points are padded to a multiple of this, and their number to a power of 4, to compile less."""
+_PACK, _TILE, _WIDTH = 2048, 128, 64
 
 
-def components(cells: Expression, rng: np.random.Generator) -> np.ndarray:
-    """[cells, n] less the batches' shifts. Counts get unit length, which evens out depth."""
-    # With far more genes than cells, noise would hide the weaker components.
-    n_genes = next((n for n in (N_GENES // 4, N_GENES // 2) if len(cells) < n), N_GENES)
-    everyone = np.arange(len(cells))
-    mean, variance, _ = Cluster(everyone, cells.sums([everyone])[0]).moments
-    genes = highly_variable_genes(cells, mean, variance, n_genes)
-    # Halfway to equal variances: markers are often faint, but so is noise.
-    scale = (variance[genes] + 0.05) ** (-0.25 * cells.counts)
-    blocks = cells.residuals(genes, mean, padded(scale, padded_width(len(genes))), everyone)
-    if cells.batches is not None and cells.kinds is not None:
-        x, batches = (
-            np.concatenate(blocks)[: len(cells)],
-            np.unique(cells.batches, return_inverse=True)[1],
+def packs(sizes: np.ndarray) -> list[tuple[np.ndarray, int]]:
+    """Small groups share the arrays of one shape. Gives each pack's groups, and its padded size."""
+    members: list[list[int]] = []
+    left = np.zeros(len(sizes), int)
+    for group in np.argsort(-sizes, kind="stable").tolist():
+        pack = int((left >= sizes[group]).argmax())
+        if left[pack] < sizes[group] or not members:
+            pack = len(members)
+            members.append([])
+            left[pack] = padded_size(int(sizes[group]), _PACK)
+        members[pack].append(group)
+        left[pack] -= sizes[group]
+    return [(np.array(own), int(sizes[own].sum() + left[i])) for i, own in enumerate(members)]
+
+
+class _Pack(NamedTuple):
+    """Every array but the last is by cell."""
+
+    points: np.ndarray
+    groups: np.ndarray
+    allowed: np.ndarray
+    n_neighbours: np.ndarray
+    size: np.ndarray
+
+
+def _search_groups(
+    points: list[np.ndarray], allowed: list[np.ndarray], n_neighbours: list[int]
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """For each group, [cells, k] the nearest allowed cells, and the neighbours that they share."""
+    sizes, items = np.array([len(x) for x in points], int), []
+    width = max((x.shape[1] + -x.shape[1] % _WIDTH for x in points), default=_WIDTH)
+    packed, places = packs(sizes), {}
+    for number, (groups, room) in enumerate(packed):
+        arrays = np.zeros((room, width), "f4"), np.full(room, -1, "i4"), np.zeros(room, bool)
+        items.append(pack := _Pack(*arrays, np.zeros(room, "i4"), np.int32(sizes[groups].sum())))
+        for group, stop in zip(groups, sizes[groups].cumsum(), strict=True):
+            own, x = slice(stop - sizes[group], stop), points[group]
+            pack.points[own, : x.shape[1]], pack.groups[own] = x - x.mean(0), group
+            pack.allowed[own], pack.n_neighbours[own] = allowed[group], n_neighbours[group]
+            places[group] = number, own
+    found = on_items(
+        _search,
+        items,
+        static=(max([N_NEIGHBOURS, *n_neighbours]),),
+        item_bytes=lambda pack: 16 * _TILE * len(pack.groups),
+        cpu_items=8,
+    )
+    results = []
+    for group, k in enumerate(n_neighbours):
+        number, own = places[group]
+        neighbours, shared = found[number][own, :, :k].swapaxes(0, 1)
+        results.append((np.where(neighbours >= 0, neighbours - own.start, -1), shared))
+    return results
+
+
+def _search(pack: _Pack, k: int) -> jax.Array:
+    """[cells, 2, k] neighbours or -1, and the size of the overlap of the two neighbourhoods."""
+    room, places = len(pack.groups), jnp.arange(len(pack.groups))
+    half_norms = jnp.where(pack.allowed, jnp.square(pack.points).sum(1) / 2, jnp.inf)
+
+    def advance(i: jax.Array, found: jax.Array) -> jax.Array:
+        points, groups, wanted, own = (
+            jax.lax.dynamic_slice_in_dim(x, i * _TILE, _TILE)
+            for x in (pack.points, pack.groups, pack.n_neighbours, places)
         )
-        x -= batch_shifts(x, cells.kinds, batches, batches.max() + 1)[batches]
-        blocks = dealt_blocks(x - x.mean(0))
-    # Outlying cells would each claim a component, so they count for less in finding them.
-    norms = on_blocks(_norms, blocks)[: len(cells)] + 1e-12
-    weights = np.minimum(1, np.median(norms) / norms).clip(1e-6) ** 2
-    points = on_blocks(_projected, blocks, weighted_axes(blocks, weights, len(genes), rng))
-    points = points[: len(cells), : min(N_COMPONENTS, max(2, len(cells) // 5))]
-    return unit(points) if cells.counts else points
+        eligible = (groups[:, None] == pack.groups) & (own[:, None] != places)
+        scores = jnp.where(eligible, points @ pack.points.T - half_norms, -jnp.inf)
+        scores, nearest = _highest(scores, k)
+        nearest = jnp.where((scores > -jnp.inf) & (jnp.arange(k) < wanted[:, None]), nearest, -1)
+        return jax.lax.dynamic_update_slice_in_dim(found, nearest, i * _TILE, 0)
+
+    n_tiles = longest(-(-pack.size // _TILE))
+    nearest = jax.lax.fori_loop(0, n_tiles, advance, jnp.full((room, k), -1))
+    closed = jnp.column_stack([places, nearest])
+    theirs = closed[nearest]
+    common = theirs == closed[:, :1, None]
+    for j in range(1, k + 1):  # Unrolled, the comparison of all with all holds nothing.
+        common |= theirs == closed[:, j : j + 1, None]
+    return jnp.stack([nearest, (common & (theirs >= 0)).sum(2, dtype=jnp.int32)], 1)
 
 
-_norms = jax.jit(partial(jnp.linalg.norm, axis=1))
-_projected = jax.jit(partial(jnp.dot, precision="highest"))
-
-
-def unit(points: np.ndarray) -> np.ndarray:
-    return points / (np.linalg.norm(points, axis=-1, keepdims=True) + 1e-12)
+def _highest(scores: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
+    """`top_k`. Long rows are folded, since the best lie in the k columns with the best of all."""
+    if scores.shape[1] == _PACK:
+        return jax.lax.top_k(scores, k)
+    folded = scores.reshape(len(scores), -1, _PACK)
+    columns = jax.lax.top_k(folded.max(1), k)[1]
+    candidates = jnp.take_along_axis(folded, columns[:, None], 2).reshape(len(scores), -1)
+    best, places = jax.lax.top_k(candidates, k)
+    return best, places // k * _PACK + jnp.take_along_axis(columns, places % k, 1)
 
 
 def nearest_neighbours(
@@ -59,48 +111,7 @@ def nearest_neighbours(
 ) -> np.ndarray:
     """[cells, at most k] the nearest other cells among those that are `allowed` [cells]."""
     allowed = np.ones(len(points), bool) if allowed is None else allowed
-    rows = np.flatnonzero(allowed)
-    points = (points - points.mean(0)).astype(np.float32)
-    points = widened(points, points.shape[1] + -points.shape[1] % _WIDTH)
-    room = _room(len(rows))
-    known = padded(points[rows], room)
-    half_norms = np.where(np.arange(room) < len(rows), (known**2).sum(1) / 2, np.inf)
-    search = partial(_search, k=max(k, N_NEIGHBOURS) + 1)
-    found = on_blocks(search, split_blocks(points), known.T, half_norms.astype(np.float32))
-    found = rows[found[: len(points), : min(k + 1, len(rows))]]
-    itself = found == np.arange(len(points))[:, None]
-    itself[~itself.any(1), -1] = True
-    return found[~itself].reshape(len(points), -1)
-
-
-def _room(n_points: int) -> int:
-    room = BLOCK * 4 ** int(np.ceil(np.log2(max(n_points / BLOCK, 1)) / 2))
-    return min(room, n_points + -n_points % (8 * BLOCK))
-
-
-@partial(jax.jit, static_argnames="k")
-def _search(block: jax.Array, known: jax.Array, half_norms: jax.Array, k: int) -> jax.Array:
-    return jax.lax.top_k(jnp.dot(block, known, precision="highest") - half_norms, k)[1]
-
-
-def shared_neighbour_graph(points: np.ndarray) -> sparse.csr_array:
-    """Symmetric links to near cells, weighed by the Jaccard index of their neighbourhoods."""
-    neighbours = nearest_neighbours(points, k=min(N_NEIGHBOURS, max(4, len(points) // 8)))
-    n, k = neighbours.shape
-    closed = np.full((_room(n), N_NEIGHBOURS + 1), -1, np.int32)
-    closed[:n, : k + 1] = np.column_stack([np.arange(n), neighbours])
-    shared = on_blocks(_shared, split_blocks(closed[:n]), closed)[:n, 1 : k + 1].ravel()
-    links = shared / (2 * (k + 1) - shared), neighbours.ravel(), np.arange(n + 1) * k
-    near = sparse.csr_array(links, (n, n))
-    return (near + near.T).tocsr()
-
-
-@jax.jit
-def _shared(block: jax.Array, closed: jax.Array) -> jax.Array:
-    """How many of its own a cell's neighbourhood has in common with each of theirs. -1 pads."""
-    theirs = closed[block]
-    found = reduce(jnp.logical_or, (theirs == own[:, None, None] for own in block.T))
-    return (found & (theirs >= 0)).sum(2, dtype=float)
+    return _search_groups([points], [allowed], [min(k, int(allowed.sum()) - 1)])[0][0]
 
 
 def neighbours_within(
@@ -112,8 +123,25 @@ def neighbours_within(
     """
     found = np.repeat(np.arange(len(points))[:, None], k, axis=1)
     for level, stratum in enumerate(strata):
-        for rows in to_groups(stratum):
-            if allowed[rows].sum() > (k if level else 1):
-                near = rows[nearest_neighbours(points[rows], allowed[rows], k)]
-                found[rows] = near[:, np.arange(k) % near.shape[1]]
+        groups = [rows for rows in to_groups(stratum) if allowed[rows].sum() > (k if level else 1)]
+        wanted = [min(k, int(allowed[rows].sum()) - 1) for rows in groups]
+        own = _search_groups(*([x[rows] for rows in groups] for x in (points, allowed)), wanted)
+        for rows, (near, _) in zip(groups, own, strict=True):
+            found[rows] = rows[near[:, np.arange(k) % near.shape[1]]]
     return found
+
+
+def shared_neighbour_graphs(points: list[np.ndarray]) -> list[sparse.csr_array]:
+    """Each group's symmetric links to near cells, weighed by their neighbours' Jaccard index."""
+    wanted = [min(N_NEIGHBOURS, max(4, len(x) // 8), len(x) - 1) for x in points]
+    graphs = []
+    for neighbours, shared in _search_groups(
+        points, [np.ones(len(x), bool) for x in points], wanted
+    ):
+        n, k = neighbours.shape
+        weights = (shared / (2 * (k + 1) - shared)).astype(np.float32).ravel()
+        near = sparse.csr_array(
+            (weights, neighbours.ravel(), np.arange(n + 1, dtype="i4") * k), (n, n)
+        )
+        graphs.append((near + near.T).tocsr())
+    return graphs

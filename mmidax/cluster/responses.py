@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.spatial.distance import cdist
 
+from mmidax.cluster.components import unit
 from mmidax.cluster.criterion import FEW_CELLS, N_RIVALS, PARALLEL, RESPONSE_GENES
-from mmidax.cluster.neighbours import unit
 
 _LINEAGES = 3
 """Two parallel pairs are common among true types, such as naive and memory CD4 and CD8 cells."""

@@ -6,12 +6,12 @@ import numpy as np
 from scipy.cluster import hierarchy
 from scipy.spatial.distance import squareform
 
-from mmidax.cluster.contrasts import Cluster, profiles
+from mmidax.cluster.components import components, unit
+from mmidax.cluster.contrasts import Cluster, profiles, summarise
 from mmidax.cluster.criterion import CLASS_DISTANCE
 from mmidax.cluster.discovery import propose
 from mmidax.cluster.joining import Judge, join
 from mmidax.cluster.kmeans import k_means_of_rows
-from mmidax.cluster.neighbours import components, unit
 from mmidax.data.groups import Groups, to_groups
 from mmidax.preprocess.expression import Expression
 
@@ -57,9 +57,13 @@ class Division(NamedTuple):
     further: tuple["Division | None", "Division | None"]
 
 
-def divide_into_subtypes(judge: Judge, cluster: Cluster) -> Division | None:
-    """The tree of a type's communities that a valley and some marker tell apart."""
-    parts = join(judge, propose(judge, cluster), judge.are_subtypes)
+def divide_into_subtypes(judge: Judge, clusters: list[Cluster]) -> list[Division | None]:
+    """For each type, the tree of its communities that a valley and some marker tell apart."""
+    families = join(judge, propose(judge, clusters), judge.as_subtypes)
+    return [_division(judge, parts) for parts in families]
+
+
+def _division(judge: Judge, parts: list[Cluster]) -> Division | None:
     divisions: dict[Cluster, Division | None] = dict.fromkeys(parts)
     while len(parts) > 1:
         centres = profiles(judge.cells, parts)
@@ -69,7 +73,7 @@ def divide_into_subtypes(judge: Judge, cluster: Cluster) -> Division | None:
         a, b = sorted(pair, key=len, reverse=True)
         parts = [*(part for part in parts if part not in pair), a + b]
         further = divisions[a], divisions[b]
-        divisions[parts[-1]] = Division((a.rows, b.rows), judge.distinctness(a, b), further)
+        divisions[parts[-1]] = Division((a.rows, b.rows), judge.pair(a, b).distinctness, further)
     return divisions[parts[0]]
 
 
@@ -89,7 +93,7 @@ def _halves(cells: Expression, rows: np.ndarray, rng: np.random.Generator) -> tu
     """The sum of squares that halving a group explains, and its halves."""
     if len(rows) < 2:
         return 0.0, [rows]
-    points = components(cells[rows], rng)
+    points = components(cells, summarise(cells, [rows]), rng)[0]
     halves = k_means_of_rows(points, np.arange(len(rows)), 2, int(rng.integers(2**31)))
     gain = sum(len(half) * ((points[half].mean(0) - points.mean(0)) ** 2).sum() for half in halves)
     return gain if len(halves) > 1 else 0.0, [rows[half] for half in halves]

@@ -148,9 +148,11 @@ def departures(reference: Reference, x: jax.Array, measured: Any = None) -> Depa
 def _mixture(reference: Reference, point: jax.Array, place: jax.Array) -> jax.Array:
     """The step from the type's `place` towards the other type that explains most of the rest."""
     places, rest = reference.places, point - place
-    along = jnp.dot(rest, places.T, precision="highest") - (rest * place).sum(1, keepdims=True)
+    # The compiler shares the point's product with that which found the nearest type.
+    of_point, of_place = (jnp.dot(x, places.T, precision="highest") for x in (point, place))
+    along = of_point - of_place - (rest * place).sum(1, keepdims=True)
     spans = jnp.square(place).sum(1, keepdims=True) + jnp.square(places).sum(1)
-    spans = jnp.maximum(spans - 2 * jnp.dot(place, places.T, precision="highest"), 0) + 1
+    spans = jnp.maximum(spans - 2 * of_place, 0) + 1
     steps = jnp.where(jnp.isfinite(reference.bias), jnp.maximum(along, 0) * jax.lax.rsqrt(spans), 0)
     span = jnp.take_along_axis(spans, steps.argmax(1, keepdims=True), 1)[:, 0]
     return jnp.stack([jnp.log1p(steps.max(1)), steps.max(1) * jax.lax.rsqrt(span)], 1)

@@ -19,7 +19,7 @@ from mmidax.confidence.reference import (
     type_means,
 )
 from mmidax.confidence.simulation import deeper, doublets, shallower
-from mmidax.data.rows import padded
+from mmidax.data.counts import padded
 from mmidax.data.scale import Scale
 from mmidax.preprocess.normalise import is_expression
 

@@ -3,18 +3,11 @@
 import numpy as np
 from scipy import sparse
 
-from mmidax.data.rows import with_values
+from mmidax.data.counts import with_values
 from mmidax.data.scale import Scale
+from mmidax.data.unlog import as_counts
+from mmidax.nn.normalise import log_normalised
 from mmidax.preprocess.normalise import is_expression
-
-
-def as_counts(values: sparse.csr_array, scale: Scale) -> sparse.csr_array:
-    """Logs become counts again, taking a cell's smallest value for one count."""
-    if scale != "log":
-        return values
-    linear = values.expm1()
-    inverse = with_values(linear, 1 / linear.data).max(axis=1).toarray().ravel()
-    return _times(linear, np.minimum(inverse, 1e7 / np.maximum(linear.sum(axis=1), 1e-6)))
 
 
 def shallower(
@@ -58,7 +51,7 @@ def _thinned(
 ) -> sparse.csr_array:
     whole = np.ceil(counts.data - 1e-3).clip(1)
     kept = rng.binomial(whole.astype(np.int64), np.repeat(rates, np.diff(counts.indptr)))
-    thinned = with_values(counts, counts.data * kept / whole)
+    thinned = with_values(counts, counts.data * kept / whole).copy()
     thinned.eliminate_zeros()
     return thinned
 
@@ -66,8 +59,4 @@ def _thinned(
 def _on_scale(counts: sparse.csr_array, like: sparse.csr_array, scale: Scale) -> sparse.csr_array:
     if scale != "log":
         return counts
-    return _times(counts, like.expm1().sum(axis=1) / np.maximum(counts.sum(axis=1), 1e-6)).log1p()
-
-
-def _times(values: sparse.csr_array, factors: np.ndarray) -> sparse.csr_array:
-    return with_values(values, values.data * np.repeat(factors, np.diff(values.indptr)))
+    return log_normalised(counts, like.expm1().sum(axis=1)[:, None])

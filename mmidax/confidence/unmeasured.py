@@ -8,9 +8,8 @@ import numpy as np
 from sklearn.utils.extmath import randomized_svd
 
 from mmidax.confidence.reference import States
+from mmidax.data.counts import Counts
 from mmidax.data.groups import to_groups
-from mmidax.data.measured import Measured
-from mmidax.data.rows import select_rows
 from mmidax.nn.normalise import Normaliser
 from mmidax.preprocess.normalise import count_detections, is_expression, measured_genes
 
@@ -93,14 +92,14 @@ def panel_of(factors: Factors, measured: np.ndarray, rescale: bool) -> Panel:
 
 
 def measured_by_group(
-    data: Measured, groups: np.ndarray, rates: np.ndarray | None = None
+    data: Counts, groups: np.ndarray, rates: np.ndarray | None = None
 ) -> np.ndarray:
     """[groups that occur, features] false where a group's zeros stand for no measurement.
 
     `rates` [features] is how often a whole cell shows each, by default in the other groups.
     """
     members = [rows[data.present[rows]] for rows in to_groups(groups)]
-    measured = np.ones((len(members), data.rows.shape[1]), bool)
+    measured = np.ones((len(members), data.shape[1]), bool)
     if not is_expression(data.scale):
         return measured
     some = [_runs(rows) for rows in members]
@@ -120,7 +119,7 @@ def _runs(rows: np.ndarray) -> np.ndarray:
     return rows[places[places < len(rows)]]
 
 
-def _detections(data: Measured, members: list[np.ndarray]) -> np.ndarray:
+def _detections(data: Counts, members: list[np.ndarray]) -> np.ndarray:
     rows, codes = np.concatenate(members), np.repeat(range(len(members)), [*map(len, members)])
     order = np.argsort(rows)
-    return count_detections(select_rows(data.rows, rows[order]), codes[order], len(members))
+    return count_detections(data.cells(rows[order]), codes[order], len(members))

@@ -16,7 +16,6 @@ from mmidax.data.genes import GeneList, KnownGenes, gene_names
 from mmidax.data.metadata import join_metadata
 from mmidax.data.modality import Modality, read_modality
 from mmidax.data.names import examples, positions
-from mmidax.data.rows import select_rows
 from mmidax.data.scale import Scale
 from mmidax.data.stored import Choices, OnDemand, Orientation, Preference, Stored, from_object
 from mmidax.errors import InputError
@@ -158,12 +157,7 @@ def _multimodal(stored: Stored, choices: Choices, others: KnownGenes) -> Cells:
         known = others if _is_other(part, choices.known, others) else choices.known
         own = replace(choices if name == main else Choices(prefer=choices.prefer), known=known)
         modality = read_modality([part], own, is_rna=bool(_RNA_NAMES.search(name)))
-        measured = replace(
-            modality.measured,
-            rows=select_rows(modality.measured.rows, places),
-            present=modality.measured.present[places] & (places >= 0),
-        )
-        modalities[name] = replace(modality, measured=measured)
+        modalities[name] = replace(modality, counts=modality.counts.cells(places))
         columns = part.obs.reset_index(drop=True).reindex(places).set_axis(obs.index)
         obs = _with_columns(obs, columns, name, given=stored.obs.columns)
     return Cells(obs, {main: modalities[main]} | modalities, stored.obsm)
@@ -186,7 +180,7 @@ def _with_columns(
 
 
 def _report_empty(cells: Cells) -> None:
-    present = {name: modality.measured.present for name, modality in cells.modalities.items()}
+    present = {name: modality.counts.present for name, modality in cells.modalities.items()}
     empty = ~np.any(list(present.values()), axis=0)
     if empty.all():
         raise InputError("Every cell is empty: all its values are zero. Check the file or --layer.")

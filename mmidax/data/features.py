@@ -2,28 +2,20 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from mmidax.data.measured import Measured
+from mmidax.data.counts import Counts, with_values
 from mmidax.data.modality import Modality
 from mmidax.data.names import examples
-from mmidax.data.rows import (
-    LOG_TOTAL,
-    Rows,
-    log_normalised,
-    select_columns,
-    spaced_sample,
-    transformed,
-    with_values,
-)
 from mmidax.data.scale import Reading, Scale
 from mmidax.data.stored import Preference
 from mmidax.errors import InputError
+from mmidax.nn.normalise import LOG_TOTAL, log_normalised
 
 logger = logging.getLogger(__name__)
 
@@ -62,11 +54,11 @@ class FeatureSpace:
         cls, modality: Modality, columns: Sequence[int] | np.ndarray | None = None
     ) -> "FeatureSpace":
         """The space of these columns of the training data, or of them all."""
-        measured = modality.measured
+        measured = modality.counts
         columns = np.arange(len(modality.features)) if columns is None else np.asarray(columns)
         typical = None
         if measured.scale == "log" and modality.log_total is None:
-            totals = spaced_sample(select_columns(measured.rows, columns)).expm1().sum(axis=1)
+            totals = measured.columns(columns).spaced_sample().expm1().sum(axis=1)
             typical = float(np.median(totals[totals > 0])) if totals.any() else None
         names = tuple(map(str, modality.features[columns]))
         ids = tuple(modality.ids.get(name, "") for name in names)
@@ -104,33 +96,30 @@ class FeatureSpace:
             "prefer": self.prefer,
         }
 
-    def align(self, modality: Modality, *, panel: bool = False) -> Measured:
+    def align(self, modality: Modality, *, panel: bool = False) -> Counts:
         """A query's values on these features, matched by name, on the training scale.
 
         A `panel` may have few of them, as long as they are a good share of its own.
         """
-        query = modality.measured
+        query = modality.counts
         columns = modality.features.get_indexer(list(self.names))
         self._check_overlap(modality, columns >= 0, panel)
         if self.scale in ("counts", "log"):
-            rows = self._expression(modality, columns)
-            return Measured(rows, self.scale, query.present, query.n_nonzero)
+            return replace(self._expression(modality, columns), scale=self.scale)
         # Features in their own units can look like anything, so only a change of values counts.
         if query.scale == "log" or (query.scale == "counts" and self.scale == "real"):
             raise self._other_scale(modality, f"--scale {self.scale} if they are the same kind")
-        rows = _missing_as_nan(select_columns(query.rows, columns), columns < 0)
-        n_nonzero = query.n_nonzero + rows.shape[0] * int((columns < 0).sum())
-        return Measured(rows, self.scale, query.present, n_nonzero)
+        return replace(_missing_as_nan(query.columns(columns), columns < 0), scale=self.scale)
 
-    def _expression(self, modality: Modality, columns: np.ndarray) -> Rows:
-        query = modality.measured
-        selected = select_columns(query.rows, columns)
+    def _expression(self, modality: Modality, columns: np.ndarray) -> Counts:
+        query = modality.counts
+        selected = query.columns(columns)
         if query.scale not in ("counts", "log"):
             raise self._other_scale(modality, "--layer to choose counts or log-normalised values")
         if self.scale == "counts":
-            return selected if query.scale == "counts" else transformed(selected, _unlogged)
+            return selected if query.scale == "counts" else selected.transformed(_unlogged)
         if query.scale == "counts" and self.log_total:
-            return select_columns(_normalised(query.rows, self.log_total), columns)
+            return _normalised(query, self.log_total).columns(columns)
         if query.scale == "counts":
             return _normalised(selected, self.typical_total or LOG_TOTAL)
         if (
@@ -140,11 +129,11 @@ class FeatureSpace:
         ):
             # A part of the training data may lack the marks that showed the base of the whole.
             factor = np.log(self.log_base) / np.log(modality.log_base)
-            return transformed(selected, lambda block: with_values(block, block.data * factor))
+            return selected.transformed(lambda block: with_values(block, block.data * factor))
         ratio = self.log_total / modality.log_total if self.log_total and modality.log_total else 1
         if abs(ratio - 1) < 0.01:
             return selected
-        return transformed(selected, lambda b: with_values(b, np.log1p(np.expm1(b.data) * ratio)))
+        return selected.transformed(lambda b: with_values(b, np.log1p(np.expm1(b.data) * ratio)))
 
     def _check_overlap(self, modality: Modality, found: np.ndarray, panel: bool) -> None:
         overlap = f"The input has {found.sum():,} of the model's {len(found):,} features"
@@ -162,7 +151,7 @@ class FeatureSpace:
     def _other_scale(self, modality: Modality, remedy: str) -> InputError:
         return InputError(
             f"The model was trained on the scale {self.scale!r}, but the input is on the scale "
-            f"{modality.measured.scale!r} ({Reading(modality.measured.scale, np.e)}), and one "
+            f"{modality.counts.scale!r} ({Reading(modality.counts.scale, np.e)}), and one "
             "cannot be made from the other. Prepare the input as the training data was, or use "
             f"{remedy}."
         )
@@ -172,14 +161,14 @@ def _unlogged(block: sparse.csr_array) -> sparse.csr_array:
     return with_values(block, np.expm1(block.data))
 
 
-def _normalised(rows: Rows, total: float) -> Rows:
-    return transformed(rows, lambda block: log_normalised(block, "counts", total))
+def _normalised(rows: Counts, total: float) -> Counts:
+    return rows.transformed(lambda block: log_normalised(block, total))
 
 
-def _missing_as_nan(rows: Rows, missing: np.ndarray) -> Rows:
+def _missing_as_nan(rows: Counts, missing: np.ndarray) -> Counts:
     def fill(block: sparse.csr_array) -> sparse.csr_array:
         dense = block.toarray()
         dense[:, missing] = np.nan
         return sparse.csr_array(dense)
 
-    return transformed(rows, fill) if missing.any() else rows
+    return rows.transformed(fill) if missing.any() else rows

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from mmidax.data.rows import Rows, blocks, with_values
+from mmidax.data.counts import Counts, with_values
 
 Groups = list[np.ndarray]
 """The rows of each group."""
@@ -31,10 +31,15 @@ def group_sums(x: Any, labels: np.ndarray, n_groups: int) -> Any:
     return sparse.csr_array(members, shape=(n_groups, len(labels))) @ x
 
 
-def streamed_sums(rows: Rows, labels: np.ndarray, n_groups: int) -> np.ndarray:
+def streamed_sums(counts: Counts, labels: np.ndarray, n_groups: int) -> np.ndarray:
     """`group_sums` a block at a time. NaN counts as 0."""
-    sums = np.zeros((n_groups, rows.shape[1]))
-    for start, block in blocks(rows):
+
+    def summed(here: slice, block: sparse.csr_array) -> tuple[np.ndarray, np.ndarray]:
+        groups, own = np.unique(labels[here], return_inverse=True)
         finite = with_values(block, np.nan_to_num(block.data))
-        sums += group_sums(finite, labels[start : start + block.shape[0]], n_groups).toarray()
+        return groups, group_sums(finite, own, len(groups)).toarray()
+
+    sums = np.zeros((n_groups, counts.n_features))
+    for groups, part in counts.map(summed):
+        sums[groups] += part
     return sums

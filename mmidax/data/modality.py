@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from mmidax.data.counts import Counts, concatenate, with_values
 from mmidax.data.genes import (
     KnownGenes,
     gene_columns,
@@ -18,8 +19,10 @@ from mmidax.data.genes import (
     kept_genes,
     without_controls,
 )
-from mmidax.data.measured import (
-    Measured,
+from mmidax.data.names import DNA_BARCODE, are_cells, are_genes, examples, positions
+from mmidax.data.scale import Reading, Scale, is_scaled, recognise
+from mmidax.data.stored import MAIN, Choices, Stored, place
+from mmidax.data.survey import (
     Survey,
     on_scale,
     present_cells,
@@ -28,24 +31,10 @@ from mmidax.data.measured import (
     refuse_repeats,
     survey,
 )
-from mmidax.data.names import DNA_BARCODE, are_cells, are_genes, examples, positions
-from mmidax.data.rows import (
-    LOG_TOTAL,
-    Rows,
-    concatenate,
-    select_columns,
-    spaced_sample,
-    transformed,
-    with_values,
-)
-from mmidax.data.scale import Reading, Scale, is_scaled, recognise
-from mmidax.data.stored import MAIN, Choices, Stored, place
 from mmidax.errors import InputError
+from mmidax.nn.normalise import LOG_TOTAL
 
 logger = logging.getLogger(__name__)
-
-LOAD_BYTES = 2**29
-"""Matrices that together take more memory than this stay on disk."""
 
 _DATE = re.compile(r"\d\d?[-. ](Mar|Mrz|Mär|Sep|Dec|Dez)\w?|(Mar|Mrz|Sep|Dec|Dez)[-. ]\d\d")
 """What a spreadsheet makes of MARCH1, SEPT2 and DEC1."""
@@ -55,7 +44,7 @@ _DATE = re.compile(r"\d\d?[-. ](Mar|Mrz|Mär|Sep|Dec|Dez)\w?|(Mar|Mrz|Sep|Dec|De
 class Modality:
     """One kind of measurement of the cells."""
 
-    measured: Measured
+    counts: Counts
     features: pd.Index
     """A unique name for each column."""
     log_total: float | None = None
@@ -65,7 +54,7 @@ class Modality:
     layer: str | None = None
     """The layer that was read, "raw" for `.raw`, or None for X."""
     log_base: float | None = None
-    """The base of the input's logs. `measured` always gives natural logs."""
+    """The base of the input's logs. `counts` always gives natural logs."""
     certain: bool = True
     """False if the values bear no exact mark of their scale, which was judged by their range."""
     given_scale: Scale | None = None
@@ -80,7 +69,7 @@ def read_modality(parts: Sequence[Stored], choices: Choices, *, is_rna: bool = T
     keys = [part.choose(choices, is_rna) for part in parts]
     if len(parts) > 1 and choices.scale is None:
         _require_one_scale(parts, keys)
-    rows, features, var = _joined(parts, keys, choices, is_rna)
+    counts, features, var = _joined(parts, keys, choices, is_rna)
     cells = parts[0].obs.index.append([part.obs.index for part in parts[1:]])
     kept = kept_genes(features, var, choices.genes, choices.exclude_genes)
     check = partial(
@@ -89,32 +78,32 @@ def read_modality(parts: Sequence[Stored], choices: Choices, *, is_rna: bool = T
         locate=lambda row, column: f"cell {cells[row]!r}, gene {features[column]!r}",
     )
     allow_nan = (choices.scale or choices.default_scale) == "units" or not is_rna
-    found, n_unmeasured = check(rows, allow_nan=allow_nan or choices.panels), None
+    (counts, found), n_unmeasured = check(counts, allow_nan=allow_nan or choices.panels), None
     if not allow_nan and np.isnan(found.totals).any():
         if _are_panels(found):
-            rows, n_unmeasured = transformed(rows, _without_nan), found.n_missing
-        found = check(rows)
-    reading = _reading(rows, found, choices.scale, is_rna)
+            counts, n_unmeasured = counts.transformed(_without_nan), found.n_missing
+        counts, found = check(counts)
+    reading = _reading(counts, found, choices.scale, is_rna)
     with_counts = () if found.extent.whole else parts[0].holding("counts", keys[0])
     if is_rna and choices.scale is None and choices.prefer != "X":
         remedy = f", as in --layer {with_counts[0]}" if with_counts else ""
         remedy = f"Give counts for all the cells{remedy}. If they are on one scale, set --scale."
-        refuse_mixed_scales(rows, found, cells, remedy)
-        if not reading.certain and is_scaled(spaced_sample(rows)):
+        refuse_mixed_scales(counts, found, cells, remedy)
+        if not reading.certain and is_scaled(counts.spaced_sample()):
             reading = Reading("real", certain=False)
     if choices.scale is None and _yields_to(reading, choices.default_scale):
         choices = replace(choices, scale=choices.default_scale)
-        reading = _reading(rows, found, choices.scale, is_rna)
+        reading = _reading(counts, found, choices.scale, is_rna)
     if is_rna and reading.scale == "counts" and choices.scale is None:
         _refuse_empty_droplets(found.totals, cells)
     if choices.distinct:
         refuse_repeats(found, reading.scale, cells)
-    _log_reading(parts, keys[0], rows, reading, given=choices.scale is not None)
+    _log_reading(parts, keys[0], counts, reading, given=choices.scale is not None)
     present = present_cells(found, reading.scale, int(kept.sum()))
-    rows = select_columns(on_scale(rows, reading), np.flatnonzero(kept))
-    rows, unique = _pooled(rows, features[kept], reading.scale)
+    counts = on_scale(counts, reading).columns(np.flatnonzero(kept))
+    counts, unique = _pooled(counts, features[kept])
     return Modality(
-        Measured(rows, reading.scale, present, int(found.n_stored.sum())),
+        replace(counts, present=present),
         unique,
         log_total=LOG_TOTAL if reading.total and not reading.base else reading.total,
         counts_layers=() if reading.scale == "counts" else with_counts,
@@ -129,7 +118,7 @@ def read_modality(parts: Sequence[Stored], choices: Choices, *, is_rna: bool = T
 
 def _joined(
     parts: Sequence[Stored], keys: list[str], choices: Choices, is_rna: bool
-) -> tuple[Rows, pd.Index, pd.DataFrame]:
+) -> tuple[Counts, pd.Index, pd.DataFrame]:
     """All the parts' rows on the genes that they share, with those genes' names and table."""
     pieces, names, tables = [], [], []
     known = choices.known
@@ -138,17 +127,17 @@ def _joined(
         columns = gene_columns(matrix.var, choices.genome)
         if not len(columns):
             raise InputError(f"There are no genes in {part.name}. Give the counts file.")
-        rows = matrix.rows(LOAD_BYTES // len(parts))
-        if rows.shape != (len(part.obs), len(matrix.var)):
+        counts = matrix.counts()
+        if counts.shape != (len(part.obs), len(matrix.var)):
             raise InputError(
-                f"The matrix of {part.name} has the shape {rows.shape}, but {len(part.obs):,} "
+                f"The matrix of {part.name} has the shape {counts.shape}, but {len(part.obs):,} "
                 f"cells and {len(matrix.var):,} genes are named. Export it again."
             )
         features = gene_names(matrix.var.iloc[columns], known)
         _check_names(part, features)
         _log_renaming(features, matrix.var.index[columns])
         genes = without_controls(features, choices.known) if is_rna else np.arange(len(columns))
-        pieces.append(select_columns(rows, columns[genes]))
+        pieces.append(counts.columns(columns[genes]))
         names.append(features[genes])
         tables.append(matrix.var.iloc[columns[genes]])
         if len(names) == 1 < len(parts):  # The other files follow the first.
@@ -162,7 +151,7 @@ def _joined(
     if len(shared) < max(map(len, names)):
         logger.warning("Using the %s genes that are in every file.", f"{len(shared):,}")
     places = [positions(shared, own) for own in names]
-    return concatenate(list(map(select_columns, pieces, places))), shared, tables[0].iloc[places[0]]
+    return concatenate(list(map(Counts.columns, pieces, places))), shared, tables[0].iloc[places[0]]
 
 
 def _log_renaming(features: pd.Index, index: pd.Index) -> None:
@@ -190,22 +179,22 @@ def _check_names(part: Stored, features: pd.Index) -> None:
         )
 
 
-def _pooled(rows: Rows, features: pd.Index, scale: Scale) -> tuple[Rows, pd.Index]:
+def _pooled(counts: Counts, features: pd.Index) -> tuple[Counts, pd.Index]:
     """Pool the columns that share a name: numbering them would depend on their order."""
     if features.is_unique:
-        return rows, features
+        return counts, features
     repeated = features[features.duplicated()].unique()
     logger.info("Pooling the columns of %d repeated name(s): %s", len(repeated), examples(repeated))
     codes, unique = pd.factorize(features)
-    weights = np.ones(len(codes)) if scale in ("counts", "log") else 1 / np.bincount(codes)[codes]
+    weights = np.ones(len(codes)) if counts.is_expression else 1 / np.bincount(codes)[codes]
     pool = sparse.csr_array((weights, (np.arange(len(codes)), codes)))
 
     def merge(block: sparse.csr_array) -> sparse.csr_array:
         block = block.astype(np.float64)
-        pooled = (block.expm1() @ pool).log1p() if scale == "log" else block @ pool
+        pooled = (block.expm1() @ pool).log1p() if counts.scale == "log" else block @ pool
         return pooled.astype(np.float32)
 
-    return transformed(rows, merge, len(unique)), unique
+    return counts.transformed(merge, n_features=len(unique)), unique
 
 
 def _are_panels(found: Survey) -> bool:
@@ -236,12 +225,12 @@ def _require_one_scale(parts: Sequence[Stored], keys: list[str]) -> None:
         raise InputError(f"The files are on different scales: {held}. Give counts for all of them.")
 
 
-def _reading(rows: Rows, found: Survey, scale: Scale | None, is_rna: bool) -> Reading:
+def _reading(counts: Counts, found: Survey, scale: Scale | None, is_rna: bool) -> Reading:
     if is_rna or scale:
-        return read_scale(rows, found.extent, scale)
+        return read_scale(counts, found.extent, scale)
     if found.n_missing.any():
         return Reading("units")
-    reading = read_scale(rows, found.extent, None)
+    reading = read_scale(counts, found.extent, None)
     return reading if reading.certain and reading.scale != "real" else Reading("units")
 
 
@@ -259,10 +248,10 @@ def _refuse_empty_droplets(totals: np.ndarray, cells: pd.Index) -> None:
 
 
 def _log_reading(
-    parts: Sequence[Stored], key: str, rows: Rows, reading: Reading, given: bool
+    parts: Sequence[Stored], key: str, counts: Counts, reading: Reading, given: bool
 ) -> None:
     name = parts[0].name if len(parts) == 1 else f"{len(parts)} files"
-    size = f"{rows.shape[0]:,} cells and {rows.shape[1]:,} "
+    size = f"{counts.shape[0]:,} cells and {counts.shape[1]:,} "
     size += "genes" if reading.scale in ("counts", "log") else "features"
     logger.info("Read %s from %s: %s in %s.", size, name, reading, place(key))
     if not reading.certain and not given:

@@ -47,18 +47,20 @@ class Extent:
     highest: float = 0.0
     whole: bool = True
 
-    def including(self, values: np.ndarray) -> "Extent":
-        """Widened to cover these values too, apart from NaN."""
-        return Extent(
-            float(np.fmin.reduce(values, initial=self.lowest)),
-            float(np.fmax.reduce(values, initial=self.highest)),
-            self.whole and bool((values == np.rint(values)).all()),
-        )
+    @classmethod
+    def of(cls, values: np.ndarray) -> "Extent":
+        """NaN has no part in the range."""
+        lowest, highest = (float(f.reduce(values, initial=0)) for f in (np.fmin, np.fmax))
+        return cls(lowest, highest, bool((values == np.rint(values)).all()))
+
+    def including(self, other: "Extent") -> "Extent":
+        lowest, highest = min(self.lowest, other.lowest), max(self.highest, other.highest)
+        return Extent(lowest, highest, self.whole and other.whole)
 
 
 def recognise(sample: sparse.csr_array, extent: Extent | None = None) -> Reading:
     """The scale of a matrix, from a sample of its cells and the extent of all its values."""
-    extent = extent or Extent().including(sample.data)
+    extent = extent or Extent.of(sample.data)
     if extent.lowest < 0:
         return Reading("real")
     if extent.whole:

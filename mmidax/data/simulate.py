@@ -45,10 +45,18 @@ class Simulation:
     depths: np.ndarray
     """[cells] expected total count."""
     seed: int
+    background: np.ndarray
+    """[background genes] each one's share of their counts, which is the same in all cells."""
+
+    @property
+    def most_values(self) -> int:
+        """A bound on the number of counts that are not zero."""
+        planted = len(self.types) * self.log_means.shape[1]
+        return planted + int(1.1 * self.depths.sum(dtype=float) + 1000) * bool(len(self.background))
 
     def blocks(self) -> Iterator[sparse.csr_array]:
         """The counts of consecutive cells, a bounded number at a time."""
-        rng = np.random.default_rng([self.seed, 1])
+        rng, other_rng = (np.random.default_rng([self.seed, stream]) for stream in (1, 2))
         size = max(1, _BLOCK_VALUES // self.log_means.shape[1])
         effects = np.broadcast_to(self.gradient_effect, self.log_means.shape)
         for start in range(0, len(self.types), size):
@@ -57,7 +65,22 @@ class Simulation:
             rates = np.exp(self.log_means[self.types[cells]] + shift)
             rates *= (self.depths[cells] / rates.sum(axis=1) / NB_SHAPE)[:, None]
             rates *= rng.standard_gamma(NB_SHAPE, rates.shape, dtype=np.float32)
-            yield sparse.csr_array(rng.poisson(rates).astype(np.float32))
+            block = sparse.csr_array(rng.poisson(rates).astype(np.float32))
+            if len(self.background):
+                others = self._background_counts(self.depths[cells], other_rng)
+                block = sparse.hstack([block, others], format="csr")
+            yield block
+
+    def _background_counts(self, depths: np.ndarray, rng: np.random.Generator) -> sparse.csr_array:
+        """Each count is drawn, and not each value, since most of those are zero."""
+        n_genes, totals = len(self.background), rng.poisson(depths)
+        genes = np.repeat(np.arange(n_genes), rng.multinomial(totals.sum(), self.background))
+        places = np.repeat(np.arange(len(depths)) * n_genes, totals) + rng.permutation(genes)
+        places, counts = np.unique(places, return_counts=True)
+        offsets = places.searchsorted(np.arange(len(depths) + 1) * n_genes)
+        return sparse.csr_array(
+            (counts.astype("f4"), places % n_genes, offsets), (len(depths), n_genes)
+        )
 
     def counts(self) -> sparse.csr_array:
         """[cells, genes] all the counts."""
@@ -73,19 +96,21 @@ def plan_simulation(
     depth: float | None = None,
     sort: bool = False,
     atlas: bool = False,
+    background: int = 0,
 ) -> Simulation:
     """Draw the types' profiles and each cell's type, gradient and depth. Needs only NumPy."""
     depth = (2000 if atlas else 3000) if depth is None else depth
-    if min(n_cells, n_genes, n_types) < 1 or depth <= 0 or seed < 0:
+    if min(n_cells, n_genes, n_types) < 1 or depth <= 0 or min(seed, background) < 0:
         raise InputError(
-            "A simulation needs at least one cell, gene and type, a positive depth and a seed "
-            "of 0 or more."
+            "A simulation needs at least one cell, gene and type, a positive depth, and a seed "
+            "and background of 0 or more."
         )
     rng = np.random.default_rng([seed, 0])
     log_means, gradient_effect, abundance = (_atlas if atlas else _families)(rng, n_types, n_genes)
     types = rng.choice(n_types, n_cells, p=abundance / abundance.sum()).astype(np.int32)
     if atlas:
         types = types[np.argsort(types // ATLAS_LEVELS["class"][0], kind="stable")]
+    levels = np.random.default_rng([seed, 3]).lognormal(0, 2, background)
     return Simulation(
         log_means=log_means.astype(np.float32),
         gradient_effect=gradient_effect.astype(np.float32),
@@ -93,6 +118,7 @@ def plan_simulation(
         gradient=rng.standard_normal(n_cells, dtype=np.float32),
         depths=rng.lognormal(np.log(depth), 0.35, n_cells).astype(np.float32),
         seed=seed,
+        background=levels / levels.sum(),
     )
 
 
@@ -133,6 +159,7 @@ def simulate(
     depth: float | None = None,
     sort: bool = False,
     atlas: bool = False,
+    background: int = 0,
 ) -> AnnData:
     """Negative binomial counts of cell types that come in families of five.
 
@@ -146,9 +173,19 @@ def simulate(
     log-normal, the default depth is 2,000, and the cells are in order of class. It adds
     `obs["class"]` and `obs["subclass"]`, and the effects are in `varm["gradient_effect"]`, with
     a column for each subclass.
+
+    `background` adds that many genes that are alike in all cells, as most of a transcriptome is.
+    They have log-normal means (sd 2) and Poisson noise, and together as many counts as the others.
     """
     simulation = plan_simulation(
-        n_cells, n_genes, n_types, seed=seed, depth=depth, sort=sort, atlas=atlas
+        n_cells,
+        n_genes,
+        n_types,
+        seed=seed,
+        depth=depth,
+        sort=sort,
+        atlas=atlas,
+        background=background,
     )
     adata = _annotations(simulation)
     adata.X = sparse.csr_matrix(simulation.counts())
@@ -165,14 +202,29 @@ def write_simulation(
     depth: float | None = None,
     sort: bool = False,
     atlas: bool = False,
+    background: int = 0,
+    compress: bool = False,
 ) -> None:
     """Write what `simulate` returns to an h5ad file, holding few cells in memory at a time."""
     from mmidax.data.write import write_h5ad
 
     simulation = plan_simulation(
-        n_cells, n_genes, n_types, seed=seed, depth=depth, sort=sort, atlas=atlas
+        n_cells,
+        n_genes,
+        n_types,
+        seed=seed,
+        depth=depth,
+        sort=sort,
+        atlas=atlas,
+        background=background,
     )
-    write_h5ad(_annotations(simulation), path, blocks=simulation.blocks())
+    write_h5ad(
+        _annotations(simulation),
+        path,
+        blocks=simulation.blocks(),
+        most_values=simulation.most_values,
+        compress=compress,
+    )
 
 
 def _annotations(simulation: Simulation) -> AnnData:
@@ -190,7 +242,8 @@ def _annotations(simulation: Simulation) -> AnnData:
         },
         index=[f"cell_{i}" for i in range(len(simulation.types))],
     )
-    effects = simulation.gradient_effect
+    effects, more = simulation.gradient_effect, (0, len(simulation.background))
+    effects = np.pad(effects, [(0, 0)] * (effects.ndim - 1) + [more])
     var = pd.DataFrame(index=[f"gene_{i}" for i in range(effects.shape[-1])])
     if effects.ndim == 1:
         return AnnData(obs=obs, var=var.assign(gradient_effect=effects))

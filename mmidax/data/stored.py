@@ -7,14 +7,14 @@ from functools import partial
 from typing import Any, Literal
 
 import anndata
-import numpy as np
 import pandas as pd
 from anndata.abc import CSCDataset, CSRDataset
 from scipy import sparse
 
+from mmidax.data.counts import Counts
 from mmidax.data.genes import SYMBOL_HEADING, GeneList, KnownGenes
+from mmidax.data.hdf5 import for_threads
 from mmidax.data.names import are_ids
-from mmidax.data.rows import Rows, as_rows, compressed_rows, spaced_sample
 from mmidax.data.scale import Scale, is_scaled, recognise
 from mmidax.errors import InputError
 
@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 MAIN = "X"
 RAW = "raw"
+_LARGE_BYTES = 2**29
 
 Orientation = Literal["cells-by-genes", "genes-by-cells"]
 """What is in the rows, by what is in the columns."""
@@ -74,36 +75,38 @@ class Matrix:
     open: Callable[[], Any]
     var: pd.DataFrame
 
-    def rows(self, load_bytes: int) -> Rows:
-        """The rows, which stay on disk if they are there and take more than `load_bytes`."""
+    def counts(self) -> Counts:
+        """Unchecked, and still on disk if they are there, unless the matrix is stored by gene."""
         matrix = self.open()
-        if isinstance(matrix, CSRDataset | CSCDataset):
-            if 8 * matrix.group["data"].shape[0] > load_bytes:
-                if matrix.format == "csr":
-                    return _lines(matrix)
+        if isinstance(matrix, CSRDataset):
+            return _lines(matrix)
+        if isinstance(matrix, CSCDataset):
+            if 8 * matrix.group["data"].shape[0] > _LARGE_BYTES:
                 logger.warning(
                     "The matrix is CSC, so it is loaded whole. Save it as CSR to stream."
                 )
-            return as_rows(_checked(matrix.to_memory()))
+            return Counts.of(_checked(matrix.to_memory()))
         if isinstance(matrix, pd.DataFrame):
-            return as_rows(matrix.to_numpy())
-        small = not sparse.issparse(matrix) and 4 * np.prod(matrix.shape) <= load_bytes
-        return as_rows(np.asarray(matrix[:]) if small else matrix)
+            return Counts.of(matrix.to_numpy())
+        return Counts.of(for_threads(matrix))
 
     def glimpse(self) -> sparse.csr_array:
         """Enough values to judge the scale by, read cheaply."""
         matrix = self.open()
         if isinstance(matrix, CSCDataset):
-            return spaced_sample(as_rows(_checked(_lines(matrix).read(0, 500)).T))
+            return Counts.of(
+                _lines(matrix).take(range(min(500, matrix.shape[1]))).T
+            ).spaced_sample()
         if getattr(matrix, "format", None) == "csc":
-            return spaced_sample(as_rows(matrix[:, : min(500, matrix.shape[1])]))
-        return spaced_sample(self.rows(load_bytes=0))
+            return Counts.of(matrix[:, : min(500, matrix.shape[1])]).spaced_sample()
+        return self.counts().spaced_sample()
 
 
-def _lines(matrix: CSRDataset | CSCDataset) -> Rows:
+def _lines(matrix: CSRDataset | CSCDataset) -> Counts:
     """The rows of a CSR matrix on disk, or the columns of a CSC one."""
     data, indices, indptr = (matrix.group[key] for key in ("data", "indices", "indptr"))
-    return compressed_rows(data, indices, indptr, matrix.shape[matrix.format == "csr"])
+    length = matrix.shape[matrix.format == "csr"]
+    return Counts.of_csr(for_threads(data), for_threads(indices), indptr, length)
 
 
 def _checked(matrix: Any) -> Any:

@@ -16,6 +16,7 @@ from scipy import sparse
 
 from mmidax.errors import InputError, local_path
 
+_ROWS_AT_ONCE = 50_000
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -41,11 +42,17 @@ def replacing(path: str | Path) -> Iterator[Path]:
 
 
 def write_h5ad(
-    adata: anndata.AnnData, path: str | Path, *, blocks: Iterable[sparse.csr_array] = ()
+    adata: anndata.AnnData,
+    path: str | Path,
+    *,
+    blocks: Iterable[sparse.csr_array] = (),
+    most_values: int | None = None,
+    compress: bool = False,
 ) -> None:
     """Write an h5ad file that anndata 0.10 and newer can read. `adata` is not changed.
 
-    `blocks` gives X a few rows at a time, for a matrix that is too large for memory.
+    `blocks` gives X a few rows at a time, for a matrix that is too large for memory. It has
+    `most_values` that are not zero, if that is known, and is stored under gzip with `compress`.
     """
     elements = {
         "X": adata.X,
@@ -67,8 +74,10 @@ def write_h5ad(
                 anndata.io.write_elem(file, key, element)
     with replacing(path) as temporary:
         temporary.write_bytes(image.getvalue())
+        # The whole matrix may pass 2**31 values, and SciPy needs one type for offsets and columns.
+        index_type = "int64" if (most_values or adata.n_obs * adata.n_vars) >= 2**31 else "int32"
         for block in blocks:
-            _append_rows(temporary, block, adata.n_obs)
+            _append_rows(temporary, block, index_type, compress)
 
 
 def write_csv(frame: pd.DataFrame, path: str | Path, *, index: bool = True) -> None:
@@ -79,10 +88,21 @@ def write_csv(frame: pd.DataFrame, path: str | Path, *, index: bool = True) -> N
             safe.isetitem(position, frame.iloc[:, position].map(_as_text, na_action="ignore"))
     safe = safe.rename(index=_as_text, columns=_as_text)
     safe = safe.rename_axis(index=_as_text, columns=_as_text)
-    with replacing(path) as temporary:
-        # With this line ending the writer also quotes a bare carriage return, which would
-        # otherwise begin a new row, and so a new cell, inside a name.
-        safe.to_csv(temporary, index=index, lineterminator="\r\n")
+    narrow = np.flatnonzero(frame.dtypes == np.float32)
+    with replacing(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
+        for start in range(0, max(len(safe), 1), _ROWS_AT_ONCE):
+            rows = safe.iloc[start : start + _ROWS_AT_ONCE].copy()
+            for position in narrow:
+                rows.isetitem(position, _digits(rows.iloc[:, position].tolist()))
+            # With this line ending the writer also quotes a bare carriage return, which would
+            # otherwise begin a new row, and so a new cell, inside a name.
+            rows.to_csv(file, index=index, header=not start, lineterminator="\r\n")
+
+
+def _digits(values: list[float]) -> np.ndarray:
+    """The seven that a float32 has. pandas takes three times as long to find the shortest form."""
+    text = "%.7g," * len(values) % tuple(values)
+    return np.array(text.replace("nan", "").split(",")[:-1], object)
 
 
 def _as_text(value: Any) -> Any:
@@ -90,9 +110,7 @@ def _as_text(value: Any) -> Any:
     return f"'{value}" if risky else value
 
 
-def _append_rows(path: Path, block: sparse.csr_array, n_rows: int) -> None:
-    # The whole matrix may pass 2**31 values, and SciPy needs one type for offsets and columns.
-    index_type = "int64" if n_rows * block.shape[1] >= 2**31 else "int32"
+def _append_rows(path: Path, block: sparse.csr_array, index_type: str, compress: bool) -> None:
     block = block.copy()
     block.indices, block.indptr = block.indices.astype(index_type), block.indptr.astype(index_type)
     with path.open("ab") as room:  # HDF5 writes over this, and cuts off what is left.
@@ -101,7 +119,11 @@ def _append_rows(path: Path, block: sparse.csr_array, n_rows: int) -> None:
         if "X" in file:
             anndata.io.sparse_dataset(file["X"]).append(block)
             return
-        options = {"indptr_dtype": index_type, "chunks": (2**16,)}
+        options = {
+            "indptr_dtype": index_type,
+            "chunks": (2**16,),
+            "compression": "gzip" if compress else None,
+        }
         anndata.io.write_elem(file, "X", block, dataset_kwargs=options)
 
 

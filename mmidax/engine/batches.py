@@ -45,6 +45,8 @@ class Draws(NamedTuple):
     """[cells] the chance that a cell comes with its label."""
     importance: Any
     """[cells] as in a `Batch`."""
+    streamed: Any = True
+    """False leaves a stream's cells out, so that stages with and without them share a program."""
 
 
 class Inputs(NamedTuple):
@@ -91,11 +93,12 @@ class SampleSource:
         def view(values: jax.Array, present: jax.Array) -> View:
             mask = draws.visible[cells] & present[cells, None]
             if not self.with_neighbours:
-                return View(values[cells], mask)
+                return View(values[cells].astype(float), mask)
             picks = (chance[:, 2:] * sample.neighbours.shape[1]).astype(int)
             partners = sample.neighbours[cells[:, None], picks]
             allowed = draws.visible[partners, arms] & present[partners]
-            return View(values[cells], mask, values[jnp.where(allowed, partners, cells[:, None])])
+            partners = jnp.where(allowed, partners, cells[:, None])
+            return View(values[cells].astype(float), mask, values[partners].astype(float))
 
         views = {name: view(x, sample.present[name]) for name, x in sample.values.items()}
         covariates = None if sample.covariates is None else sample.covariates[cells]
@@ -131,7 +134,7 @@ class StreamSource:
         def by_step(x: Any) -> Any:
             if 0 in x.shape:  # An array without columns cannot be dealt to the devices.
                 return None
-            return x if sparse.issparse(x) else x.reshape(n_steps, n, *x.shape[1:])
+            return (x.toarray() if sparse.issparse(x) else x).reshape(n_steps, n, *x.shape[1:])
 
         return jax.tree.map(by_step, (cells._replace(values={**cells.values, **values}), labels))
 
@@ -139,7 +142,10 @@ class StreamSource:
         batch, (cells, labels) = self.sample.draw(inputs, None, slots, key), fed
 
         def fill(drawn: Any, streamed: ArrayLike | None) -> jax.Array:
-            return drawn if streamed is None else drawn.at[:: self.stride].set(streamed)
+            if streamed is None:
+                return drawn
+            chosen = jnp.where(inputs.draws.streamed, streamed, drawn[:: self.stride])
+            return drawn.at[:: self.stride].set(chosen.astype(drawn.dtype))
 
         views = {}
         for name, (values, mask, neighbours) in batch.views.items():

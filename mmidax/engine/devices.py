@@ -11,11 +11,9 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from scipy import sparse
 
 from mmidax.batch import AXIS
-from mmidax.data.rows import padded
-from mmidax.engine.blocks import densified
+from mmidax.data.counts import padded
 from mmidax.engine.step import PyTree
 from mmidax.errors import InputError
 
@@ -101,24 +99,12 @@ class Devices:
         """
         return jax.tree.map(lambda leaf: _place(leaf, self.everywhere), tree)
 
-    def spread(self, fed: PyTree, n_steps: int, room: int) -> PyTree:
+    def spread(self, fed: PyTree, room: int) -> PyTree:
         """Deal this process's arrays, as a `Source` feeds them, by slot. Each has `room` steps."""
         by_slot = NamedSharding(self.mesh, PartitionSpec(None, AXIS))
-        own = self.mesh.local_devices
-
-        def deal(leaf: Any) -> jax.Array:
-            if not sparse.issparse(leaf):
-                return jax.make_array_from_process_local_data(by_slot, padded(leaf, room))
-            rows = np.arange(leaf.shape[0]).reshape(n_steps, len(own), -1).swapaxes(0, 1)
-            share, width = rows.shape[2], leaf.shape[1]
-            shards = [
-                densified(leaf[its.ravel()], (room * share, width), device).reshape(room, -1, width)
-                for its, device in zip(rows, own, strict=True)
-            ]
-            shape = room, share * self.count, width
-            return jax.make_array_from_single_device_arrays(shape, by_slot, shards)
-
-        return jax.tree.map(deal, fed)
+        return jax.tree.map(
+            lambda leaf: jax.make_array_from_process_local_data(by_slot, padded(leaf, room)), fed
+        )
 
     @staticmethod
     def to_host(tree: PyTree) -> PyTree:

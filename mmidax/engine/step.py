@@ -72,7 +72,6 @@ class Source(Protocol):
     def feed(self, first_step: int, n_steps: int, slots: range, /) -> PyTree | None:
         """Host arrays [n_steps, len(slots), ...], or None for data held on the device.
 
-        A sparse one is [n_steps * len(slots), features], and is made dense on the devices.
         A step's arrays depend on its number alone, so a run resumes at the right position.
         Calls come from one background thread, in order of step.
         """

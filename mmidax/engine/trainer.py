@@ -124,7 +124,7 @@ class Trainer:
         """A dispatch's data on the devices, padded so that a short one has the usual shape."""
         slots = self.devices.local_slots(self.source.batch_size)
         fed = self.source.feed(span.start, len(span), slots)
-        return self.devices.spread(fed, len(span), self.steps_per_dispatch)
+        return self.devices.spread(fed, self.steps_per_dispatch)
 
     def _prefetch(self, spans: list[range]) -> Generator[PyTree, None, None]:
         """Yield each span's data while a thread reads and transfers the next one's."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from mmidax.data.rows import Rows, blocks
+from mmidax.data.counts import Counts
 from mmidax.inclust.network import BLOCK, Network
 from mmidax.inclust.training_set import Selection
 
@@ -24,7 +24,9 @@ class Generator(NamedTuple):
     """[clusters, covariates, latent] how far each cluster's response departs from E."""
 
 
-def fit_readout(network: Network, mean: np.ndarray, logs: Rows, selection: Selection) -> np.ndarray:
+def fit_readout(
+    network: Network, mean: np.ndarray, logs: Counts, selection: Selection
+) -> np.ndarray:
     """Ridge regression of each gene outside the network, on the sampled cells that measured it."""
     others = np.setdiff1d(np.arange(logs.shape[1]), selection.genes.columns)
     width = network.objective.vae.hidden + 1
@@ -32,8 +34,7 @@ def fit_readout(network: Network, mean: np.ndarray, logs: Rows, selection: Selec
     if not len(others):
         return readout.astype(np.float32)
     hidden = np.empty((len(mean), width), np.float32)
-    for start, block in blocks(logs, BLOCK):
-        here = slice(start, start + BLOCK)
+    for here, block in logs.blocks(BLOCK):
         hidden[here] = _with_ones(network.decode(mean[here])[0])
         readout += np.nan_to_num(block[:, others].T @ hidden[here]).T
     patterns, pattern_of = np.unique(selection.measured[:, others], axis=1, return_inverse=True)

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 from scipy.spatial import KDTree
 
-from mmidax.data.rows import Rows, blocks
+from mmidax.data.counts import Counts
 from mmidax.errors import InputError
 from mmidax.preprocess.pca import Projection
 
@@ -32,12 +32,12 @@ class Metadata(NamedTuple):
 
 
 def added_matrices(
-    rows: Rows, present: np.ndarray, metadata: Metadata, projection: Projection, n_neighbours: int
+    rows: Counts, present: np.ndarray, metadata: Metadata, projection: Projection, n_neighbours: int
 ) -> list[np.ndarray]:
     """The auxiliary matrices, after the neighbours' mean of the components if there is one."""
     if metadata.coordinates is None:
         return list(metadata.auxiliary)
-    components = np.concatenate([projection(block.toarray()) for _, block in blocks(rows)])
+    components = np.concatenate([projection(block.toarray()) for _, block in rows.blocks()])
     sections = np.zeros(len(present), int) if metadata.sections is None else metadata.sections
     # Empty spots are nobody's neighbours.
     sections = np.where(present, sections, -1)

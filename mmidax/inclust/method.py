@@ -16,7 +16,6 @@ from anndata import AnnData
 from mmidax.data.cells import Cells
 from mmidax.data.features import FeatureSpace
 from mmidax.data.labels import training_labels
-from mmidax.data.rows import select_columns
 from mmidax.engine import Devices
 from mmidax.inclust.covariates import Design, Keys, describe, expression
 from mmidax.inclust.metadata import Metadata
@@ -70,8 +69,8 @@ def read_annotations(cells: Cells, source: Any, keys: Keys, settings: Settings) 
     design = keys.design(cells)
     metadata = keys.metadata(design, cells, source, settings.spatial.window)
     known = Annotations(*training_labels(cells.obs, keys.label_key), design, metadata)
-    check_fit(expression(cells).measured, known.labels, metadata, settings)
-    shape = expression(cells).measured.rows.shape
+    check_fit(expression(cells).counts, known.labels, metadata, settings)
+    shape = expression(cells).counts.shape
     refuse_beyond_memory(_needed_bytes(settings, shape))
     return known
 
@@ -98,13 +97,13 @@ def fit_cells(
 ) -> tuple[Model, AnnData]:
     """The model, and what its `predict` would give for these cells."""
     began, modality, labels = time.monotonic(), expression(cells), known.labels
-    mode = _mode(labels, modality.measured.present, settings.n_new)
+    mode = _mode(labels, modality.counts.present, settings.n_new)
     removing = f", removing {describe(known.design)}" if known.design else ""
     logger.info("Fitting inClust in %s mode%s.", mode, removing)
     if len(cells.modalities) > 1:
         logger.warning("inClust reads only the modality %r.", next(iter(cells.modalities)))
     fit = fit_arrays(
-        modality.measured,
+        modality.counts,
         settings,
         labels=labels,
         metadata=known.metadata,
@@ -140,9 +139,8 @@ def on_shared_genes(model: Model, cells: Cells) -> Cells:
     modality, genes = expression(cells), model.predictor.genes
     if genes.shared.all():
         return cells
-    rows = select_columns(normalised(modality.measured, genes), np.flatnonzero(genes.shared))
-    measured = replace(modality.measured, rows=rows, scale="log")
-    shared = replace(modality, measured=measured, features=modality.features[genes.shared])
+    logs = normalised(modality.counts, genes).columns(np.flatnonzero(genes.shared))
+    shared = replace(modality, counts=logs, features=modality.features[genes.shared])
     return replace(cells, modalities={next(iter(cells.modalities)): shared})
 
 

@@ -8,7 +8,8 @@ import jax
 import numpy as np
 from scipy import sparse, special
 
-from mmidax.data.rows import Rows, dense_blocks, padded
+from mmidax.data.counts import Counts, padded
+from mmidax.engine.blocks import joined, on_cells
 from mmidax.inclust.objective import Context, Objective, call, reconstruct
 from mmidax.inclust.settings import Settings
 from mmidax.nn.layers import Tree
@@ -85,20 +86,16 @@ class Network:
 
     def encode(
         self,
-        rows: Rows,
+        rows: Counts,
         covariates: sparse.csr_array,
         auxiliary: np.ndarray,
         found: np.ndarray | None = None,
     ) -> Encoded:
         """Of log-normalised rows on the network's features. Only those `found` are used."""
         weights = np.ones(rows.shape[1], "f4") if found is None else found / found.mean(dtype="f4")
-        fixed = jax.device_put((self.params, self.context, weights))
-        parts = []
-        for here, values in dense_blocks(rows, BLOCK):
-            cells = values, covariates[here].toarray(), auxiliary[here]
-            part = _encode(self.objective, *fixed, *(padded(x, BLOCK) for x in cells))
-            parts.append([np.asarray(x)[: len(values)] for x in part])
-        return Encoded(*map(np.concatenate, zip(*parts, strict=True)))
+        cells = rows, Counts.of(covariates), auxiliary
+        fixed = self.params, self.context, weights
+        return Encoded(*joined(on_cells(_encode, cells, *fixed, static=(self.objective,))))
 
     def classify(self, unified: np.ndarray) -> np.ndarray:
         """[cells, clusters] probabilities."""
@@ -112,16 +109,10 @@ class Network:
         return np.asarray(hidden)[: len(z)], np.asarray(mean)[: len(z)]
 
 
-@partial(jax.jit, static_argnums=0)
 def _encode(
-    objective: Objective,
-    params: Tree,
-    context: Context,
-    weights: jax.Array,
-    values: jax.Array,
-    covariates: jax.Array,
-    auxiliary: jax.Array,
+    block: tuple, params: Tree, context: Context, weights: jax.Array, objective: Objective
 ) -> tuple[jax.Array, jax.Array]:
+    values, covariates, auxiliary = (x.astype(np.float32) for x in block)
     x = context.encoder_input(values) * weights  # A missing gene is treated as dropout treats it.
     latent = call(objective.vae, params, "infer", x, covariates, context.auxiliary(auxiliary))
     return latent.mean, latent.unified

@@ -9,9 +9,8 @@ import numpy as np
 from scipy import sparse
 from scipy.spatial.distance import cdist
 
+from mmidax.data.counts import Counts
 from mmidax.data.groups import to_groups
-from mmidax.data.measured import Measured
-from mmidax.data.rows import Rows, blocks, dense_blocks, select_columns, select_rows
 from mmidax.inclust.generation import Generator, carried_over, decode_all, moved
 from mmidax.inclust.metadata import Metadata, added_matrices, joined
 from mmidax.inclust.network import BLOCK, Encoded, Network
@@ -150,7 +149,7 @@ class Predictor:
         return self.prototypes is not None and found[self.genes.columns].mean() < LEAST_FOR_NETWORK
 
     def by_genes(
-        self, data: Measured, groups: np.ndarray, found: np.ndarray
+        self, data: Counts, groups: np.ndarray, found: np.ndarray
     ) -> list[tuple[np.ndarray, np.ndarray]]:
         """The rows and genes of each set of cells that measured the same genes, zeros aside."""
         if not is_expression(data.scale):
@@ -159,7 +158,7 @@ class Predictor:
         some = [thinned(rows[data.present[rows]], _CELLS_TO_JUDGE) for rows in members]
         rows = np.sort(np.concatenate(some))
         codes = np.unique(groups, return_inverse=True)[1][rows]
-        detections = count_detections(select_rows(data.rows, rows), codes, len(members))
+        detections = count_detections(data.cells(rows), codes, len(members))
         rates = self.genes.detection * (found & self.genes.shared)
         sets: dict[bytes, tuple[list[np.ndarray], np.ndarray]] = {}
         for rows, judged, seen in zip(members, some, detections, strict=True):
@@ -167,21 +166,21 @@ class Predictor:
             sets.setdefault(own.tobytes(), ([], own))[0].append(rows)
         return [(np.sort(np.concatenate(parts)), own) for parts, own in sets.values()]
 
-    def encode(self, data: Measured, metadata: Metadata, found: np.ndarray) -> Encoded:
-        rows = select_columns(normalised(data, self.genes, found), self.genes.columns)
+    def encode(self, data: Counts, metadata: Metadata, found: np.ndarray) -> Encoded:
+        rows = normalised(data, self.genes, found).columns(self.genes.columns)
         added = added_matrices(rows, data.present, metadata, self.projection, self.n_neighbours)
         auxiliary = joined(added, len(data.present))
         return self.network.encode(rows, metadata.covariates, auxiliary, found[self.genes.columns])
 
     def assign(
-        self, data: Measured, metadata: Metadata, found: np.ndarray, fixed: np.ndarray
+        self, data: Counts, metadata: Metadata, found: np.ndarray, fixed: np.ndarray
     ) -> Assignment:
         """By the network. `fixed` [cells] is a cluster to keep, or -1."""
         u = self.encode(data, metadata, found).unified
         present = self._present(data, self.genes.shared & found, fixed)
         return assign(self.clusters, u, lambda here: self.network.classify(u[here]), present, fixed)
 
-    def assign_panel(self, data: Measured, found: np.ndarray, fixed: np.ndarray) -> Assignment:
+    def assign_panel(self, data: Counts, found: np.ndarray, fixed: np.ndarray) -> Assignment:
         """By the prototypes, which needs no covariates."""
         assert self.prototypes is not None
         panel = Panel.of(self.prototypes, self.genes.means, found)
@@ -191,7 +190,7 @@ class Predictor:
 
     def generate(
         self,
-        data: Measured,
+        data: Counts,
         metadata: Metadata,
         found: np.ndarray,
         covariates: sparse.csr_array,
@@ -201,7 +200,8 @@ class Predictor:
         mean, unified = self.encode(data, metadata, found)
         change, measured = covariates - metadata.covariates, self.genes.shared & found
         decode = partial(decode_all, self.network, self.generator, self.genes.columns)
-        for here, values in dense_blocks(normalised(data, self.genes, found), BLOCK):
+        for here, block in normalised(data, self.genes, found).blocks(BLOCK):
+            values = block.toarray()
             y = self.network.classify(unified[here])
             after = decode(
                 mean[here] + moved(self.network, self.generator, y, change[here].toarray())
@@ -216,7 +216,7 @@ class Predictor:
             yield values * data.present[here, None]
 
     def adapt(
-        self, data: Measured, metadata: Metadata, found: np.ndarray, first: np.ndarray
+        self, data: Counts, metadata: Metadata, found: np.ndarray, first: np.ndarray
     ) -> "Predictor":
         """Learn E for the last columns of the covariates, from a `first` guess [new, latent].
 
@@ -239,23 +239,23 @@ class Predictor:
         generator = self.generator._replace(responses=responses)
         return replace(self, network=self.network.with_embedding(embedding), generator=generator)
 
-    def adapt_panel(self, data: Measured, found: np.ndarray) -> "Predictor":
+    def adapt_panel(self, data: Counts, found: np.ndarray) -> "Predictor":
         """Learn how well the panel's technology detects each gene."""
         assert self.prototypes is not None
         panel = Panel.of(self.prototypes, self.genes.means, found)
         rows = thinned(np.flatnonzero(data.present), 4 * _CELLS_TO_JUDGE)
-        some = replace(data, rows=select_rows(data.rows, rows))
+        some = data.cells(rows)
         profiles = self.prototypes.profiles.astype(np.float32)
         profiles[:, panel.columns] *= efficiencies(some, panel, self.prototypes)
         return replace(self, prototypes=self.prototypes._replace(profiles=profiles))
 
-    def _present(self, data: Measured, used: np.ndarray, fixed: np.ndarray) -> np.ndarray:
+    def _present(self, data: Counts, used: np.ndarray, fixed: np.ndarray) -> np.ndarray:
         """A cell without a label is also empty if it has none of the genes that are `used`."""
         if used.all() or not is_expression(data.scale):
             return data.present
-        has_any = _any_stored(select_columns(data.rows, np.flatnonzero(used)))
+        has_any = _any_stored(data.columns(np.flatnonzero(used)))
         return data.present & (has_any | (fixed >= 0))
 
 
-def _any_stored(rows: Rows) -> np.ndarray:
-    return np.concatenate([np.diff(block.indptr) > 0 for _, block in blocks(rows)])
+def _any_stored(rows: Counts) -> np.ndarray:
+    return np.concatenate([np.diff(block.indptr) > 0 for _, block in rows.blocks()])

@@ -1,5 +1,6 @@
 """Small groups of training cells, by which a gene panel that the fit never saw is read."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -8,9 +9,9 @@ import numpy as np
 from scipy import sparse
 
 from mmidax.cluster.kmeans import k_means_of_rows
+from mmidax.data.counts import Counts, padded
 from mmidax.data.groups import streamed_sums, to_groups
-from mmidax.data.measured import Measured
-from mmidax.data.rows import Rows, dense_blocks, padded, select_columns, transformed, with_values
+from mmidax.data.unlog import as_counts
 from mmidax.inclust.network import BLOCK
 from mmidax.inclust.training_set import Selection
 
@@ -35,7 +36,7 @@ class Prototypes(NamedTuple):
 
 
 def find_prototypes(
-    logs: Rows,
+    logs: Counts,
     mean: np.ndarray,
     unified: np.ndarray,
     y: np.ndarray,
@@ -53,7 +54,7 @@ def find_prototypes(
     flat, codes = [rows for each in pieces for rows in each], np.zeros(len(mean), int)
     for code, rows in enumerate(flat):
         codes[rows] = code
-    sums = streamed_sums(transformed(logs, lambda block: block.expm1()), codes, len(flat))
+    sums = streamed_sums(logs.transformed(lambda block: block.expm1()), codes, len(flat))
     sums /= np.maximum(selection.genes.means, 1e-30)
     n = sparse.csr_array(
         (np.ones(len(codes)), (codes, selection.groups))
@@ -86,20 +87,20 @@ class Panel(NamedTuple):
 
 
 def match_prototypes(
-    query: Measured, panel: Panel, prototypes: Prototypes
+    query: Counts, panel: Panel, prototypes: Prototypes
 ) -> tuple[np.ndarray, np.ndarray]:
     """u [cells, latent] and y [cells, clusters], averaged over the prototypes that fit a cell."""
     unified, y = [], []
-    for _, counts in dense_blocks(_counts(query, panel), BLOCK):
-        weights = _weights(counts, panel, prototypes)
+    for _, counts in _counts(query, panel).blocks(BLOCK):
+        weights = _weights(counts.toarray(), panel, prototypes)
         unified.append(weights @ prototypes.unified)
         y.append(weights @ prototypes.y)
     return np.concatenate(unified), np.concatenate(y)
 
 
-def efficiencies(query: Measured, panel: Panel, prototypes: Prototypes) -> np.ndarray:
+def efficiencies(query: Counts, panel: Panel, prototypes: Prototypes) -> np.ndarray:
     """[panel genes] how much more of each gene the query's technology detects than expected."""
-    cells = [counts for _, counts in dense_blocks(_counts(query, panel), BLOCK)]
+    cells = [counts.toarray() for _, counts in _counts(query, panel).blocks(BLOCK)]
     factors, seen = np.ones(len(panel.columns)), sum(counts.sum(0) for counts in cells)
     for _ in range(_ADAPTING_ROUNDS):
         scaled = panel._replace(expected=(panel.expected * factors).astype(np.float32))
@@ -109,16 +110,8 @@ def efficiencies(query: Measured, panel: Panel, prototypes: Prototypes) -> np.nd
     return factors
 
 
-def _counts(query: Measured, panel: Panel) -> Rows:
-    """Logs become counts again, taking a cell's smallest value for one count."""
-
-    def recover(block: sparse.csr_array) -> sparse.csr_array:
-        linear = block.expm1()
-        inverse = with_values(block, 1 / linear.data).max(axis=1).toarray().ravel()
-        return with_values(block, linear.data * np.repeat(inverse, np.diff(block.indptr)))
-
-    rows = select_columns(query.rows, panel.columns)
-    return transformed(rows, recover) if query.scale == "log" else rows
+def _counts(query: Counts, panel: Panel) -> Counts:
+    return query.columns(panel.columns).transformed(partial(as_counts, scale=query.scale))
 
 
 def _weights(counts: np.ndarray, panel: Panel, prototypes: Prototypes) -> np.ndarray:

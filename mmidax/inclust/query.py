@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from mmidax.data.cells import Cells, Modality, open_cells
+from mmidax.data.counts import Counts
 from mmidax.data.features import FeatureSpace
 from mmidax.data.labels import read_labels
-from mmidax.data.measured import Measured
-from mmidax.data.rows import LOG_TOTAL, select_rows
 from mmidax.inclust.covariates import Design, Keys, batches, completed, expression
 from mmidax.inclust.predictor import Predictor
+from mmidax.nn.normalise import LOG_TOTAL
 from mmidax.preprocess.normalise import is_expression
 
 
@@ -22,7 +22,7 @@ class Part:
     rows: np.ndarray
     """Their places in the query."""
     cells: Cells
-    data: Measured
+    data: Counts
     """On all the training features."""
     found: np.ndarray
     """[features] the ones that they have."""
@@ -49,7 +49,7 @@ def open_query(
     panel = is_expression(space.scale)
     data = space.align(modality, panel=panel)
     found = modality.features.get_indexer(list(space.names)) >= 0
-    if space.scale == "log" and modality.measured.scale == "counts" and predictor.is_panel(found):
+    if space.scale == "log" and modality.counts.scale == "counts" and predictor.is_panel(found):
         data = replace(space, scale="counts").align(modality, panel=panel)
     labelled = None
     if keys.label_key is not None and keys.label_key in obs:
@@ -61,7 +61,7 @@ def open_query(
         return Query(cells, [Part(np.arange(len(obs)), replace(cells, obs=obs), data, shared)])
     parts = []
     for rows, genes in sets:
-        own = replace(data, rows=select_rows(data.rows, rows), present=data.present[rows])
+        own = data.cells(rows)
         alone = {"": replace(modality, n_unmeasured=None)}
         parts.append(Part(rows, Cells(obs.iloc[rows], alone), own, genes))
     return Query(cells, parts)
@@ -69,7 +69,7 @@ def open_query(
 
 def on_input_scale(values: np.ndarray, space: FeatureSpace, modality: Modality) -> np.ndarray:
     """From the model's natural logs to the total and base of an input that was logged."""
-    if modality.measured.scale != "log":
+    if modality.counts.scale != "log":
         return values
     total = LOG_TOTAL if space.scale == "counts" else space.log_total
     if total and modality.log_total and abs(modality.log_total / total - 1) >= 0.01:

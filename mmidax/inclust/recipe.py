@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from mmidax.data.measured import Measured, measure
-from mmidax.data.rows import as_rows, select_rows
+from mmidax.data.counts import Counts
+from mmidax.data.survey import measure
 from mmidax.engine import Checkpoints, Devices, Progress
 from mmidax.errors import InputError
 from mmidax.inclust.generation import Generator, fit_readout, fit_responses
@@ -47,12 +47,12 @@ def fit_arrays(
     """Fit inClust, going on from the checkpoints in `checkpoint_folder` if there are any.
 
     Args:
-        data: A dense or sparse matrix of cells by features, or a `Measured`.
+        data: A dense or sparse matrix of cells by features, or a `Counts`.
         labels: [cells] known types from 0 up, with -1 for an unlabelled cell.
         metadata: The covariates to remove and the information to add.
     """
     settings, devices = settings or Settings(), devices or Devices.use()
-    data = data if isinstance(data, Measured) else measure(data)
+    data = data if isinstance(data, Counts) else measure(data)
     metadata = metadata or Metadata.none(len(data.present))
     given = np.full(len(data.present), -1, "i4") if labels is None else np.asarray(labels, "i4")
     check_fit(data, given, metadata, settings)
@@ -75,19 +75,19 @@ def fit_arrays(
         progress.stage("Assigning cells")
         predictor = _measure(network, data, training_set.sample, selection, settings)
         del training_set  # Make room for the results of every cell.
-        everything = np.ones(data.rows.shape[1], bool)
+        everything = np.ones(data.shape[1], bool)
         return Fit(
             predictor, predictor.assign(data, metadata, everything, given), selection, history
         )
 
 
 def _measure(
-    network: Network, data: Measured, sample: Table, selection: Selection, settings: Settings
+    network: Network, data: Counts, sample: Table, selection: Selection, settings: Settings
 ) -> Predictor:
     """Measure on the sample all that prediction and generation need besides the weights."""
-    logs = select_rows(normalised(data, selection.genes), selection.rows)
+    logs = normalised(data, selection.genes).cells(selection.rows)
     covariates = sparse.csr_array(sample.covariates)
-    mean, unified = network.encode(as_rows(sample.values), covariates, sample.auxiliary)
+    mean, unified = network.encode(Counts.of(sample.values), covariates, sample.auxiliary)
     y, n_known = network.classify(unified), network.objective.n_known
     clusters, chosen = measure_clusters(unified, y, sample.labels, n_known, settings.n_new > 0)
     responses = fit_responses(unified, sample.covariates, chosen, clusters.means)
@@ -103,7 +103,7 @@ def _measure(
     return Predictor(network, *parts, settings.spatial.neighbours)
 
 
-def check_fit(data: Measured, labels: np.ndarray, metadata: Metadata, settings: Settings) -> None:
+def check_fit(data: Counts, labels: np.ndarray, metadata: Metadata, settings: Settings) -> None:
     """Refuse data and settings that cannot be fitted together."""
     if {x.shape[0] for x in (labels, *_arrays(metadata))} != {len(data.present)}:
         raise InputError("The labels and all metadata must have one row for each cell.")

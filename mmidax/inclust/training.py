@@ -62,8 +62,8 @@ def train(
     if history:
         run = checkpoints.restore(run)
     progress.stage("Training", n_steps - int(run.step))
-    with training_set.source(labels, devices) as source, checkpoints:
-        trainer = Trainer(algorithm.step, source, devices)
+    with checkpoints:
+        trainer = Trainer(algorithm.step, training_set.source(labels, devices), devices)
         while left := n_steps - int(run.step):
             run, metrics = trainer.run(run, inputs, min(_CHUNK, left), progress.advance)
             means = {name: float(values.mean()) for name, values in metrics.items()}

@@ -1,15 +1,12 @@
 """What a fit trains on: the sample, its first labels and scales, and the stream."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmidax.data.measured import Measured
-from mmidax.data.rows import select_columns, select_rows, take
+from mmidax.data.counts import Counts
 from mmidax.data.stream import ShuffledRows
 from mmidax.engine import Devices, Source
 from mmidax.engine.batches import CellArrays, Draws, Inputs, SampleSource, StreamSource, even_batch
@@ -59,14 +56,14 @@ class Selection(NamedTuple):
 
 
 def select_cells_and_genes(
-    data: Measured, labels: np.ndarray, metadata: Metadata, settings: Settings
+    data: Counts, labels: np.ndarray, metadata: Metadata, settings: Settings
 ) -> Selection:
     groups = 2 * metadata.groups + (labels >= 0)
     size = settings.training.sample_size
     strata = [(codes, _share(codes[data.present], size)) for codes in (labels, groups)]
     rows = stratified_sample(data.present, size, strata)
     groups = np.unique(groups[rows], return_inverse=True)[1]
-    sample = replace(data, rows=select_rows(data.rows, rows))
+    sample = data.cells(rows)
     genes, measured = survey_genes(sample, groups)
     if not genes.shared.all():
         n_shared = f"{genes.shared.sum():,}"
@@ -74,7 +71,7 @@ def select_cells_and_genes(
     logs = normalised(sample, genes)
     columns = streamed_variable_genes(logs, labels[rows], genes.shared, settings.n_genes)
     genes = genes._replace(columns=columns)
-    values = take(select_columns(logs, genes.columns), np.arange(len(rows)))
+    values = logs.columns(genes.columns).take(np.arange(len(rows)))
     return Selection(rows, groups, measured, genes, fit_projection(values.toarray(), data.scale))
 
 
@@ -88,7 +85,7 @@ class TrainingSet:
 
     def __init__(
         self,
-        data: Measured,
+        data: Counts,
         given: np.ndarray,
         metadata: Metadata,
         selection: Selection,
@@ -96,13 +93,13 @@ class TrainingSet:
     ) -> None:
         self.data, self.given, self.metadata = data, given, metadata
         self.selection, self.settings, self.n_cells = selection, settings, int(data.present.sum())
-        self._rows = select_columns(normalised(data, selection.genes), selection.genes.columns)
+        self._rows = normalised(data, selection.genes).columns(selection.genes.columns)
         n_neighbours, rows = settings.spatial.neighbours, selection.rows
         added = added_matrices(
             self._rows, data.present, metadata, selection.projection, n_neighbours
         )
         self._auxiliary, self._added = joined(added, len(given)), [x[rows] for x in added]
-        values, covariates = take(self._rows, rows).toarray(), metadata.covariates[rows].toarray()
+        values, covariates = self._rows.take(rows).toarray(), metadata.covariates[rows].toarray()
         self.sample = Table(values, covariates, self._auxiliary[rows], given[rows], rows)
         self._depth = usual_depth(values) if is_expression(data.scale) else None
 
@@ -143,15 +140,13 @@ class TrainingSet:
             )
         return context._replace(normaliser=target, encoder=encoder, depth=self._depth)
 
-    @contextmanager
-    def source(self, first_labels: np.ndarray, devices: Devices) -> Iterator[Source]:
+    def source(self, first_labels: np.ndarray, devices: Devices) -> Source:
         """Streams if the sample leaves cells out."""
         streams = self.n_cells > len(self.selection.rows)
         size = even_batch(self.settings.training.batch_size, devices, streams)
         source = SampleSource(size, with_neighbours=False)
         if not streams:
-            yield source
-            return
+            return source
         labels = self.given.copy()
         labels[self.selection.rows] = first_labels
         share, seed = (devices.process_index, devices.process_count), self.settings.seed
@@ -161,8 +156,8 @@ class TrainingSet:
             np.arange(len(labels), dtype=np.int32),
             covariates=self.metadata.covariates,
         )
-        with closing(ShuffledRows({VIEW: self._rows}, self.data.present, seed, share)) as stream:
-            yield StreamSource(source, stream, cells, labels)
+        stream = ShuffledRows({VIEW: self._rows}, self.data.present, seed, share)
+        return StreamSource(source, stream, cells, labels)
 
     def _views(self) -> list[np.ndarray]:
         values = self.sample.values

@@ -16,9 +16,8 @@ from mmidax.data.features import FeatureSpace
 from mmidax.data.groups import to_groups
 from mmidax.data.labels import spelling
 from mmidax.data.names import examples
-from mmidax.data.rows import take
 from mmidax.errors import InputError
-from mmidax.mmidas.evidence import measure_gaps
+from mmidax.mmidas.evidence import rival_gaps
 from mmidax.mmidas.leaves import Inputs, Leaves, numbered, place
 from mmidax.mmidas.network import Assignment, Network
 from mmidax.mmidas.settings import Settings
@@ -130,7 +129,7 @@ def split(model: Fitted, whole: int, n_parts: int, found: Assignment, inputs: In
         zip(np.unique(labels).tolist(), summarise(judge.cells, to_groups(labels)), strict=True)
     )
     judged = parts.tolist() if "supported" in model.results["types"] else clusters
-    gaps = measure_gaps(judge, clusters, np.bincount(groups[leaf[types >= 0]]), judged)
+    gaps = rival_gaps(judge, clusters, np.bincount(groups[leaf[types >= 0]]), judged)
     within = agreement_within(x, parts.searchsorted(groups[sampled]), n_parts)
     tables = Tables.of(model.results).split(parts, sizes[parts], within, gaps, _bar(model))
 
@@ -176,7 +175,7 @@ def _judge(
 ) -> Judge:
     measured, batches = inputs.data[inputs.name], inputs.batches
     states = np.any([*programme_genes(model.spaces[inputs.name].names).values()], axis=0)
-    cells = Expression.of(take(measured.rows, rows), measured.scale, state_genes=states)
+    cells = Expression.of(measured.cells(rows), state_genes=states)
     if batches is not None:
         cells = replace(cells, batches=batches[rows], kinds=types)
     return Judge(cells, model.settings.start.criterion, rng)
@@ -221,7 +220,7 @@ def _corrections(
         if measured is not None and len(rows := sample[measured.present[sample]]):
             batches = 0 * rows if inputs.batches is None else inputs.batches[rows]
             cells = (
-                take(measured.rows, rows).toarray(),
+                measured.take(rows).toarray(),
                 found.category[rows],
                 found.states[name][rows],
             )

@@ -11,12 +11,10 @@ from mmidax.batch import View
 from mmidax.cluster.contrasts import Cluster, profiles, summarise
 from mmidax.cluster.criterion import N_RIVALS
 from mmidax.cluster.discriminant import class_means, within_covariance
-from mmidax.cluster.gaps import measure_gap
+from mmidax.cluster.gaps import measure_gaps
 from mmidax.cluster.joining import Judge
-from mmidax.cluster.tree import Division, divide_into_subtypes, type_tree
+from mmidax.cluster.tree import divide_into_subtypes, type_tree
 from mmidax.data.groups import to_groups, to_labels
-from mmidax.data.rows import as_rows, take
-from mmidax.engine.blocks import side_by_side
 from mmidax.mmidas import objective
 from mmidax.mmidas.network import Network
 from mmidax.mmidas.objective import Augmenter
@@ -42,7 +40,7 @@ class Layout(NamedTuple):
     tree: np.ndarray
     subtypes: Subtypes
     gaps: np.ndarray
-    """As from `measure_gaps`."""
+    """As from `rival_gaps`."""
 
 
 def held_out_agreement(network: Network, training_set: TrainingSet) -> Agreement:
@@ -70,7 +68,11 @@ def view_agreement(
     for name, values in sample.values.items():
         near = np.where(sample.present[name][partners], partners, cells[:, None])
         view, augmenter = (
-            View(values[cells], sample.present[name][cells, None], values[near]),
+            View(
+                values[cells].astype("f4"),
+                sample.present[name][cells, None],
+                values[near].astype("f4"),
+            ),
             augmenters[name],
         )
         if augmenter is None:
@@ -96,9 +98,7 @@ def with_ordered_state(network: Network, training_set: TrainingSet) -> Network:
     for name, values in sample.values.items():
         rows = thinned(np.flatnonzero(sample.present[name]), _CELLS_FOR_MOMENTS)
         batches = None if sample.batches is None else sample.batches[rows]
-        cells = replace(
-            training_set.data[name], rows=as_rows(values[rows]), present=np.ones(len(rows), bool)
-        )
+        cells = training_set.data[name].cells(sample.rows[rows])
         found = network.assign({name: cells}, batches=batches)
         types, x = found.category, network.inputs(name, values[rows], batches)
         within = (
@@ -133,32 +133,29 @@ def type_layout(
     sizes, known = np.bincount(types + 1, minlength=n_types + 1)[1:], np.unique(types[types >= 0])
     most = np.clip(_CELLS_IN_ALL // n_types, *_CELLS_PER_TYPE)
     rows = np.sort(np.concatenate([rng.permutation(rows)[:most] for rows in to_groups(types)]))
-    values, groups = take(measured.rows, rows), to_groups(types[rows])
+    groups = to_groups(types[rows])
     batches = None if training_set.batches is None else training_set.batches[rows]
-    cells = Expression.of(values, measured.scale, batches, training_set.start.state_genes)
+    cells = Expression.of(measured.cells(rows), batches, training_set.start.state_genes)
     cells = replace(cells, kinds=None if batches is None else types[rows])
     judge = Judge(cells, training_set.settings.start.criterion, rng)
     clusters = dict(zip(known.tolist(), summarise(cells, groups), strict=True))
 
-    centres = np.zeros((n_types, values.shape[1]), np.float32)
+    centres = np.zeros((n_types, measured.n_features), np.float32)
     centres[known] = profiles(cells, list(clusters.values()))
     nearest, apart = np.full(n_types, -1), sizes > 0
     separation, valley = np.full((2, n_types), np.nan)
-    gaps = measure_gaps(judge, clusters, sizes, clusters)
+    gaps = rival_gaps(judge, clusters, sizes, clusters)
     for (k, other), (*gap, parted) in zip(gaps[:, :2].astype(int), gaps[:, 2:], strict=True):
         apart[k] &= bool(parted)
         nearest[k], (separation[k], valley[k]) = other, gap
 
     def inputs(some: np.ndarray) -> np.ndarray:
         theirs = None if batches is None else batches[some]
-        return network.inputs(name, values[some].toarray(), theirs)
+        return network.inputs(name, measured.dense(rows[some]), theirs)
 
-    subtypes = Subtypes.none(values.shape[1])
-
-    def divided(k: int, rng: np.random.Generator) -> Division | None:
-        return divide_into_subtypes(replace(judge, rng=rng), clusters[k]) if sizes[k] else None
-
-    divisions = list(side_by_side(divided, range(n_types), rng))
+    subtypes = Subtypes.none(measured.n_features)
+    found = dict(zip(clusters, divide_into_subtypes(judge, list(clusters.values())), strict=True))
+    divisions = [found.get(k) for k in range(n_types)]
     if any(divisions):
         some = thinned(np.arange(len(cells)), _CELLS_FOR_MOMENTS)
         x, labels = inputs(some), to_labels(groups, len(cells))[some]
@@ -167,7 +164,7 @@ def type_layout(
     return Layout(nearest, separation, valley, apart, type_tree(centres), subtypes, gaps)
 
 
-def measure_gaps(
+def rival_gaps(
     judge: Judge, clusters: Mapping[int, Cluster], sizes: np.ndarray, types: Iterable[int]
 ) -> np.ndarray:
     """[pairs, 5] each of `types`, a rival, their separation, their valley, and 1 if it parts them.
@@ -181,11 +178,14 @@ def measure_gaps(
         order = known[np.argsort(half_norms - centres @ centres[known == k][0])]
         rivals += [(k, other) for other in order[order != k][:N_RIVALS][::-1].tolist()]
     pairs = sorted({(min(pair), max(pair)) for pair in rivals})
-
-    def measure(pair: tuple[int, int], rng: np.random.Generator) -> tuple[float, float, bool]:
-        a, b = pair
-        gap = measure_gap(judge.cells, clusters[a], clusters[b], rng, (sizes[a], sizes[b]))
-        return gap.separation, min(gap.valley, 1), judge.is_valley(gap)
-
-    gaps = dict(zip(pairs, side_by_side(measure, pairs, judge.rng), strict=True))
+    found = measure_gaps(
+        judge.cells,
+        [(clusters[a], clusters[b]) for a, b in pairs],
+        judge.rng,
+        [(sizes[a], sizes[b]) for a, b in pairs],
+    )
+    gaps = {
+        pair: (gap.separation, min(gap.valley, 1), judge.is_valley(gap))
+        for pair, gap in zip(pairs, found, strict=True)
+    }
     return np.array([(*pair, *gaps[min(pair), max(pair)]) for pair in rivals], float).reshape(-1, 5)

@@ -13,7 +13,6 @@ from mmidax.cluster.discriminant import (
     within_covariance,
 )
 from mmidax.data.groups import group_sums, to_groups
-from mmidax.data.rows import LOG_TOTAL
 from mmidax.data.scale import Scale
 from mmidax.errors import InputError
 from mmidax.mmidas import objective
@@ -25,9 +24,8 @@ from mmidax.mmidas.training_set import TrainingSet
 from mmidax.nn.arm import with_markers, with_start
 from mmidax.nn.layers import Tree
 from mmidax.nn.likelihoods import LIKELIHOODS, Gaussian, Likelihood, NegativeBinomial
-from mmidax.nn.normalise import Normaliser
+from mmidax.nn.normalise import LOG_TOTAL, Normaliser, log_normalised
 from mmidax.preprocess.batch_shifts import batch_shifts
-from mmidax.preprocess.normalise import log_counts, standardised
 from mmidax.preprocess.pca import type_axes
 from mmidax.preprocess.sampling import thinned
 
@@ -88,10 +86,10 @@ def build_network(
     n_categories = settings.n_types or settings.max_types or OPEN_CATEGORIES
     if settings.start.enabled:
         n_categories = int(max(labels.max(), training_set.given.max())) + 1
-    shapes = {name: (m.scale, m.rows.shape[1]) for name, m in training_set.data.items()}
+    shapes = {name: (m.scale, m.shape[1]) for name, m in training_set.data.items()}
     modalities = build_modalities(settings, shapes, n_categories, training_set.n_batches, parts)
     params, statistics = jax.device_get(objective.init(jax.random.key(settings.seed), modalities))
-    normalisers, shifts, axes, rng = {}, {}, {}, np.random.default_rng(settings.seed)
+    normalisers, shifts, axes = {}, {}, {}
     for name, modality in modalities.items():
         values, used = sample.values[name], _trained(training_set, name)
         some = thinned(used, _CELLS_FOR_MOMENTS)
@@ -100,7 +98,7 @@ def build_network(
             params[name] = _started(params[name], modality, normalisers[name], values, labels, used)
         if sample.batches is not None:
             known = values[used], labels[used], sample.batches[used], training_set.n_batches
-            shifts[name] = batch_shifts(standardised(known[0], normalisers[name]), *known[1:])
+            shifts[name] = batch_shifts(normalisers[name](known[0]), *known[1:])
             gaussian = isinstance(modality.likelihood, Gaussian)
             effects = shifts[name] if gaussian else _log_ratios(*known)
             if not modality.decoder and isinstance(
@@ -113,7 +111,7 @@ def build_network(
             params[name], statistics[name] = _with_markers(
                 params[name], statistics[name], x, seen.T, training_set
             )
-            axes[name] = type_axes(x, labels, modality.architecture.embedding, rng)
+            axes[name] = type_axes(x, labels, modality.architecture.embedding)
     active = np.ones(n_categories, bool)
     return Network(modalities, Variables(params, statistics, normalisers, active, shifts, axes, {}))
 
@@ -139,7 +137,7 @@ def feature_spread(training_set: TrainingSet, name: str) -> np.ndarray:
     """[features] the standard deviation over cells, after log-normalising counts."""
     used = _trained(training_set, name)
     values = training_set.sample.values[name][thinned(used, _CELLS_FOR_MOMENTS)]
-    x = log_counts(values, LOG_TOTAL if training_set.data[name].scale == "counts" else None)
+    x = log_normalised(values, LOG_TOTAL if training_set.data[name].scale == "counts" else None)
     known = np.ma.masked_invalid(x) if np.isnan(x).any() else x
     return np.ma.filled(known.std(0), 0).astype(np.float32)
 
@@ -155,7 +153,7 @@ def _normaliser(
     if settings.as_published and scale in ("counts", "log"):
         return Normaliser(total=_MILLION if scale == "counts" else None)
     total = float(np.clip(np.median(values.sum(1)), 1, 2e4)) if scale == "counts" else None
-    x = log_counts(values, total)
+    x = log_normalised(values, total)
     measured = ~np.isnan(x)
     centre = np.nansum(x, axis=0, dtype=float) / np.maximum(measured.sum(0), 1)
     x = np.where(measured, x - centre.astype(np.float32), 0)
@@ -195,7 +193,7 @@ def _started(
     if modality.decoder is not None:
         return with_start(params, **start)
     if isinstance(modality.likelihood, Gaussian):
-        standard = (standardised(values[rows], normaliser) for rows in members)
+        standard = (normaliser(values[rows]) for rows in members)
         start["profiles"] = np.array([x.sum(0) / (len(x) + 1) for x in standard])
     elif isinstance(modality.likelihood, NegativeBinomial):
         sums = np.array([values[rows].sum(0) for rows in members])

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse, special
 
-from mmidax.data.measured import Measured
-from mmidax.data.rows import take
+from mmidax.data.counts import Counts
 from mmidax.mmidas.network import Assignment, Network
 from mmidax.mmidas.panels import Part
 from mmidax.mmidas.recipe import places
@@ -43,7 +42,10 @@ class Leaves(NamedTuple):
         table, n_divisions = results["types"], len(subtypes.parents)
         roots = subtypes.types_of_groups(len(table), len(table) + n_divisions)
         sizes = np.pad(table["n_cells"].to_numpy(int), (0, n_divisions))
-        fitted = {name: np.array(column.tolist()) for name, column in table.items()}
+        fitted = {
+            name: np.array(column.tolist() if column.dtype.kind == "O" else column)
+            for name, column in table.items()
+        }
         return cls(roots, roots, sizes, fitted, results["tree"], {}, {})
 
 
@@ -52,7 +54,7 @@ class Inputs(NamedTuple):
 
     network: Network
     name: str
-    data: Mapping[str, Measured]
+    data: Mapping[str, Counts]
     batches: np.ndarray | None
     parts: Sequence[Part] = ()
     """Where some cells lack features, the networks that fill those in."""
@@ -62,7 +64,7 @@ class Inputs(NamedTuple):
         return np.zeros(len(rows), bool) if measured is None else measured.present[rows]
 
     def read(self, rows: np.ndarray) -> np.ndarray:
-        values = take(self.data[self.name].rows, rows).toarray()
+        values = self.data[self.name].take(rows).toarray()
         batches = None if self.batches is None else self.batches[rows]
         x = self.network.inputs(self.name, values, batches)
         for part in self.parts:

@@ -58,13 +58,13 @@ def check_cells(
     if settings.likelihood in ("nb", "zinb") and first.counts_layers:
         raise InputError(
             f"The {settings.likelihood} likelihood needs counts, but the values are on the "
-            f"{first.measured.scale} scale. Use --layer with {examples(first.counts_layers)}."
+            f"{first.counts.scale} scale. Use --layer with {examples(first.counts_layers)}."
         )
-    data = {name: modality.measured for name, modality in cells.modalities.items()}
+    data = {name: modality.counts for name, modality in cells.modalities.items()}
     check_fit(data, training_labels(cells.obs, label_key)[0], settings)
     if batch_key is not None and batch_key == label_key:
         raise InputError(f"The column {batch_key!r} cannot hold both the types and the batches.")
-    shapes = [measured.rows.shape for measured in data.values()]
+    shapes = [measured.shape for measured in data.values()]
     refuse_beyond_memory(_needed_bytes(settings, shapes, len(_batches(cells, batch_key)[1].names)))
 
 
@@ -84,7 +84,7 @@ def fit_cells(
     codes, label_names = training_labels(cells.obs, label_key)
     batch_codes, batches = _batches(cells, batch_key)
     fit = fit_arrays(
-        {name: modality.measured for name, modality in cells.modalities.items()},
+        {name: modality.counts for name, modality in cells.modalities.items()},
         settings,
         labels=codes,
         batches=batch_codes,

@@ -16,8 +16,8 @@ from mmidax.cluster.tree import branches, count_classes, type_tree
 from mmidax.confidence.screening import Screening
 from mmidax.confidence.unmeasured import Coverage
 from mmidax.data.cells import Cells, Modality, open_cells
+from mmidax.data.counts import Counts
 from mmidax.data.features import FeatureSpace
-from mmidax.data.measured import Measured
 from mmidax.data.names import examples
 from mmidax.errors import InputError
 from mmidax.mmidas import editing
@@ -331,7 +331,7 @@ class Model(FittedModel):
 
     def _parts(
         self, cells: Cells, modality: str | None, batches: np.ndarray | None
-    ) -> tuple[dict[str, Measured], list[Part]]:
+    ) -> tuple[dict[str, Counts], list[Part]]:
         """The cells on the model's features, and the same parted by those that they measured."""
         offered = self._offered(cells, modality)
         groups = np.zeros(len(cells.obs), int) if batches is None else batches.astype(int)
@@ -356,7 +356,7 @@ class Model(FittedModel):
 
 
 def _coverage(space: FeatureSpace, query: Modality) -> Coverage:
-    stretched = query.measured.scale == "counts" or bool(space.log_total and query.log_total)
+    stretched = query.counts.scale == "counts" or bool(space.log_total and query.log_total)
     found = query.features.get_indexer(list(space.names)) >= 0
     return Coverage(found, space.scale == "log" and stretched)
 

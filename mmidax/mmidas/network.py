@@ -1,8 +1,8 @@
 """Trained arms, applied to cells a block at a time, and adapted to new batches."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial, reduce
+from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -11,17 +11,16 @@ import numpy as np
 from scipy import sparse
 
 from mmidax.confidence.screening import Screening, Verdict
+from mmidax.data.counts import Counts
 from mmidax.data.groups import to_groups
-from mmidax.data.measured import Measured
-from mmidax.data.rows import LOG_TOTAL, blocks, padded, take
-from mmidax.engine.blocks import BLOCK, streamed
+from mmidax.engine.blocks import on_cells
 from mmidax.mmidas.objective import Modality
 from mmidax.nn.arm import Encoding, decode, infer
 from mmidax.nn.layers import Tree
 from mmidax.nn.likelihoods import Gaussian
-from mmidax.nn.normalise import Normaliser, fill_missing
+from mmidax.nn.normalise import LOG_TOTAL, Normaliser, fill_missing, log_normalised
 from mmidax.preprocess.batch_shifts import new_shift
-from mmidax.preprocess.normalise import standardised
+from mmidax.threads import in_order
 
 _NEGLIGIBLE = 1e-3
 _CHOICES = 17
@@ -72,7 +71,7 @@ class Network:
 
     def assign(
         self,
-        data: Mapping[str, Measured],
+        data: Mapping[str, Counts],
         allowed: np.ndarray | None = None,
         fixed: np.ndarray | None = None,
         batches: np.ndarray | None = None,
@@ -83,40 +82,38 @@ class Network:
         """
         allowed = self.variables.active if allowed is None else allowed
         modalities = tuple((name, m) for name, m in self.modalities.items() if name in data)
+        n_cells = len(next(iter(data.values())))
+        given = np.full(n_cells, -1, np.int32) if fixed is None else fixed.astype(np.int32)
+        cells = dict(data), {name: own.present for name, own in data.items()}, given, batches
 
-        def read() -> Iterator[tuple]:
-            for here, values in _blocks_of(data):
-                present = {name: measured.present[here] for name, measured in data.items()}
-                n = here.stop - here.start
-                given = np.full(n, -1, np.int32) if fixed is None else fixed[here]
-                theirs = None if batches is None else batches[here]
-                yield jax.tree.map(partial(padded, size=BLOCK), (values, present, given, theirs))
+        def shrunk(part: Assignment) -> Assignment:
+            rest = jax.tree.map(np.array, part._replace(probabilities=None))  # type: ignore[arg-type]
+            return rest._replace(probabilities=_without_zeros(part.probabilities))
 
-        def on_block(block: tuple, variables: Variables, allowed: jax.Array) -> Assignment:
-            return _assign(modalities, variables, allowed, *block)
-
-        parts, left = [], len(next(iter(data.values())).present)
-        for part in streamed(on_block, read(), self.variables, allowed):
-            part, left = jax.tree.map(lambda x, n=left: x[:n], part), left - BLOCK
-            parts.append(part._replace(probabilities=_without_zeros(part.probabilities)))
+        # Identities stand in for a state that is not yet turned, so that one program serves both.
+        unturned = {
+            name: np.eye(m.architecture.state, dtype="f4") for name, m in self.modalities.items()
+        }
+        variables = self.variables._replace(state_axes=unturned | dict(self.variables.state_axes))
+        parts = on_cells(_assign, cells, variables, allowed, static=(modalities,), then=shrunk)
         return jax.tree.map(joined, *parts)
 
     def ranked_choices(
         self, values: Mapping[str, np.ndarray], batches: np.ndarray | None = None
     ) -> np.ndarray:
         """[modalities, arms, cells, a few] the likeliest categories first."""
-        modalities, n_cells = tuple(self.modalities.items()), len(next(iter(values.values())))
-        cut = (
-            jax.tree.map(lambda x, i=i: padded(x[i : i + BLOCK], BLOCK), (values, batches))
-            for i in range(0, max(n_cells, 1), BLOCK)
+        variables, static = (
+            self.variables._replace(state_axes={}),
+            (tuple(self.modalities.items()),),
         )
-        ranked = streamed(partial(_ranked_choices, modalities), cut, self.variables)
-        return np.concatenate(list(ranked), axis=2)[:, :, :n_cells]
+        ranked = on_cells(_ranked_choices, (dict(values), batches), variables, static=static)
+        return np.moveaxis(np.concatenate(list(ranked)), 0, 2)
 
     def inputs(self, name: str, values: np.ndarray, batches: np.ndarray | None) -> np.ndarray:
         """[cells, features] what the arms of a modality see of these `values`."""
         if name in self.variables.screening.panels:
-            return np.asarray(_input(name, self.variables, jnp.asarray(values), batches))
+            with jax.default_matmul_precision("highest"):
+                return np.asarray(_input(name, self.variables, jnp.asarray(values, float), batches))
         normaliser, shifts = self.variables.normalisers[name], self.variables.shifts.get(name)
         return standardised_cells(values, normaliser, shifts, batches)
 
@@ -128,12 +125,11 @@ class Network:
         modality, normaliser = self.modalities[name], self.variables.normalisers[name]
         if name in self.variables.state_axes:
             state = state @ np.linalg.inv(self.variables.state_axes[name])
-        expected = decode(modality.arm, self._first_arms[name], category, state)[0]
+        expected = decode(modality.arm, self._first_arms[name], category, state)
+        expected = np.asarray(expected)[0]
         if isinstance(modality.likelihood, Gaussian):
             expected = normaliser.invert(expected, LOG_TOTAL)
-        if normaliser.total is not None:
-            expected = Normaliser(total=LOG_TOTAL)(expected)
-        return np.asarray(expected)
+        return log_normalised(np.asarray(expected), None if normaliser.total is None else LOG_TOTAL)
 
     @cached_property
     def _first_arms(self) -> Tree:
@@ -146,11 +142,14 @@ def standardised_cells(
 ) -> np.ndarray:
     """The arms' input [cells, features], on the host, with no second copy of its size."""
     x = np.empty(values.shape, np.float32)
-    for start in range(0, len(x), 8 * BLOCK):
-        here = slice(start, start + 8 * BLOCK)
-        x[here] = standardised(values[here], normaliser)
+
+    def fill(start: int) -> None:
+        here = slice(start, start + 256)
+        x[here] = normaliser(values[here])
         if shifts is not None and batches is not None:
             x[here] -= shifts[batches[here]]
+
+    list(in_order(fill, range(0, len(x), 256)))
     return x
 
 
@@ -167,15 +166,13 @@ def _encode(
     v: Variables,
     values: jax.Array,
     batches: jax.Array | None,
-    category: jax.Array | None = None,
 ) -> Encoding:
     x = _input(name, v, values, batches)
-    return infer(modality.arm, v.params[name], v.statistics[name], x, v.active, category)
+    return infer(modality.arm, v.params[name], v.statistics[name], x, v.active)
 
 
-@partial(jax.jit, static_argnums=0)
-def _ranked_choices(modalities: _Modalities, block: tuple, variables: Variables) -> jax.Array:
-    log_q = _log_posteriors(modalities, variables, *block)
+def _ranked_choices(block: tuple, variables: Variables, modalities: _Modalities) -> jax.Array:
+    log_q = jnp.moveaxis(_log_posteriors(modalities, variables, *block), 2, 0)
     ranked = jax.lax.top_k(log_q.reshape(-1, log_q.shape[-1]), min(log_q.shape[-1], _CHOICES))[1]
     return ranked.reshape(*log_q.shape[:-1], -1)
 
@@ -188,16 +185,11 @@ def _log_posteriors(
     )
 
 
-@partial(jax.jit, static_argnums=0)
 def _assign(
-    modalities: _Modalities,
-    variables: Variables,
-    allowed: jax.Array,
-    values: Tree,
-    present: Tree,
-    fixed: jax.Array,
-    batches: jax.Array | None,
+    block: tuple, variables: Variables, allowed: jax.Array, modalities: _Modalities
 ) -> Assignment:
+    values, present, fixed, batches = block
+    values = {name: x.astype(jnp.float32) for name, x in values.items()}
     log_q = _log_posteriors(modalities, variables, values, batches)
     seen = jnp.stack([present[name] for name, _ in modalities])[:, None, :]
     if modalities[0][1].architecture.own_genes:  # Independent evidence multiplies.
@@ -213,21 +205,15 @@ def _assign(
     choices = jnp.where(seen, log_q.argmax(-1), -1).reshape(-1, len(category)).T
     embeddings, states = {}, {}
     for name, modality in modalities:
-        encoding = _encode(name, modality, variables, values[name], batches, category)
+        first = jax.tree.map(lambda x: x[:1], (variables.params[name], variables.statistics[name]))
+        encoding = infer(modality.arm, *first, inputs[name], variables.active, category)
         embedding, state = encoding.z[0], encoding.state_mean[0]
         if name in variables.axes:
             embedding = inputs[name] @ variables.axes[name]
-        if name in variables.state_axes:
-            state = state @ variables.state_axes[name]
+        state = state @ variables.state_axes[name]
         embeddings[name] = jnp.where(present[name][:, None], embedding, jnp.nan)
         states[name] = jnp.where(present[name][:, None], state, jnp.nan)
     return Assignment(category, q, choices, embeddings, states, verdict)  # type: ignore[arg-type]
-
-
-def _blocks_of(data: Mapping[str, Measured]) -> Iterator[tuple[slice, dict[str, sparse.csr_array]]]:
-    for read in zip(*(blocks(m.rows, BLOCK) for m in data.values()), strict=True):
-        (start, *_), values = zip(*read, strict=True)
-        yield slice(start, start + values[0].shape[0]), dict(zip(data, values, strict=True))
 
 
 def _without_zeros(q: np.ndarray) -> sparse.csr_array:
@@ -246,7 +232,7 @@ def joined(*parts: np.ndarray) -> np.ndarray:
 
 def type_means(
     network: Network,
-    data: Mapping[str, Measured],
+    data: Mapping[str, Counts],
     types: np.ndarray,
     batches: np.ndarray | None,
 ) -> dict[str, np.ndarray]:
@@ -256,7 +242,7 @@ def type_means(
     for name, measured in data.items():
         most = int(np.clip(_CELLS_FOR_MEANS // n_types, *_CELLS_PER_TYPE))
         rows = np.sort(np.concatenate(_members(types, n_types, measured, most)))
-        values = take(measured.rows, rows)  # In one pass, however the types lie in a file.
+        values = measured.take(rows)  # In one pass, however the types lie in a file.
         means[name] = np.stack(
             [
                 network.inputs(
@@ -271,7 +257,7 @@ def type_means(
 def with_new_batches(
     network: Network,
     means: Mapping[str, np.ndarray],
-    parts: Sequence[tuple[np.ndarray, Mapping[str, Measured], Network]],
+    parts: Sequence[tuple[np.ndarray, Mapping[str, Counts], Network]],
     batches: np.ndarray,
     n_kept: int,
 ) -> Network:
@@ -290,11 +276,11 @@ def with_new_batches(
     return replace(network, variables=network.variables._replace(shifts=shifts))
 
 
-def _members(groups: np.ndarray, n_groups: int, measured: Measured, most: int) -> list[np.ndarray]:
+def _members(groups: np.ndarray, n_groups: int, measured: Counts, most: int) -> list[np.ndarray]:
     """The rows of each group, thinned evenly to at most `most`."""
     members = (np.flatnonzero((groups == k) & measured.present) for k in range(n_groups))
     return [rows[:: len(rows) // most + 1] for rows in members]
 
 
-def _encoder_input(network: Network, name: str, measured: Measured, rows: np.ndarray) -> np.ndarray:
-    return network.inputs(name, take(measured.rows, rows).toarray(), None)
+def _encoder_input(network: Network, name: str, measured: Counts, rows: np.ndarray) -> np.ndarray:
+    return network.inputs(name, measured.take(rows).toarray(), None)

@@ -2,16 +2,14 @@
 
 import logging
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from mmidax.confidence.unmeasured import Coverage, measured_by_group, panel_of
+from mmidax.data.counts import Counts
 from mmidax.data.groups import to_groups
-from mmidax.data.measured import Measured
-from mmidax.data.rows import select_columns, select_rows
 from mmidax.errors import InputError
 from mmidax.mmidas.network import Assignment, Network, joined
 from mmidax.preprocess.normalise import FEWEST_GENES
@@ -23,14 +21,14 @@ class Part(NamedTuple):
     """Cells that measured the same features."""
 
     rows: np.ndarray
-    data: dict[str, Measured]
+    data: dict[str, Counts]
     network: Network
     """One that fills in the other features."""
 
 
 def by_features(
     network: Network,
-    data: Mapping[str, Measured],
+    data: Mapping[str, Counts],
     coverage: Mapping[str, Coverage],
     groups: np.ndarray,
 ) -> Iterator[Part]:
@@ -56,10 +54,7 @@ def by_features(
                     "not measured there.",
                     *(f"{n:,}" for n in (n_zero, len(mask), len(rows))),
                 )
-        some = {
-            name: replace(own, rows=select_rows(own.rows, rows), present=own.present[rows])
-            for name, own in data.items()
-        }
+        some = {name: own.cells(rows) for name, own in data.items()}
         yield Part(rows, some, network.screened_by(screening._replace(panels=panels)))
 
 
@@ -78,10 +73,10 @@ def assign_parts(
 
 
 def on_shared_genes(
-    data: Mapping[str, Measured], batches: np.ndarray | None
-) -> tuple[dict[str, Measured], dict[str, np.ndarray]]:
+    data: Mapping[str, Counts], batches: np.ndarray | None
+) -> tuple[dict[str, Counts], dict[str, np.ndarray]]:
     """Each modality with only the columns that every batch measured, and those columns."""
-    columns = {name: np.arange(own.rows.shape[1]) for name, own in data.items()}
+    columns = {name: np.arange(own.shape[1]) for name, own in data.items()}
     if batches is None:
         return dict(data), columns
     for name, own in data.items():
@@ -98,8 +93,5 @@ def on_shared_genes(
                 *(f"{n:,}" for n in (len(columns[name]) - len(shared), len(shared))),
             )
         columns[name] = shared
-    narrowed = {
-        name: replace(own, rows=select_columns(own.rows, columns[name]))
-        for name, own in data.items()
-    }
+    narrowed = {name: own.columns(columns[name]) for name, own in data.items()}
     return narrowed, columns

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from mmidax.data.measured import Measured, measure
+from mmidax.data.counts import Counts
+from mmidax.data.survey import measure
 from mmidax.engine import Checkpoints, Devices, Progress
 from mmidax.engine.blocks import dealing_to
 from mmidax.errors import InputError
@@ -76,7 +77,7 @@ def fit_arrays(
     """Fit MMIDAS, going on from the checkpoints in `checkpoint_folder` if there are any.
 
     Args:
-        data: A dense or sparse matrix of cells by features, or a `Measured`, or a mapping from
+        data: A dense or sparse matrix of cells by features, or a `Counts`, or a mapping from
             modalities to those. Types start from the first modality.
         labels: [cells] known categories from 0 up, with -1 for an unlabelled cell.
         batches: [cells] each cell's batch from 0 up, if batches are to be taken out.
@@ -86,7 +87,7 @@ def fit_arrays(
     """
     settings, devices = settings or Settings(), devices or Devices.use()
     data = data if isinstance(data, Mapping) else {"rna": data}
-    data = {name: x if isinstance(x, Measured) else measure(x) for name, x in data.items()}
+    data = {name: x if isinstance(x, Counts) else measure(x) for name, x in data.items()}
     first = next(iter(data.values()))
     given = np.full(len(first.present), -1, np.int32) if labels is None else labels.astype(np.int32)
     check_fit(data, given, settings)
@@ -149,7 +150,7 @@ def fit_arrays(
 
 
 def _start_on_shared_genes(
-    data: Mapping[str, Measured],
+    data: Mapping[str, Counts],
     given: np.ndarray,
     settings: Settings,
     batches: np.ndarray | None,
@@ -213,7 +214,7 @@ def places(categories: np.ndarray, n_categories: int) -> np.ndarray:
     return table
 
 
-def check_fit(data: Mapping[str, Measured], given: np.ndarray, settings: Settings) -> None:
+def check_fit(data: Mapping[str, Counts], given: np.ndarray, settings: Settings) -> None:
     """Refuse data and settings that cannot be fitted together."""
     first = next(iter(data.values()))
     choose_likelihood(settings, first.scale)

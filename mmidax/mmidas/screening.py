@@ -13,14 +13,14 @@ from mmidax.confidence.flags import DOUBLETS, DYING, made_of_doublets, made_of_d
 from mmidax.confidence.reference import find_states, type_means
 from mmidax.confidence.screen import Screen, depths, fit_screen
 from mmidax.confidence.screening import Screening
-from mmidax.confidence.simulation import as_counts, shallower
+from mmidax.confidence.simulation import shallower
 from mmidax.confidence.unmeasured import Factors, loadings_of
-from mmidax.data.measured import Measured
-from mmidax.data.rows import as_rows
+from mmidax.data.counts import Counts
+from mmidax.data.unlog import as_counts
 from mmidax.mmidas.network import Assignment, Network
 from mmidax.mmidas.training_set import TrainingSet
-from mmidax.nn.normalise import Normaliser
-from mmidax.preprocess.normalise import is_expression, log_counts
+from mmidax.nn.normalise import Normaliser, log_normalised
+from mmidax.preprocess.normalise import is_expression
 from mmidax.preprocess.sampling import stratified_sample, thinned
 
 logger = logging.getLogger(__name__)
@@ -70,7 +70,9 @@ class _Cells:
         strata += [(np.where(start.held_out, 0, -1), _CELLS_TO_CALIBRATE)]
         strata += [(start.labels, _CELLS_PER_TYPE)]
         self.rows = stratified_sample(np.ones(len(start.rows), bool), _CELLS, strata)
-        self.values = {name: sparse.csr_array(x[self.rows]) for name, x in sample.values.items()}
+        self.values = {
+            name: own.take(sample.rows[self.rows]) for name, own in training_set.data.items()
+        }
         self.mitochondrial = {name: np.zeros(x.shape[1]) for name, x in self.values.items()}
         if mitochondrial is not None:
             first = next(iter(training_set.data))
@@ -78,9 +80,7 @@ class _Cells:
         self.present = {name: has[self.rows] for name, has in sample.present.items()}
         self.batches = None if sample.batches is None else sample.batches[self.rows]
         self.given = training_set.given[start.rows[self.rows]]
-        # Without the state's axes, this is a program that has been compiled already.
-        plain = replace(network, variables=network.variables._replace(state_axes={}))
-        found = self._assign(plain, self.values, np.arange(len(self.rows)), self.given)
+        found = self._assign(network, self.values, np.arange(len(self.rows)), self.given)
         self.types, self.embeddings = found.category, found.embeddings
         labels = start.labels + 1
         taken = np.bincount(labels[self.rows], minlength=labels.max() + 1)
@@ -114,7 +114,7 @@ class _Cells:
         abundance, detection = np.ones((2, values.shape[1]))
         if is_expression(scale):
             some = values[thinned(np.arange(len(rows)), _CELLS)].toarray()
-            abundance = np.expm1(log_counts(some, normaliser.total)).mean(0)
+            abundance = np.expm1(log_normalised(some, normaliser.total)).mean(0)
             detection = (some > 0).mean(0)
         own = abundance * self.mitochondrial[name] * is_expression(scale)
         own = (own * normaliser.spread / (own.sum() or 1)).astype(np.float32)
@@ -169,8 +169,8 @@ class _Cells:
         fixed: np.ndarray | None = None,
     ) -> Assignment:
         data = {
-            name: Measured(
-                as_rows(values[name]), m.scale, self.present[name][rows], values[name].nnz
+            name: replace(
+                Counts.of(values[name], m.scale), present=self.present[name][rows], dtype=m.dtype
             )
             for name, m in self.training_set.data.items()
         }

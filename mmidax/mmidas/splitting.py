@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from scipy import optimize, special
 
+from mmidax.cluster.components import components
 from mmidax.cluster.contrasts import summarise
 from mmidax.cluster.discovery import propose
 from mmidax.cluster.discriminant import class_means, deal_genes, fit_discriminant, within_covariance
 from mmidax.cluster.joining import Judge
 from mmidax.cluster.kmeans import k_means_of_rows
-from mmidax.cluster.neighbours import components
 from mmidax.cluster.tree import divide_into_subtypes
 from mmidax.data.groups import Groups, to_groups, to_labels
 from mmidax.mmidas.leaves import links, tops
@@ -94,10 +94,10 @@ def _new_border(
 def _proposals(judge: Judge, rows: np.ndarray) -> Iterator[tuple[int, float, Groups]]:
     """Ways to halve these sorted rows, each with its kind, its gain and its sides' places."""
     (whole,) = summarise(judge.cells, [rows])
-    if division := divide_into_subtypes(judge, whole):
+    if division := divide_into_subtypes(judge, [whole])[0]:
         yield _SUBTYPE, division.distinctness, [rows.searchsorted(side) for side in division.rows]
-    points = components(judge.cells[rows], judge.rng)
-    if len(communities := propose(judge, whole)) > 1:
+    points = components(judge.cells, [whole], judge.rng)[0]
+    if len(communities := propose(judge, [whole])[0]) > 1:
         yield _COMMUNITIES, *_two_sides(points, [rows.searchsorted(c.rows) for c in communities])
     halves = k_means_of_rows(points, np.arange(len(rows)), 2, int(judge.rng.integers(2**31)))
     if len(halves) > 1:

@@ -13,21 +13,20 @@ from mmidax.cluster.graph_cut import cut_graph
 from mmidax.cluster.labelled import spread_labels
 from mmidax.cluster.neighbours import neighbours_within
 from mmidax.cluster.tree import resize
+from mmidax.data.counts import Counts
 from mmidax.data.groups import to_groups, to_labels
-from mmidax.data.measured import Measured
-from mmidax.data.rows import select_columns
 from mmidax.engine import Progress
 from mmidax.mmidas.settings import Settings
 from mmidax.preprocess.batch_shifts import batch_shifts
-from mmidax.preprocess.expression import Expression, read_expression
-from mmidax.preprocess.pca import leading_axes, type_axes
+from mmidax.preprocess.expression import Expression
+from mmidax.preprocess.pca import principal_axes, type_axes
 from mmidax.preprocess.sampling import sample_and_hold_out
 from mmidax.preprocess.variable_genes import candidate_genes, modelled_genes
 
 logger = logging.getLogger(__name__)
 
-_MOST_ROUNDS = 4
-"""Each can divide every type a hundredfold."""
+_MOST_ROUNDS = 6
+"""Each can divide every type about tenfold."""
 _LEAST_PER_TYPE, _AMPLE_PER_TYPE = 40, 200
 
 
@@ -65,7 +64,7 @@ class Milestones:
 
 
 def find_start(
-    data: Mapping[str, Measured],
+    data: Mapping[str, Counts],
     given: np.ndarray,
     settings: Settings,
     batches: np.ndarray | None = None,
@@ -81,13 +80,13 @@ def find_start(
     progress = progress or Progress()
     rows, held_out = sample_and_hold_out(data, given, settings.training.sample_size, batches)
     candidates = candidate_genes(first, rows[~held_out], settings.n_genes)
+    everything = first.columns(candidates)
     usable, types = first.present.copy(), np.full(len(given), -1, np.int32)
     usable[rows[held_out]] = False
-    states = np.zeros(first.rows.shape[1], bool) if state_genes is None else state_genes.copy()
+    states = np.zeros(first.shape[1], bool) if state_genes is None else state_genes.copy()
     if settings.start.enabled:
         used = rows[usable[rows]]
-        sample = read_expression(first, used, candidates, batches, states)
-        everything = select_columns(first.rows, candidates)
+        sample = _read(everything, used, batches, states[candidates])
         atlas = Atlas(everything, usable, batches, sample, used, [], settings.start.criterion)
         types, responsive = _first_types(atlas, settings, progress, milestones or Milestones())
         states[candidates] = responsive
@@ -96,16 +95,13 @@ def find_start(
 
     progress.stage("Choosing genes and neighbours")
     rng, labels, seen = _generator(settings, "neighbours"), types[rows], first.present[rows]
-    cells, trained = (
-        read_expression(first, rows[seen], candidates, batches, states),
-        ~held_out[seen],
-    )
+    cells, trained = _read(everything, rows[seen], batches, states[candidates]), ~held_out[seen]
     labels[seen] = _as_many_as_asked(cells, labels[seen], settings, rng)
     chosen = modelled_genes(cells, to_groups(labels[seen]), settings.n_genes, trained)
     columns = {name: candidates[chosen]}
     columns |= {key: _features_of(other, rows[~held_out], settings) for key, other in others}
 
-    points = _type_space(cells, chosen, labels[seen], rng)
+    points = _type_space(cells, chosen, labels[seen])
     neighbours = _neighbours(points, cells, labels[seen], trained)
     everyone = np.repeat(np.arange(len(rows))[:, None], neighbours.shape[1], axis=1)
     everyone[seen] = np.flatnonzero(seen)[neighbours]
@@ -113,6 +109,14 @@ def find_start(
         used = seen & ~held_out
         labels = _with_given(points[trained], labels, given[rows], used, held_out, settings)
     return StartingPoint(rows, held_out, labels, everyone, columns, states[columns[name]])
+
+
+def _read(
+    counts: Counts, rows: np.ndarray, batches: np.ndarray | None, state_genes: np.ndarray
+) -> Expression:
+    return Expression.of(
+        counts.cells(rows), None if batches is None else batches[rows], state_genes
+    )
 
 
 def _generator(settings: Settings, stage: str) -> np.random.Generator:
@@ -129,7 +133,7 @@ def _first_types(
     def in_sample() -> dict[str, Any]:
         if start.method == "graph" and settings.n_types:
             genes = modelled_genes(sample, [], settings.n_genes)
-            points = _type_space(sample, genes, np.full(len(sample), -1), rng)
+            points = _type_space(sample, genes, np.full(len(sample), -1))
             found = cut_graph(points, settings.n_types, start.repeats, rng), sample.state_genes
         else:
             found = find_types(sample, start, rng)
@@ -186,17 +190,15 @@ def _as_many_as_asked(
     return to_labels(sorted(groups, key=len, reverse=True), len(labels))
 
 
-def _type_space(
-    cells: Expression, genes: np.ndarray, labels: np.ndarray, rng: np.random.Generator
-) -> np.ndarray:
-    x, typed = cells.logged[:, genes].toarray(), labels >= 0
+def _type_space(cells: Expression, genes: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    x, typed = cells.logged(np.arange(len(cells)), genes), labels >= 0
     if cells.batches is not None:
         known = typed if typed.any() else ~typed
         shifts = batch_shifts(x[known], labels[known], cells.batches[known], len(cells.batch_sizes))
         for rows in to_groups(cells.batches):
             x[rows] -= shifts[cells.batches[rows[0]]]
     x -= x.mean(0)
-    return x @ (type_axes(x, labels, 64, rng) if typed.any() else leading_axes(x, 30, rng))
+    return x @ (type_axes(x, labels, 64) if typed.any() else principal_axes(x, 30))
 
 
 def _neighbours(
@@ -214,11 +216,11 @@ def _neighbours(
     return neighbours_within(points, allowed, strata)
 
 
-def _features_of(measured: Measured, rows: np.ndarray, settings: Settings) -> np.ndarray:
+def _features_of(measured: Counts, rows: np.ndarray, settings: Settings) -> np.ndarray:
     candidates = candidate_genes(measured, rows, settings.n_genes)
     if len(candidates) <= settings.n_genes:
         return candidates
-    cells = read_expression(measured, rows[measured.present[rows]], candidates)
+    cells = Expression.of(measured.columns(candidates).cells(rows[measured.present[rows]]))
     return candidates[modelled_genes(cells, [], settings.n_genes)]
 
 

@@ -77,7 +77,7 @@ class Stages:
             parts.extra_loss,
             AXIS,
         )
-        self._trainers: dict[bool, Trainer] = {}
+        self._trainer = Trainer(self.algorithm.step, training_set.source, self.devices)
 
     def run(self, resuming: bool) -> Network:
         variables, record = self.network.variables, self.record
@@ -99,10 +99,7 @@ class Stages:
 
     def _train(self, run: Run, n_steps: int) -> Run:
         record, refining = self.record, self.record.stage == "refining"
-        source, active = self.training_set.source(refining), np.array(record.active)
-        streams = source is not self.training_set.sample_source
-        if streams not in self._trainers:
-            self._trainers[streams] = Trainer(self.algorithm.step, source, self.devices)
+        active = np.array(record.active)
         draws = self.training_set.draws(active, refining)
         inputs = self.devices.replicate(Inputs(self.training_set.resident, draws))
         context = run.state.context._replace(active=active)
@@ -116,7 +113,7 @@ class Stages:
                 )
                 run = _with_learning_rate(run, rate)
             n = min(_CHUNK, n_steps - record.steps_taken)
-            run, metrics = self._trainers[streams].run(run, inputs, n, self.progress.advance)
+            run, metrics = self._trainer.run(run, inputs, n, self.progress.advance)
             means = {name: float(values.mean()) for name, values in metrics.items()}
             record.history.append({"step": int(run.step), "stage": record.stage, **means})
             record.steps_taken += n

@@ -1,19 +1,18 @@
 """Which cells each stage trains on, and for how long."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
-from mmidax.data.measured import Measured
-from mmidax.data.rows import select_columns, take
+from mmidax.data.counts import Counts
 from mmidax.data.stream import ShuffledRows
 from mmidax.engine import Devices, Source
 from mmidax.engine.batches import CellArrays, Draws, SampleSource, StreamSource, even_batch
 from mmidax.mmidas.settings import Settings
 from mmidax.mmidas.start import StartingPoint
 
-_STREAMED_SHARE, _MOST_STREAMED_STEPS = 0.25, 2000
+_STREAMED_SHARE, _MOST_STREAMED_STEPS = 0.25, 600
 """Every cell has informed the start, so refining needs only a sample of them."""
 _TYPES_PER_SCHEDULE = 30
 """Stages grow in proportion beyond this many types, so that each is still seen as often."""
@@ -28,7 +27,7 @@ class TrainingSet:
 
     def __init__(
         self,
-        data: Mapping[str, Measured],
+        data: Mapping[str, Counts],
         given: np.ndarray,
         start: StartingPoint,
         settings: Settings,
@@ -38,12 +37,9 @@ class TrainingSet:
     ) -> None:
         self.given, self.start, self.settings, self.devices = given, start, settings, devices
         self.batches, self.n_batches = batches, 0 if batches is None else int(batches.max()) + 1
-        self.data = {
-            name: replace(measured, rows=select_columns(measured.rows, start.columns[name]))
-            for name, measured in data.items()
-        }
+        self.data = {name: measured.columns(start.columns[name]) for name, measured in data.items()}
         self.sample = CellArrays(
-            {name: take(m.rows, start.rows).toarray() for name, m in self.data.items()},
+            {name: m.dense(start.rows) for name, m in self.data.items()},
             {name: m.present[start.rows] for name, m in self.data.items()},
             start.rows.astype(np.int32),
             start.neighbours.astype(np.int32),
@@ -57,25 +53,17 @@ class TrainingSet:
         self._streamed = usable
         size = even_batch(settings.training.batch_size, devices, self._streams)
         self.sample_source = SampleSource(size, with_neighbours, self.n_batches)
-        self._stream_source: StreamSource | None = None
 
-    def source(self, refining: bool) -> Source:
-        """With a start, types are settled on the sample and only refined on all cells."""
-        started = self.settings.start.enabled
-        if not self._streams or (started and not refining):
+    @cached_property
+    def source(self) -> Source:
+        if not self._streams:
             return self.sample_source
-        if self._stream_source is None:
-            share = self.devices.process_index, self.devices.process_count
-            rows = {name: m.rows for name, m in self.data.items()}
-            present = {name: m.present for name, m in self.data.items()}
-            stream = ShuffledRows(rows, self._streamed, self.settings.seed, share)
-            cells = CellArrays(
-                {}, present, np.arange(len(self.given), dtype="i4"), None, self.batches
-            )
-            self._stream_source = StreamSource(
-                self.sample_source, stream, cells, self.given, 2 if started else 1
-            )
-        return self._stream_source
+        share = self.devices.process_index, self.devices.process_count
+        stream = ShuffledRows(self.data, self._streamed, self.settings.seed, share)
+        present = {name: m.present for name, m in self.data.items()}
+        cells = CellArrays({}, present, np.arange(len(self.given), dtype="i4"), None, self.batches)
+        stride = 2 if self.settings.start.enabled else 1
+        return StreamSource(self.sample_source, stream, cells, self.given, stride)
 
     def draws(self, active: np.ndarray, refining: bool) -> Draws:
         """The cells of a pruned category lose their label, and go where the arms agree."""
@@ -89,7 +77,11 @@ class TrainingSet:
         anchored = np.where(refining & (self.given[start.rows] < 0), training.anchored, 1)
         cumulative = np.cumsum(chances * visible.any(1)).astype("f4")
         importance = (chances[visible.any(1)].mean() / chances).astype("f4")
-        return Draws(cumulative, visible, labels.astype("i4"), anchored.astype("f4"), importance)
+        # With a start, types are settled on the sample and only refined on all cells.
+        streamed = np.bool_(refining or not self.settings.start.enabled)
+        return Draws(
+            cumulative, visible, labels.astype("i4"), anchored.astype("f4"), importance, streamed
+        )
 
     def balance(self, categories: np.ndarray) -> np.ndarray:
         """How far the chance to be drawn makes up for each category's size."""
@@ -114,10 +106,8 @@ class TrainingSet:
         return max(planned, min(round(share * one_pass), _MOST_STREAMED_STEPS))
 
     def close(self) -> None:
-        """Free the devices' copy of the sample and the stream's buffers."""
+        """Free the devices' copy of the sample."""
         del self.resident
-        if self._stream_source is not None:
-            self._stream_source.stream.close()
 
 
 def _hidden_cells(start: StartingPoint, settings: Settings) -> np.ndarray:

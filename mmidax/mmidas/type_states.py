@@ -13,11 +13,10 @@ from scipy import optimize
 
 from mmidax.cluster.discriminant import class_means
 from mmidax.data.groups import to_groups
-from mmidax.data.rows import LOG_TOTAL
 from mmidax.mmidas.leaves import Leaves
 from mmidax.mmidas.network import Network
 from mmidax.nn.likelihoods import Gaussian
-from mmidax.preprocess.normalise import log_counts
+from mmidax.nn.normalise import LOG_TOTAL, log_normalised
 
 _APART = 4.0
 """How far the last axis sets a type's members apart: about the range of the first axis."""
@@ -129,7 +128,7 @@ def leaf_corrections(
 ) -> dict[int, np.ndarray]:
     """By leaf, its cells' mean residual, less that of their category within their batch."""
     if network.variables.normalisers[name].total is not None:
-        values = log_counts(values, LOG_TOTAL)
+        values = log_normalised(values, LOG_TOTAL)
     rest = np.nan_to_num(
         _additive(network, name, values)
         - _additive(network, name, network.decode(name, category, states))

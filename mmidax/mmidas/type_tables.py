@@ -20,7 +20,7 @@ class Tables(NamedTuple):
     types: pd.DataFrame
     matrix: np.ndarray
     gaps: np.ndarray
-    """As from `measure_gaps`."""
+    """As from `rival_gaps`."""
 
     @classmethod
     def of(cls, results: Mapping[str, Any]) -> "Tables":

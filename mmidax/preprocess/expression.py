@@ -1,218 +1,223 @@
-"""A bounded sample of cells, log-normalised and rid of the trend that depth alone gives."""
+"""A bounded sample of cells on the devices, of which a group is only its rows."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
-from typing import Self
+from functools import cached_property, partial
+from typing import Any, NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from scipy import sparse
 
+from mmidax.data.counts import Counts, padded
 from mmidax.data.groups import Groups
-from mmidax.data.measured import Measured
-from mmidax.data.rows import select_columns, take, with_values
-from mmidax.data.scale import Scale
-from mmidax.preprocess.resident import Resident
+from mmidax.data.unlog import as_counts
+from mmidax.engine.blocks import on_items, padded_size, replicated
+from mmidax.nn.normalise import log_normalised
+from mmidax.preprocess.depth import depth_bins, depth_trend, sampling_moments
 
-_DEEPEST = 20_000
+DEEPEST = 20_000
 """Deeper cells are scaled down, or the jump from no count to one would drown all else."""
-_LOG_DEPTHS = np.linspace(-3, 3, 49)
-_LOG_MEANS = np.linspace(-7, 7, 281)
+_SAME_DEPTH = 0.15
+"""Logs at depths this close are so alike that a group's sums need not be taken again."""
+_RUN, _RUNS = 32, 8
+"""A device adds up this many rows at a time, and each group begins a new run."""
+
+
+class Residuals(NamedTuple):
+    """Some cells' logs in some genes, centred and less what depth alone would show.
+
+    It says how a device is to make them from the table. Padding has the row -1, or the scale 0.
+    """
+
+    rows: np.ndarray
+    depths: np.ndarray
+    """[cells] each one's total over the one that it is scaled to."""
+    bins: np.ndarray
+    genes: np.ndarray
+    levels: np.ndarray
+    offsets: np.ndarray
+    scale: np.ndarray
+
+    def cells(self, start: jax.Array, n: int) -> "Residuals":
+        """Of `n` of the cells."""
+        return Residuals(*(jax.lax.dynamic_slice_in_dim(x, start, n) for x in self[:3]), *self[3:])  # type: ignore[arg-type]
+
+    def of(self, table: jax.Array, counts: bool) -> jax.Array:
+        """[cells, genes]"""
+
+        def looked_up() -> tuple[jax.Array, Any]:
+            whole = len(self.genes) == table.shape[1]
+            values = table[self.rows] if whole else _looked_up(table, self.rows, self.genes)
+            return values, jnp.asarray(sampling_moments()[0])[:, self.levels] if counts else 0.0
+
+        # The branch keeps the lookups apart from the logs, which a CPU would else take singly.
+        nothing = partial(jax.tree.map, jnp.zeros_like, jax.eval_shape(looked_up))
+        values, trend = jax.lax.cond(self.rows[0] >= 0, looked_up, nothing)
+        trend = trend[self.bins] if counts else trend
+        logs = _logs(values, self.depths, counts)
+        return jnp.where(self.rows[:, None] >= 0, (logs - trend - self.offsets) * self.scale, 0)
 
 
 @dataclass(frozen=True)
 class Expression:
     """Cells by features: either counts, or real values that are used as they are."""
 
-    resident: Resident
+    values: np.ndarray
+    table: jax.Array
+    """The same on every device, with zeros up to one of a few shapes."""
+    totals: np.ndarray
+    """[cells]"""
+    counts: bool
     state_genes: np.ndarray
     """[features] true for the genes of programmes and responses, which make no type."""
+    depth: float
+    """The total that cells are scaled to before the log."""
     batches: np.ndarray | None = None
     """[cells] each cell's batch, if batches are to be taken out."""
     kinds: np.ndarray | None = None
     """[cells] types so far, within which the batches' effects can be measured."""
-    recover: bool = False
-    """Whether the values were logs."""
     excess: float = 1.0
-    """What the counts were divided by."""
-    depth: float | None = None
-    """What `logged` scales each cell to, if not to these cells' own median."""
-    places: np.ndarray | None = None
-    """[cells] their rows in `resident`, if they are not all of them."""
+    """The median total over `depth`."""
 
     @classmethod
     def of(
         cls,
-        values: sparse.csr_array,
-        scale: Scale,
+        cells: Counts,
         batches: np.ndarray | None = None,
         state_genes: np.ndarray | None = None,
+        room: int = 0,
     ) -> Self:
-        """Logs become counts again, and features with units of their own are standardised."""
-        if state_genes is None or state_genes.all():
-            state_genes = np.zeros(values.shape[1], bool)
-        if scale in ("real", "units"):
-            dense = np.ma.masked_invalid(values.toarray())
-            spread = np.maximum(dense.std(0), 1e-12) if scale == "units" else 1
-            standard = ((dense - dense.mean(0)) / spread).filled(0)
-            values = sparse.csr_array(standard.astype(np.float32))
-            return cls(Resident(values, counts=False), state_genes, batches)
-        if scale == "log":
-            values = _recovered_counts(values)
-        if (excess := max(1, np.median(values.sum(axis=1)) / _DEEPEST)) > 1:
-            values = with_values(values, values.data / excess)
-        return cls(
-            Resident(values, counts=True), state_genes, batches, None, scale == "log", excess
-        )
+        """Logs become counts again, and features with units of their own are standardised.
 
-    def alike(self, values: sparse.csr_array, batches: np.ndarray | None = None) -> Self:
-        """More counts or logs from the same data, whose `logged` compares with this one's."""
-        values = _recovered_counts(values) if self.recover else values
-        values = like(values, values.data / np.float32(self.excess)) if self.excess > 1 else values
+        The table has at least `room` rows.
+        """
+        n_cells, n_features = cells.shape
+        if state_genes is None or state_genes.all():
+            state_genes = np.zeros(n_features, bool)
+        cells = in_counts(cells) if cells.is_expression else replace(cells, dtype=np.float32)
+        shape = max(padded_size(n_cells, 4096), room), padded_width(n_features)
+        table = cells.dense(np.arange(n_cells), shape)
+        values = table[:n_cells, :n_features]
+        if not cells.is_expression:
+            known = np.ma.masked_invalid(values)
+            spread = np.maximum(known.std(0), 1e-12) if cells.scale == "units" else 1
+            values[:] = ((known - known.mean(0)) / spread).filled(0)
+        totals = np.maximum(values.sum(1, dtype=np.float32), 1e-6)
+        median = float(np.median(totals))
+        sample = values, replicated(table), totals, cells.is_expression, state_genes
+        return cls(*sample, min(median, DEEPEST), batches, excess=max(1, median / DEEPEST))
+
+    def alike(self, cells: Counts, batches: np.ndarray | None, room: int) -> Self:
+        """More cells of the same data, whose logs compare with this one's."""
         kinds = None if batches is None else np.zeros(len(batches), int)
-        resident = Resident(values, self.counts)
-        return replace(
-            self,
-            resident=resident,
-            batches=batches,
-            kinds=kinds,
-            depth=self.usual_depth,
-            places=None,
-        )
+        other = self.of(cells, batches, self.state_genes, room)
+        return replace(other, depth=self.depth, excess=self.excess, kinds=kinds)
 
     def __len__(self) -> int:
-        return len(self._rows)
-
-    def __getitem__(self, cells: np.ndarray) -> Self:
-        batches, kinds = (None if x is None else x[cells] for x in (self.batches, self.kinds))
-        return replace(self, batches=batches, kinds=kinds, depth=None, places=self._rows[cells])
-
-    @property
-    def counts(self) -> bool:
-        return self.resident.counts
-
-    @cached_property
-    def values(self) -> sparse.csr_array:
-        return self.resident.values if self.places is None else self.resident.values[self.places]
-
-    @cached_property
-    def depths(self) -> np.ndarray:
-        return self.resident.depths[self._rows]
-
-    @cached_property
-    def usual_depth(self) -> float:
-        return self.depth or float(np.median(self.depths))
+        return len(self.values)
 
     @cached_property
     def batch_sizes(self) -> np.ndarray:
         return np.array([len(self)]) if self.batches is None else np.bincount(self.batches)
 
-    @cached_property
-    def logged(self) -> sparse.csr_array:
-        """Counts scaled to the usual depth, then log1p."""
-        if not self.counts:
-            return self.values
-        factors = (self.usual_depth / self.depths).astype(np.float32)
-        scaled = self.values.data * np.repeat(factors, np.diff(self.values.indptr))
-        return like(self.values, np.log1p(scaled, out=scaled))
+    def own_depth(self, rows: np.ndarray) -> float:
+        """What a group would be scaled to if it were all the data, or `depth` if that is close."""
+        own = float(np.median(self.totals[rows])) / self.excess
+        return own if self.counts and abs(np.log(own / self.depth)) > _SAME_DEPTH else self.depth
 
-    @cached_property
-    def moments(self) -> tuple[np.ndarray, np.ndarray]:
-        """The mean and variance of each feature of `logged`, found sparse, as they may be many."""
-        weights = np.full(len(self), 1 / len(self), np.float32)
-        mean = weights @ self.logged
-        return mean, np.maximum(weights @ like(self.logged, self.logged.data**2) - mean**2, 0)
+    def bins(self, rows: np.ndarray, depth: float) -> np.ndarray:
+        return depth_bins(self.totals[rows] / (self.excess * depth))
 
-    def noise_variance(self, means: np.ndarray) -> np.ndarray:
-        """[genes] the variance of `logged` that sampling gives to genes of these `means`."""
-        shares = np.bincount(self._depth_bins, minlength=len(_LOG_DEPTHS)) / len(self)
-        return np.interp(means, *(shares @ table for table in _sampling_moments()))
+    def logged(self, rows: np.ndarray, genes: np.ndarray | None = None) -> np.ndarray:
+        """[rows, genes] on the host."""
+        values = self.values[rows] if genes is None else self.values[rows].take(genes, axis=1)
+        return log_normalised(values, self.depth if self.counts else None, self.totals[rows, None])
 
-    def sums(self, groups: Groups) -> np.ndarray:
-        """[groups, 3, features] of `logged`, its squares, and the values before the log."""
-        return self.resident.sums([self._rows[rows] for rows in groups], self.usual_depth)
+    def sums(self, groups: Groups, depths: np.ndarray | None = None) -> np.ndarray:
+        """[groups, 3, features] of the logs, their squares, and the values before the log.
+
+        `depths` [groups] are what to scale their cells to, in place of `depth`.
+        """
+        n_runs = np.array([-(-len(rows) // _RUN) for rows in groups], int)
+        owners = np.repeat(np.arange(len(groups)), n_runs)
+        rows = np.full(_RUN * (len(owners) + -len(owners) % _RUNS), -1, np.int32)
+        for start, own in zip(_RUN * (n_runs.cumsum() - n_runs), groups, strict=True):
+            rows[start : start + len(own)] = own
+        wanted = self.depth if depths is None else padded(depths[owners].repeat(_RUN), len(rows), 1)
+        relative = (self.totals[rows] / wanted).astype(np.float32)
+        items = list(zip(*(x.reshape(-1, _RUNS * _RUN) for x in (rows, relative)), strict=True))
+        sums, n_bytes = (
+            np.zeros((len(groups), 3, self.values.shape[1]), "f4"),
+            4096 * self.table.shape[1],
+        )
+        found = on_items(
+            _run_sums,
+            items,
+            self.table,
+            static=(self.counts,),
+            item_bytes=lambda _: n_bytes,
+            cpu_items=32,
+        )
+        for group, run in zip(owners, (run for runs in found for run in runs), strict=False):
+            sums[group] += run[:, : sums.shape[2]]
+        return sums
 
     def residuals(
-        self, genes: np.ndarray, means: np.ndarray, scale: np.ndarray, rows: np.ndarray
-    ) -> list[jax.Array]:
-        """Blocks of `logged[rows, genes]`, centred and less what depth alone would show.
+        self,
+        rows: np.ndarray,
+        genes: np.ndarray,
+        means: np.ndarray,
+        scale: np.ndarray,
+        shape: tuple[int, int],
+        depth: float | None = None,
+    ) -> Residuals:
+        """Padded to `shape`. If that is as wide as the table, the genes keep their columns.
 
-        `means` [features] is that of those rows. The blocks are as wide as `scale`, which they are
-        multiplied by, and zero in the row -1.
+        `means` [genes] are those of these rows at `depth`, and the result is times `scale` [genes].
         """
-        bins, expected = (
-            self._depth_bins[rows],
-            np.tile(means[genes].astype("f4"), (len(_LOG_DEPTHS), 1)),
+        depth = depth or self.depth
+        bins = self.bins(rows, depth)
+        levels, offsets = depth_trend(bins, means) if self.counts else (0 * genes, means)
+        places = genes if shape[1] == self.table.shape[1] else slice(len(genes))
+        by_gene = [np.zeros(shape[1], kind) for kind in ("i4", "i4", "f4", "f4")]
+        for array, values in zip(by_gene, (genes, levels, offsets, scale), strict=True):
+            array[places] = values
+        depths = padded((self.totals[rows] / depth).astype(np.float32), shape[0], 1)
+        return Residuals(
+            padded(rows.astype("i4"), shape[0], -1), depths, padded(bins, shape[0]), *by_gene
         )
-        if self.counts:
-            table, real = _sampling_moments()[0], bins[rows >= 0]
-            typical = np.bincount(real, minlength=len(_LOG_DEPTHS)) @ table / len(real)
-            levels = _nearest(np.maximum.accumulate(typical), means[genes])
-            expected += (table - typical.astype(np.float32))[:, levels]
-        places = np.where(rows >= 0, self._rows[rows], -1)
-        return self.resident.residuals(places, self.usual_depth, genes, expected, bins, scale)
 
-    def centroids(self, groups: Sequence[np.ndarray]) -> np.ndarray:
-        """[groups, features] on the scale of `logged`. Counts are pooled before the log."""
-        sums = np.array([self.values[group].sum(axis=0) for group in groups])
+    def centroids(self, groups: Groups) -> np.ndarray:
+        """[groups, features] on the scale of the logs. Counts are pooled before the log."""
+        sums = np.array([self.values[rows].sum(0, dtype=np.float32) for rows in groups])
         if not self.counts:
-            return sums / np.array([max(len(group), 1) for group in groups])[:, None]
-        shares = sums / np.maximum(sums.sum(1, keepdims=True), 1e-6)
-        return np.log1p(shares * self.usual_depth)
-
-    @cached_property
-    def _rows(self) -> np.ndarray:
-        return np.arange(self.resident.values.shape[0]) if self.places is None else self.places
-
-    @cached_property
-    def _depth_bins(self) -> np.ndarray:
-        return _nearest(_LOG_DEPTHS, np.log(self.depths / self.usual_depth))
+            return sums / np.array([max(len(rows), 1) for rows in groups])[:, None]
+        return log_normalised(sums, self.depth)
 
 
-def read_expression(
-    measured: Measured,
-    rows: np.ndarray,
-    columns: np.ndarray,
-    batches: np.ndarray | None = None,
-    state_genes: np.ndarray | None = None,
-) -> Expression:
-    """`batches` is [all cells], and `state_genes` [all features]."""
-    return Expression.of(
-        take(select_columns(measured.rows, columns), rows),
-        measured.scale,
-        None if batches is None else batches[rows],
-        None if state_genes is None else state_genes[columns],
-    )
+def in_counts(cells: Counts) -> Counts:
+    if cells.scale != "log":
+        return cells
+    return cells.transformed(partial(as_counts, scale="log", most=10 * DEEPEST), scale="counts")
 
 
-def like(matrix: sparse.csr_array, values: np.ndarray) -> sparse.csr_array:
-    """Other values in the same places. The two share their indices, so change neither."""
-    return sparse.csr_array((values, matrix.indices, matrix.indptr), matrix.shape)
+def padded_width(n_features: int) -> int:
+    """One of few widths, so that different genes share their compiled programs."""
+    return 512 if n_features <= 512 else n_features + -n_features % 1024
 
 
-def _recovered_counts(logs: sparse.csr_array) -> sparse.csr_array:
-    """Undo log-normalisation, taking each cell's smallest value for one count."""
-    linear = with_values(logs, np.expm1(logs.data))
-    one_count = 1 / np.maximum(with_values(logs, 1 / linear.data).max(axis=1).toarray(), 1e-6)
-    one_count = np.maximum(one_count.ravel(), linear.sum(axis=1) / (10 * _DEEPEST))
-    return with_values(logs, linear.data / np.repeat(one_count, np.diff(logs.indptr)))
+def _looked_up(table: jax.Array, rows: jax.Array, columns: jax.Array) -> jax.Array:
+    place = table.at[jnp.maximum(rows, 0)[:, None], columns]
+    return place.get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def _nearest(grid: np.ndarray, values: np.ndarray) -> np.ndarray:
-    return np.rint(np.interp(values, grid, np.arange(len(grid)))).astype(int)
+def _logs(values: jax.Array, depths: jax.Array, counts: bool) -> jax.Array:
+    return log_normalised(values.astype(jnp.float32), 1 if counts else None, depths[:, None])
 
 
-@cache
-def _sampling_moments() -> tuple[np.ndarray, np.ndarray]:
-    """[relative depth, mean count] the mean and variance of `logged`, for negative binomials."""
-    shape, counts = 10.0, np.arange(1, 200)[:, None]
-    levels, moments = np.exp(_LOG_MEANS), []
-    for depth in np.exp(_LOG_DEPTHS):
-        rate = np.minimum(levels * depth, 40)  # Above this, depth no longer matters.
-        ratios = (counts - 1 + shape) / counts * rate / (rate + shape)
-        mass = (shape / (rate + shape)) ** shape * np.cumprod(ratios, axis=0)
-        logs = np.log1p(counts * levels / rate)
-        moments.append([(mass * logs).sum(0), (mass * logs**2).sum(0)])
-    means, squares = np.array(moments, np.float32).transpose(1, 0, 2)
-    return means, squares - means**2
+def _run_sums(item: tuple[jax.Array, jax.Array], table: jax.Array, counts: bool) -> jax.Array:
+    rows, depths = item
+    values = jnp.where(rows[:, None] >= 0, table[rows], 0)
+    logs = _logs(values, depths, counts)
+    parts = logs, logs**2, values / depths[:, None] if counts else logs
+    return jnp.stack([x.reshape(_RUNS, _RUN, -1).sum(1) for x in parts], 1)

@@ -1,15 +1,14 @@
 """Log-normalising and standardising, so that cells compare even if they measured other genes."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
+from mmidax.data.counts import Counts, with_values
 from mmidax.data.groups import streamed_sums
-from mmidax.data.measured import Measured
-from mmidax.data.rows import LOG_TOTAL, Rows, transformed, with_values
 from mmidax.errors import InputError
-from mmidax.nn.normalise import Normaliser
+from mmidax.nn.normalise import LOG_TOTAL, Normaliser, log_normalised
 from mmidax.preprocess.sampling import thinned
 
 FEWEST_GENES = 10
@@ -35,9 +34,9 @@ def is_expression(scale: str) -> bool:
     return scale in ("counts", "log")
 
 
-def count_detections(rows: Rows, groups: np.ndarray, n_groups: int) -> np.ndarray:
+def count_detections(rows: Counts, groups: np.ndarray, n_groups: int) -> np.ndarray:
     """[groups, features] the number of cells in which each is not zero."""
-    ones = transformed(rows, lambda block: with_values(block, np.ones(block.nnz)))
+    ones = rows.transformed(lambda block: with_values(block, np.ones(block.nnz)))
     return streamed_sums(ones, groups, n_groups)
 
 
@@ -53,13 +52,13 @@ def measured_genes(detections: np.ndarray, n_cells: int, rates: np.ndarray) -> n
     return detections > 0 if is_panel else np.ones(len(detections), bool)
 
 
-def survey_genes(sample: Measured, groups: np.ndarray) -> tuple[Genes, np.ndarray]:
+def survey_genes(sample: Counts, groups: np.ndarray) -> tuple[Genes, np.ndarray]:
     """All the shared genes as `columns`, and [groups, genes] which ones each group measured."""
-    sizes, n_genes = np.bincount(groups), sample.rows.shape[1]
+    sizes, n_genes = np.bincount(groups), sample.shape[1]
     measured = np.ones((len(sizes), n_genes), bool)
     if not is_expression(sample.scale):
         return Genes(measured[0], np.arange(n_genes), *np.ones((2, n_genes), "f4")), measured
-    detections = count_detections(sample.rows, groups, len(sizes))
+    detections = count_detections(sample, groups, len(sizes))
     for group, (own, size) in enumerate(zip(detections, sizes, strict=True)):
         elsewhere = (detections.sum(0) - own) / max(len(groups) - size, 1)
         measured[group] = measured_genes(own, size, elsewhere)
@@ -70,7 +69,9 @@ def survey_genes(sample: Measured, groups: np.ndarray) -> tuple[Genes, np.ndarra
             "or missing in some. Use the same species and kind of gene name before joining them."
         )
     n_measured = np.maximum(sizes @ measured, 1)
-    linear = transformed(sample.rows, lambda block: _linear(block, sample.scale, shared))
+    linear = sample.transformed(
+        lambda x: x.expm1() if sample.scale == "log" else _shares(x, shared)
+    )
     means = streamed_sums(linear, groups, len(sizes)).sum(0) / n_measured
     if sample.scale == "counts":
         means *= LOG_TOTAL / means.sum()
@@ -80,21 +81,23 @@ def survey_genes(sample: Measured, groups: np.ndarray) -> tuple[Genes, np.ndarra
     ), measured
 
 
-def normalised(measured: Measured, genes: Genes, found: np.ndarray | None = None) -> Rows:
+def normalised(measured: Counts, genes: Genes, found: np.ndarray | None = None) -> Counts:
     """Log-normalised rows of all the features, of which these cells have only those `found`.
 
     A cell's shared genes are scaled to their usual total, so a panel's values compare with those
     of a whole transcriptome. With all genes shared, counts are scaled to 10,000 and logs are kept.
     """
     if not is_expression(measured.scale) or (measured.scale == "log" and genes.shared.all()):
-        return measured.rows
+        return measured
     basis = genes.shared if found is None else genes.shared & found
     total = float(genes.means[basis].sum(dtype=float))
 
     def normalise(block: sparse.csr_array) -> sparse.csr_array:
-        return _scaled(unlogged(block, measured.scale), basis, total).log1p()
+        linear = _unlogged(block, measured.scale)
+        library = (linear @ basis.astype(np.float64))[:, None]
+        return log_normalised(linear, total * (library > 0), library)
 
-    return transformed(measured.rows, normalise)
+    return measured.transformed(normalise, scale="log")
 
 
 def usual_depth(logs: np.ndarray) -> float:
@@ -108,20 +111,16 @@ def usual_depth(logs: np.ndarray) -> float:
 
 
 def at_depth(logs: np.ndarray, depth: float) -> np.ndarray:
-    return np.log1p(np.expm1(logs) * np.float32(depth))
+    return log_normalised(np.expm1(logs), depth, library=1)
 
 
-def unlogged(block: sparse.csr_array, scale: str) -> sparse.csr_array:
+def _unlogged(block: sparse.csr_array, scale: str) -> sparse.csr_array:
     return block.expm1() if scale == "log" else block
 
 
-def _linear(block: sparse.csr_array, scale: str, shared: np.ndarray) -> sparse.csr_array:
-    return block.expm1() if scale == "log" else _scaled(block, shared, 1.0)
-
-
-def _scaled(block: sparse.csr_array, basis: np.ndarray, total: float) -> sparse.csr_array:
-    sums = block @ basis.astype(np.float64)
-    factors = np.divide(total, sums, out=np.zeros_like(sums), where=sums > 0)
+def _shares(block: sparse.csr_array, shared: np.ndarray) -> sparse.csr_array:
+    sums = block @ shared.astype(np.float64)
+    factors = np.divide(1, sums, out=np.zeros_like(sums), where=sums > 0)
     return with_values(block, block.data * np.repeat(factors, np.diff(block.indptr)))
 
 
@@ -132,20 +131,3 @@ def standardiser(values: np.ndarray, *, by_column: bool) -> Normaliser:
     variance = variance if by_column else np.full_like(variance, variance.mean())
     spread = np.where(variance > 1e-10 * centre**2, np.sqrt(variance), 1)
     return Normaliser(centre.astype(np.float32), spread.astype(np.float32))
-
-
-def standardised(values: np.ndarray, normaliser: Normaliser) -> np.ndarray:
-    """What the normaliser gives, on the host."""
-    centre, spread, total = normaliser
-    x = log_counts(values, total) - centre
-    x /= spread
-    x[np.isnan(x)] = 0
-    return x
-
-
-def log_counts(values: np.ndarray, total: Any) -> np.ndarray:
-    """log1p of counts scaled to `total` in each cell. With no total, the values as they are."""
-    if total is None:
-        return values
-    scaled = values * (total / np.maximum(values.sum(1, keepdims=True), 1e-6))
-    return np.log1p(scaled, out=scaled)

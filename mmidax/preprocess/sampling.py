@@ -8,8 +8,8 @@ from functools import reduce
 
 import numpy as np
 
+from mmidax.data.counts import Counts
 from mmidax.data.groups import to_groups
-from mmidax.data.measured import Measured
 
 _CELLS_PER_LABEL = 200
 _CELLS_PER_BATCH = 20
@@ -31,7 +31,7 @@ def stratified_sample(
 
 
 def sample_and_hold_out(
-    data: Mapping[str, Measured], labels: np.ndarray, size: int, batches: np.ndarray | None = None
+    data: Mapping[str, Counts], labels: np.ndarray, size: int, batches: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
     """The rows of a sample with every modality, label and batch, and which of them are held out."""
     present = [measured.present for measured in data.values()]

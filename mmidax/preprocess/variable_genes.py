@@ -2,10 +2,11 @@
 
 import numpy as np
 
+from mmidax.data.counts import Counts, with_values
 from mmidax.data.groups import Groups, streamed_sums
-from mmidax.data.measured import Measured
-from mmidax.data.rows import Rows, take, transformed
-from mmidax.preprocess.expression import Expression
+from mmidax.nn.normalise import log_normalised
+from mmidax.preprocess.depth import depth_bins, noise_variance
+from mmidax.preprocess.expression import DEEPEST, Expression, in_counts
 from mmidax.preprocess.sampling import thinned
 
 _CELLS_FOR_GENES = 10_000
@@ -14,22 +15,43 @@ _NOISE_FLOOR = 0.02
 """Keeps a gene that a cell or two express from heading the list."""
 
 
-def candidate_genes(measured: Measured, rows: np.ndarray, n_genes: int) -> np.ndarray:
+def candidate_genes(counts: Counts, rows: np.ndarray, n_genes: int) -> np.ndarray:
     """The columns worth reading: the most variable, and those that vary most beyond noise."""
-    if measured.rows.shape[1] <= max(n_genes, _LEAST_CANDIDATES):
-        return np.arange(measured.rows.shape[1])
-    spaced = thinned(rows[measured.present[rows]], _CELLS_FOR_GENES)
-    cells = Expression.of(take(measured.rows, spaced), measured.scale)
-    beyond_noise = _highest(_variance_ratio(cells, *cells.moments), _LEAST_CANDIDATES)
-    return np.union1d(_highest(cells.moments[1], n_genes), beyond_noise)
+    if counts.n_features <= max(n_genes, _LEAST_CANDIDATES):
+        return np.arange(counts.n_features)
+    values = in_counts(counts).take(thinned(rows[counts.present[rows]], _CELLS_FOR_GENES))
+    if not counts.is_expression:
+        variance = np.ma.masked_invalid(values.toarray()).var(0).filled(0)
+        return _highest(
+            np.sign(variance) if counts.scale == "units" else variance,
+            max(n_genes, _LEAST_CANDIDATES),
+        )
+    totals, weights = (
+        np.maximum(values.sum(axis=1), 1e-6),
+        np.full(values.shape[0], 1 / values.shape[0], "f4"),
+    )
+    logs = log_normalised(values, min(np.median(totals), DEEPEST))
+    mean = weights @ logs
+    variance = np.maximum(weights @ with_values(logs, logs.data**2) - mean**2, 0)
+    bins, no_states = depth_bins(totals / np.median(totals)), np.zeros(len(mean), bool)
+    beyond_noise = highly_variable_genes(mean, variance, bins, no_states, _LEAST_CANDIDATES)
+    return np.union1d(_highest(variance, n_genes), beyond_noise)
 
 
 def highly_variable_genes(
-    cells: Expression, mean: np.ndarray, variance: np.ndarray, n_genes: int
+    mean: np.ndarray,
+    variance: np.ndarray,
+    bins: np.ndarray | None,
+    state_genes: np.ndarray,
+    n_genes: int,
 ) -> np.ndarray:
-    """The sorted columns that vary most beyond sampling noise, but for those of states."""
-    scores = np.where(cells.state_genes, -1, _variance_ratio(cells, mean, variance))
-    return _highest(scores, min(n_genes, int((~cells.state_genes).sum())))
+    """The sorted columns that vary most beyond sampling noise, but for those of states.
+
+    `bins` are the cells' `depth_bins`, or None for values that are not counts.
+    """
+    noise = 1 if bins is None else noise_variance(bins, mean) + _NOISE_FLOOR
+    scores = np.where(state_genes, -1, variance / noise)
+    return _highest(scores, min(n_genes, int((~state_genes).sum())))
 
 
 def modelled_genes(
@@ -38,24 +60,21 @@ def modelled_genes(
     """The sorted columns that vary most among the `used` cells, and among the types `groups`."""
     if cells.values.shape[1] <= n_genes:
         return np.arange(cells.values.shape[1])
+    rows = np.arange(len(cells)) if used is None else np.flatnonzero(used)
+    mean, square, _ = cells.sums([rows])[0] / len(rows)
     between_types = cells.centroids(groups).var(0) if groups else 0
-    return _highest((cells if used is None else cells[used]).moments[1] + between_types, n_genes)
-
-
-def _variance_ratio(cells: Expression, mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
-    noise = cells.noise_variance(mean) + _NOISE_FLOOR if cells.counts else 1
-    return variance / noise
+    return _highest(square - mean**2 + between_types, n_genes)
 
 
 def streamed_variable_genes(
-    logs: Rows, labels: np.ndarray, allowed: np.ndarray, n_genes: int
+    logs: Counts, labels: np.ndarray, allowed: np.ndarray, n_genes: int
 ) -> np.ndarray:
     """The same among the `allowed` [genes] of logs, which are read a block at a time."""
     if allowed.sum() <= n_genes:
         return np.flatnonzero(allowed)
     sizes = np.bincount(labels + 1)
     sums = streamed_sums(logs, labels + 1, len(sizes))
-    squares = streamed_sums(transformed(logs, lambda block: block.power(2)), 0 * labels, 1)[0]
+    squares = streamed_sums(logs.transformed(lambda block: block.power(2)), 0 * labels, 1)[0]
     variance = squares / len(labels) - (sums.sum(0) / len(labels)) ** 2
     between_types = (sums[sizes > 0] / (sizes[sizes > 0, None] + 3)).var(0)
     return _highest(np.where(allowed, variance + between_types, -np.inf), n_genes)

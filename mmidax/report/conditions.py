@@ -53,7 +53,7 @@ def conditions_section(cells: AnnData, source: Cells | None, study: dict[str, An
 
 
 def _genes(cells: AnnData, source: Cells | None, study: dict[str, Any]) -> pd.DataFrame:
-    if source is None or next(iter(source.modalities.values())).measured.scale != "counts":
+    if source is None or next(iter(source.modalities.values())).counts.scale != "counts":
         raise Untestable("Genes were not tested, since that needs the counts (--input, --layer).")
     return analysis.differential_expression(cells, source=source, **study)
 

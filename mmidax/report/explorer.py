@@ -15,6 +15,7 @@ from mmidax.analysis.traversal import directions
 from mmidax.report.charts import numbers
 from mmidax.report.parts import Table
 from mmidax.report.summaries import N_LEVELS, quantised
+from mmidax.threads import in_order
 
 MOST_COLUMNS = 40
 MOST_MAKE_UPS = 8
@@ -147,8 +148,12 @@ def _by_type(table: Table) -> dict[str, Any]:
 def genes(cells: AnnData, record: dict[str, Any], key: str, n_bytes: int) -> dict[str, Any]:
     """As many genes as fit, each packed alone so that the page opens only those it shows."""
     umap, kept = record["umap"], []
-    for name, (limits, levels) in _gene_levels(cells, record, key):
-        text = packed(levels.tobytes())
+
+    def with_text(gene: tuple[str, Any]) -> tuple[str, Any, str]:
+        name, (limits, levels) = gene
+        return name, limits, packed(levels.tobytes())
+
+    for name, limits, text in in_order(with_text, _gene_levels(cells, record, key)):
         if (n_bytes := n_bytes - len(text)) < 0:
             break
         kept.append({"name": str(name), "limits": numbers(limits), "levels": text})

@@ -1,5 +1,8 @@
 """What the report needs of the expression. A run keeps it in `uns`, since it holds no matrix."""
 
+from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -10,6 +13,7 @@ from mmidax import analysis
 from mmidax.analysis.annotations import fit_record, is_other_level
 from mmidax.analysis.expression import locate, read_features
 from mmidax.data.cells import Cells
+from mmidax.threads import in_order
 
 N_LEVELS = 32
 MOST_GENES = 1_200
@@ -21,30 +25,39 @@ def summaries(
 ) -> dict[str, Any]:
     """`uns[key]` with what it lacks of these, as far as `source` and `model` can give it."""
     record = dict(fit_record(cells, key))
-    if source is not None:
-        has_state = f"X_{key}_state" in cells.obsm
-        given: dict[str, Any] = {"source": source, "key": key}
-        if "marker_profiles" not in record:
-            types = cells.obs[f"{key}_type"]
-            record["marker_profiles"] = analysis.marker_profiles(source, types, markers)
-        if "connectivity" not in record:
-            record["connectivity"] = analysis.connectivity(cells, **given)
-        if "quality" not in record and has_state:
-            record["quality"] = analysis.quality(cells, **given)
-        if "leading_genes" not in record and has_state and model and not is_other_level(cells, key):
-            record["leading_genes"] = analysis.leading_genes(cells, model, **given)
+    jobs: dict[str, Callable[[], Any]] = {}
     # The map of a run is of no use for some of its cells, or for them in another order.
-    if "umap" not in record or not _is_of(record["umap"], cells):
-        numbered = AnnData(obs=cells.obs[[f"{key}_type"]].set_axis(map(str, range(cells.n_obs))))
-        numbered.obsm[f"X_{key}"] = np.asarray(cells.obsm[f"X_{key}"])
-        points = analysis.embedding_map(numbered, key=key)
-        rows = points.index.astype(int).to_numpy()
-        names = cells.obs_names[rows].to_numpy(object)
-        record["umap"] = {"rows": rows, "cells": names, "xy": points[["x", "y"]].to_numpy("f4")}
+    if "umap" in record and not _is_of(record["umap"], cells):
+        del record["umap"]
+    if source is not None:
+        given: dict[str, Any] = {"source": source, "key": key}
+        types, has_state = cells.obs[f"{key}_type"], f"X_{key}_state" in cells.obsm
+        if has_state and model and not is_other_level(cells, key):
+            jobs["leading_genes"] = partial(analysis.leading_genes, cells, model, **given)
+        jobs["connectivity"] = partial(analysis.connectivity, cells, **given)
+        jobs["marker_profiles"] = partial(analysis.marker_profiles, source, types, markers)
+        if has_state:
+            jobs["quality"] = partial(analysis.quality, cells, **given)
+    jobs = {
+        name: job
+        for name, job in ({"umap": partial(_map, cells, key)} | jobs).items()
+        if name not in record
+    }
+    # Two at a time, so that the host works on one while the devices find another's neighbours.
+    record.update(zip(jobs, in_order(lambda job: job(), jobs.values(), n_threads=2), strict=True))
     if source is not None and "genes" not in record["umap"]:
         genes = _genes_for_the_map(markers, record.get("leading_genes"))
         record["umap"] = record["umap"] | _levels(cells, record["umap"]["rows"], source, genes)
     return record
+
+
+def _map(cells: AnnData, key: str) -> dict[str, np.ndarray]:
+    numbered = pd.RangeIndex(cells.n_obs)  # The cells' own names may repeat.
+    obs, obsm = cells.obs[[f"{key}_type"]].set_axis(numbered), {f"X_{key}": cells.obsm[f"X_{key}"]}
+    points = analysis.embedding_map(SimpleNamespace(obs=obs, obsm=obsm, uns={}), key=key)
+    rows = points.index.to_numpy()
+    names = cells.obs_names[rows].to_numpy(object)
+    return {"rows": rows, "cells": names, "xy": points[["x", "y"]].to_numpy("f4")}
 
 
 def _is_of(umap: dict[str, Any], cells: AnnData) -> bool:
@@ -69,8 +82,8 @@ def _levels(cells: AnnData, rows: np.ndarray, source: Cells, genes: pd.Index) ->
     found: dict[str, tuple[tuple[float, float], np.ndarray]] = {}
     for modality in source.modalities.values():
         own = genes[genes.isin(modality.features) & ~genes.isin(list(found))]
-        values = read_features(modality.measured, places, modality.features.get_indexer(own))
-        values, absent = values.T.tocsr(), ~modality.measured.present[places]
+        values = read_features(modality.counts, places, modality.features.get_indexer(own))
+        values, absent = values.T.tocsr(), ~modality.counts.present[places]
         for i, gene in enumerate(own):
             found[gene] = quantised(np.where(absent, np.nan, values[[i]].toarray()[0]))
     genes = genes[genes.isin(list(found))]

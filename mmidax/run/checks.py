@@ -5,14 +5,13 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from mmidax.data.measured import Measured
-from mmidax.data.rows import spaced_sample
+from mmidax.data.counts import Counts
 from mmidax.errors import InputError
 
 MIN_CELLS = 20
 
 
-def require_cells(data: Measured, n_types: int) -> int:
+def require_cells(data: Counts, n_types: int) -> int:
     """The number of cells that finding `n_types` needs. Refuses data with fewer."""
     n_cells, needed = int(data.present.sum()), max(MIN_CELLS, 3 * n_types)
     if n_cells < needed:
@@ -30,11 +29,11 @@ def hash_arrays(arrays: Iterable[np.ndarray | None]) -> bytes:
     return digest.digest()
 
 
-def quick_fingerprint(data: Mapping[str, Measured], *choices: object) -> str:
+def quick_fingerprint(data: Mapping[str, Counts], *choices: object) -> str:
     """Tells one fit's checkpoints from another's, by a few rows and the `repr` of `choices`."""
     digest = hashlib.sha256(repr(choices).encode())
     for name, measured in data.items():
-        some, sizes = spaced_sample(measured.rows), (measured.rows.shape, measured.n_nonzero)
+        some, sizes = measured.spaced_sample(), measured.shape
         digest.update(repr((name, measured.scale, sizes)).encode())
         digest.update(hash_arrays([measured.present, some.data, some.indices]))
     return digest.hexdigest()

@@ -20,7 +20,6 @@ from jax.experimental import multihost_utils
 
 from mmidax.data.cells import Cells, Orientation, open_cells
 from mmidax.data.genes import GeneList
-from mmidax.data.rows import blocks
 from mmidax.data.scale import Scale
 from mmidax.engine import Devices, timed, timing_stages
 from mmidax.errors import InputError, MmidaxError, StoppedTogether
@@ -169,9 +168,9 @@ def fingerprint(cells: Cells, method: Method) -> str:
     digest.update(json.dumps(list(map(str, cells.obs.index))).encode())
     digest.update(method.annotations(cells))
     for name, modality in cells.modalities.items():
-        measured = modality.measured
-        digest.update(json.dumps([name, measured.scale, *modality.features]).encode())
-        for _, block in blocks(measured.rows):
+        counts = modality.counts
+        digest.update(json.dumps([name, counts.scale, *modality.features]).encode())
+        for _, block in counts.blocks():
             digest.update(block.data.data)
             digest.update(block.indices.astype(np.int32, copy=False).data)
             digest.update(block.indptr.astype(np.int64).tobytes())

@@ -5,7 +5,7 @@ from anndata import AnnData
 from scipy import sparse, special, stats
 
 from mmidax import analysis
-from mmidax.data import rows
+from mmidax.data.counts import Counts
 from mmidax.errors import InputError
 
 COLUMNS = {"condition_key": "group", "sample_key": "donor"}
@@ -32,7 +32,7 @@ def cells():
 
 
 def test_pseudobulk_sums_each_type_in_each_sample_across_blocks(cells, monkeypatch):
-    monkeypatch.setattr(rows, "block_size", lambda _: 64)
+    monkeypatch.setattr(Counts, "block_size", 64)
     cells.obs.loc["1", "mmidax_type"] = None
     groups = cells.to_df().groupby([cells.obs["mmidax_type"], cells.obs["donor"]])
     bare = AnnData(obs=cells.obs.iloc[::-1].assign(noise=np.arange(1200)))

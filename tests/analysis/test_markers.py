@@ -7,7 +7,7 @@ from mudata import MuData
 from scipy import stats
 
 from mmidax.analysis import marker_profiles, markers
-from mmidax.data import rows
+from mmidax.data.counts import Counts
 from mmidax.errors import InputError
 
 
@@ -27,7 +27,7 @@ def cells():
 
 
 def test_statistics_match_scanpy_and_scipy_across_blocks(cells, monkeypatch):
-    monkeypatch.setattr(rows, "block_size", lambda _: 64)
+    monkeypatch.setattr(Counts, "block_size", 64)
     table = markers(cells, cells.obs["type"])
     profiles = marker_profiles(cells, cells.obs["type"], table)
     sc.pp.normalize_total(cells, target_sum=1e4)

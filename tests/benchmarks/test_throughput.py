@@ -109,3 +109,5 @@ def test_one_command_times_a_fit_and_the_step_on_a_bare_image(tmp_path):
     assert done.returncode == 0, done.stderr
     for row in ("1 CPU device", "Fit of 600 cells", "Of which", " of 3 ", "default, 128 cells"):
         assert row in done.stdout
+    assert 10 < int(re.search(r"Programs compiled \| (\d+)", done.stdout)[1]) <= 40
+    assert 10 < int(re.search(r"Waits for the device \| (\d+)", done.stdout)[1]) < 500

@@ -1,11 +1,12 @@
 import numpy as np
 import pytest
-from scipy import sparse, stats
+from scipy import stats
 
 from mmidax.cluster.contrasts import markers, summarise
 from mmidax.cluster.criterion import Criterion
-from mmidax.cluster.gaps import cross_fitted_lines, deepest_valley, measure_gap
+from mmidax.cluster.gaps import cross_fitted_lines, deepest_valley, measure_gaps
 from mmidax.cluster.joining import Judge
+from mmidax.data.counts import Counts
 from mmidax.data.groups import to_groups
 from mmidax.preprocess.expression import Expression
 
@@ -16,8 +17,12 @@ def rng():
 
 
 def judged(points, second, rng, scale="real"):
-    cells = Expression.of(sparse.csr_array(points.astype("f4")), scale)
+    cells = Expression.of(Counts.of(points, scale))
     return Judge(cells, Criterion(), rng), *summarise(cells, to_groups(second.astype(int)))
+
+
+def gap_of(judge, a, b):
+    return measure_gaps(judge.cells, [(a, b)], judge.rng)[0]
 
 
 @pytest.mark.parametrize("population", [stats.norm, stats.uniform, stats.expon, stats.t(2)])
@@ -34,7 +39,7 @@ def test_two_normals_have_a_gap_of_their_distance(n_rare, distance, rng):
     points = rng.normal(size=(len(second), 3)) + np.outer(second, [distance, 0, 0])
     judge, a, b = judged(points, second, rng)
     assert judge.are_types(a, b, [])
-    assert judge.gap(a, b).separation == pytest.approx(distance, rel=0.25)
+    assert gap_of(judge, a, b).separation == pytest.approx(distance, rel=0.25)
 
 
 def test_the_valley_is_the_mixtures_own(rng):
@@ -48,7 +53,7 @@ def test_the_valley_is_the_mixtures_own(rng):
 def test_an_arbitrary_few_cells_among_thousands_of_genes_have_no_gap(rng):
     points = rng.normal(size=(60, 3000))
     judge, a, b = judged(points, np.arange(60) < 8, rng)
-    assert judge.gap(a, b).separation < 2
+    assert gap_of(judge, a, b).separation < 2
 
 
 def test_count_noise_is_left_out_of_the_true_separation_and_a_continuum_is_not(rng):
@@ -57,7 +62,7 @@ def test_count_noise_is_left_out_of_the_true_separation_and_a_continuum_is_not(r
     for spread in (0, 0.2):
         places = second + rng.normal(0, spread, 1600)
         judge, a, b = judged(np.outer(places, loadings) + rng.normal(size=(1600, 40)), second, rng)
-        gaps.append(measure_gap(judge.cells, a, b, rng))
+        gaps.append(gap_of(judge, a, b))
     assert gaps[0].separation == pytest.approx(4, rel=0.15) and gaps[0].true_separation > 10
     assert gaps[1].true_separation < 8
 
@@ -66,7 +71,7 @@ def test_cells_on_the_wrong_side_of_a_deep_valley_do_not_shorten_the_distance(rn
     second = np.arange(900) >= 800
     points = rng.normal(size=(900, 100)) + second[:, None] * 0.8
     judge, a, b = judged(points, np.arange(900) >= 770, rng)
-    assert judge.gap(a, b).separation == pytest.approx(8, rel=0.15)
+    assert gap_of(judge, a, b).separation == pytest.approx(8, rel=0.15)
 
 
 def test_genes_that_switch_are_markers_and_genes_that_double_are_not(rng):

@@ -6,12 +6,13 @@ from scipy import sparse, stats
 from sklearn.metrics import adjusted_rand_score
 
 from mmidax.cluster.discovery import Start, find_types
+from mmidax.data.counts import Counts
 from mmidax.data.groups import to_labels
-from mmidax.data.measured import measure
-from mmidax.data.rows import log_normalised
 from mmidax.data.simulate import plan_simulation
+from mmidax.data.survey import measure
 from mmidax.mmidas.settings import load_settings
 from mmidax.mmidas.start import Milestones, find_start
+from mmidax.nn.normalise import log_normalised
 from mmidax.preprocess.expression import Expression
 from mmidax.preprocess.pca import one_thread
 
@@ -33,7 +34,7 @@ def shifts(rng, n, share=0.1, size=1.2):
 
 
 def found_labels(values, rng, scale="counts", state_genes=None, **options):
-    cells = Expression.of(values, scale, state_genes=state_genes)
+    cells = Expression.of(Counts.of(values, scale), state_genes=state_genes)
     return to_labels(find_types(cells, Start(**options), rng)[0], values.shape[0])
 
 
@@ -42,7 +43,7 @@ def found_labels(values, rng, scale="counts", state_genes=None, **options):
 def test_fine_types_in_families_are_found(scale, seed):
     simulation = plan_simulation(2500, 1000, 10, seed=seed)
     values = simulation.counts()
-    values = log_normalised(values, "counts") if scale == "log" else values
+    values = log_normalised(values) if scale == "log" else values
     labels = found_labels(values, np.random.default_rng(0), scale)
     # A type of under 25 cells that differs this slightly may stay with its sibling.
     assert np.count_nonzero(np.bincount(simulation.types) >= 25) <= labels.max() + 1 <= 10

@@ -13,8 +13,9 @@ from mmidax.cluster.discriminant import class_means, deal_genes, fit_discriminan
 from mmidax.cluster.graph_cut import cut_graph
 from mmidax.cluster.labelled import spread_labels
 from mmidax.cluster.louvain import louvain
-from mmidax.cluster.neighbours import nearest_neighbours, neighbours_within, shared_neighbour_graph
+from mmidax.cluster.neighbours import nearest_neighbours, neighbours_within, shared_neighbour_graphs
 from mmidax.cluster.tree import count_classes, cut, resize, type_tree
+from mmidax.data.counts import Counts
 from mmidax.data.groups import to_groups, to_labels
 from mmidax.preprocess.expression import Expression
 
@@ -33,23 +34,23 @@ def test_louvain_reaches_the_modularity_of_a_search_by_brute_force(rng):
     def modularity(labels):
         return excess[np.equal.outer(labels, labels)].sum()
 
-    found = to_labels(louvain(sparse.csr_array(weights), rng), 9)
+    found = to_labels(louvain([sparse.csr_array(weights)], rng)[0], 9)
     assert modularity(found) == pytest.approx(max(map(modularity, product(range(3), repeat=9))))
 
 
 @pytest.mark.parametrize("n", [129, 300, 1500])
 def test_louvain_on_a_device_reaches_the_modularity_of_networkx(n, rng):
     centres = rng.normal(size=(6, 20))
-    graph = shared_neighbour_graph(centres[np.arange(n) % 6] + rng.normal(size=(n, 20)))
+    graph = shared_neighbour_graphs([centres[np.arange(n) % 6] + rng.normal(size=(n, 20))])[0]
     assert np.diff(graph.indptr).max() > 24  # Some cells have more links than they follow.
-    groups, theirs = louvain(graph, rng), nx.from_scipy_sparse_array(graph)
+    groups, theirs = louvain([graph], rng)[0], nx.from_scipy_sparse_array(graph)
     reached = nx.community.modularity(theirs, nx.community.louvain_communities(theirs, seed=0))
     assert nx.community.modularity(theirs, groups) > reached - 0.005
 
 
 def test_louvain_leaves_a_node_without_links_alone(rng):
     cliques = sparse.block_diag([1 - np.eye(10)] * 20 + [np.zeros((1, 1))], format="csr")
-    found = to_labels(louvain(sparse.csr_array(cliques), rng), 201)
+    found = to_labels(louvain([sparse.csr_array(cliques)], rng)[0], 201)
     assert adjusted_rand_score(np.arange(201) // 10, found) == 1
 
 
@@ -60,7 +61,7 @@ def test_the_graph_follows_curved_types(rng):
     assert adjusted_rand_score(truth + 2 * (lifted[:, 2] > 0), labels) > 0.95
 
 
-@pytest.mark.parametrize("n", [50, 700])
+@pytest.mark.parametrize("n", [50, 700, 2500])
 def test_neighbours_are_other_cells_that_are_allowed(n, rng):
     points, allowed = rng.normal(size=(n, 3)), np.arange(n) % 5 > 0
     distances = np.linalg.norm(points[:, None] - points, axis=2)
@@ -110,7 +111,7 @@ def test_classes_are_the_families(rng):
 def test_resizing_nests_with_the_first_partition(n_types, rng):
     kind = np.arange(200) % 4
     points = rng.normal(size=(200, 2)) + np.array([0, 10, 100, 110])[kind, None]
-    cells = Expression.of(sparse.csr_array(points), "real")
+    cells = Expression.of(Counts.of(points, "real"))
     labels = to_labels(resize(cells, to_groups(kind), n_types, rng), 200)
     assert labels.max() + 1 == n_types
     assert len(set(zip(kind // 2, labels, strict=True))) == n_types

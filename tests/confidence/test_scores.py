@@ -12,8 +12,8 @@ from mmidax.confidence.reference import find_states
 from mmidax.confidence.screen import depths, fit_screen, screen_cells
 from mmidax.confidence.simulation import as_counts, shallower
 from mmidax.confidence.unmeasured import Factors, measured_by_group, panel_of
-from mmidax.data.measured import measure
-from mmidax.data.rows import log_normalised
+from mmidax.data.survey import measure
+from mmidax.nn.normalise import log_normalised
 
 
 def test_filling_is_the_conditional_mean_of_the_gaussian():
@@ -73,12 +73,12 @@ def test_only_types_of_doublets_or_dying_cells_are_flagged(blood, dying):
 
 def test_logs_are_thinned_as_their_counts_are(blood):
     counts, rates = sparse.csr_array(blood(0, T=20).X), np.full(20, 0.25)
-    logs = log_normalised(counts, "counts")
+    logs = log_normalised(counts)
     np.testing.assert_allclose(as_counts(logs, "log").toarray(), counts.toarray(), rtol=1e-4)
     thin = shallower(counts, "counts", rates, np.random.default_rng(0))
     assert thin.sum() / counts.sum() == pytest.approx(0.25, abs=0.01)
     found = shallower(logs, "log", rates, np.random.default_rng(0))
-    np.testing.assert_allclose(found.toarray(), log_normalised(thin, "counts").toarray(), atol=1e-3)
+    np.testing.assert_allclose(found.toarray(), log_normalised(thin).toarray(), atol=1e-3)
 
 
 @pytest.mark.parametrize(("scale", "n_types"), [("log", 3), ("real", 3), ("log", 1)])
@@ -87,7 +87,7 @@ def test_a_new_type_stands_out_on_other_scales_and_beside_one_type(blood, scale,
     axes = np.random.default_rng(0).normal(size=(500, 100)).astype("f4")
 
     def values(seed, **sizes):
-        logs = log_normalised(sparse.csr_array(blood(seed, **sizes).X), "counts", 1000)
+        logs = log_normalised(sparse.csr_array(blood(seed, **sizes).X), 1000)
         return logs if scale == "log" else sparse.csr_array(logs @ axes)
 
     cells, types = values(0, **sizes), np.repeat(np.arange(n_types), 100)

@@ -16,8 +16,8 @@ def values():
     """The whole matrix of some cells' only modality, or of anything measured."""
 
     def read(source):
-        measured = source.modalities["rna"].measured if hasattr(source, "modalities") else source
-        return measured.rows.read(0, measured.rows.shape[0]).toarray()
+        measured = source.modalities["rna"].counts if hasattr(source, "modalities") else source
+        return measured.take(range(len(measured))).toarray()
 
     return read
 

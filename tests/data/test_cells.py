@@ -23,30 +23,30 @@ def rna(source, **options):
 @pytest.mark.parametrize("part", [np.s_[:, :], np.s_[:, :60], np.s_[:1, :]])
 def test_logs_of_any_base_become_natural(adata, logged, values, base, part):
     modality = rna(logged(adata, base=base)[part])
-    assert (modality.measured.scale, modality.log_base) == ("log", base)
+    assert (modality.counts.scale, modality.log_base) == ("log", base)
     assert modality.log_total == (1e4 if part == np.s_[:, :] else None)
-    assert_allclose(values(modality.measured), logged(adata).X[part], rtol=1e-5)
+    assert_allclose(values(modality.counts), logged(adata).X[part], rtol=1e-5)
 
 
 def test_counts_per_million_are_logged_once(adata, logged, values):
     expected = logged(adata).X
     adata.X = np.expm1(logged(adata, total=1e6).X)
     modality = rna(adata)
-    assert (modality.measured.scale, modality.log_total) == ("log", 1e4)
-    assert_allclose(values(modality.measured), expected, rtol=1e-5)
+    assert (modality.counts.scale, modality.log_total) == ("log", 1e4)
+    assert_allclose(values(modality.counts), expected, rtol=1e-5)
 
 
 @pytest.mark.parametrize("cap", [8, 1000])
 def test_ambient_corrected_counts_are_counts(adata, cap):
     adata.X.data = np.minimum(adata.X.data, cap)
     adata.X.data -= np.random.default_rng(0).uniform(0, 0.3, adata.X.nnz).astype(np.float32)
-    assert rna(adata).measured.scale == "counts"
+    assert rna(adata).counts.scale == "counts"
 
 
 @pytest.mark.parametrize("top", [1, 255])
 def test_pixels_are_real(top):
     pixels = np.random.default_rng(0).choice([0, 0, 30, 200, 253, 255], (40, 64)) * top / 255
-    assert rna(anndata.AnnData(pixels)).measured.scale == "real"
+    assert rna(anndata.AnnData(pixels)).counts.scale == "real"
 
 
 def test_scaled_values_give_way_to_unscaled_ones(adata, logged, values, caplog):
@@ -59,7 +59,7 @@ def test_scaled_values_give_way_to_unscaled_ones(adata, logged, values, caplog):
     scaled.layers["umi"] = adata.X[:, :50].tocsc()
     assert rna(scaled).layer == "umi"
     assert rna(scaled, default_layer="raw").layer == "raw"
-    assert rna(scaled, layer="X").measured.scale == "real"
+    assert rna(scaled, layer="X").counts.scale == "real"
     assert rna(scaled, layer="raw").counts_layers == ("umi",)
 
 
@@ -90,7 +90,7 @@ def test_empty_cells_are_counted(adata, caplog):
     adata.X = adata.X.toarray()
     adata.X[[3, 9], 1:] = 0
     adata.X[[3, 9], 0] = 0, 5
-    assert np.flatnonzero(~rna(adata, exclude_genes="gene_0").measured.present).tolist() == [3, 9]
+    assert np.flatnonzero(~rna(adata, exclude_genes="gene_0").counts.present).tolist() == [3, 9]
     assert "2 empty cell(s)" in caplog.text
 
 
@@ -147,10 +147,10 @@ def test_modalities_are_matched_by_name(adata, tmp_path, values, from_file):
     cells = open_cells(tmp_path / "both.h5mu" if from_file else mdata)
     assert list(cells.obs.index) == list(mdata.obs_names)
     for name, part in mdata.mod.items():
-        measured, at = cells.modalities[name].measured, mdata.obs_names.get_indexer(part.obs_names)
+        measured, at = cells.modalities[name].counts, mdata.obs_names.get_indexer(part.obs_names)
         assert_array_equal(values(measured)[at], part.to_df())
         assert np.flatnonzero(measured.present).tolist() == sorted(at)
-    assert cells.modalities["ephys"].measured.scale == "units"
+    assert cells.modalities["ephys"].counts.scale == "units"
     assert cells.obs.loc["cell_58", "depth"] == 1
     assert cells.obs.loc["cell_5", "cell_type"] == adata.obs["cell_type"]["cell_5"]
     adata.X.data[0] = np.nan

@@ -26,7 +26,7 @@ def test_gene_order_does_not_matter(adata, logged, values, log):
     training = logged(adata) if log else adata
     modality = rna(training)
     features = FeatureSpace.of(modality, COLUMNS[1:])
-    expected = values(modality.measured)[:, COLUMNS[1:]]
+    expected = values(modality.counts)[:, COLUMNS[1:]]
     assert_array_equal(values(features.align(modality)), expected)
     assert_array_equal(values(features.align(rna(training[:, ::-1]))), expected)
 

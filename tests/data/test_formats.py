@@ -9,7 +9,7 @@ import scipy.io
 from numpy.testing import assert_array_equal
 from scipy import sparse
 
-from mmidax.data import modality
+from mmidax.data import packed
 from mmidax.data.cells import open_cells
 from mmidax.errors import InputError
 
@@ -19,7 +19,7 @@ from mmidax.errors import InputError
 @pytest.mark.parametrize("kind", ["h5ad", "zarr", "backed"])
 @pytest.mark.filterwarnings("ignore:.*zarr")
 def test_stores(adata, values, tmp_path, monkeypatch, kind, form, on_disk):
-    monkeypatch.setattr(modality, "LOAD_BYTES", 0 if on_disk else 2**29)
+    monkeypatch.setattr(packed, "MEMORY_BYTES", 0 if on_disk else 2**29)
     expected, path = adata.X.toarray(), tmp_path / ("a.zarr" if kind == "zarr" else "a.h5ad")
     adata.X, adata.layers["double"] = form(adata.X), form(2 * adata.X)
     adata.obsm["spatial"] = expected[:, :2]
@@ -35,7 +35,7 @@ def test_stores(adata, values, tmp_path, monkeypatch, kind, form, on_disk):
 
 
 def test_a_streamed_file_is_not_locked_or_loaded(adata, values, tmp_path, monkeypatch):
-    monkeypatch.setattr(modality, "LOAD_BYTES", 0)
+    monkeypatch.setattr(packed, "MEMORY_BYTES", 0)
     monkeypatch.setattr("anndata._core.sparse_dataset.BaseCompressedSparseDataset.to_memory", None)
     adata.write_h5ad(path := tmp_path / "a.h5ad")
     before = path.read_bytes()
@@ -146,7 +146,7 @@ def test_a_zarr_store_that_was_copied_in_part_is_refused(adata, tmp_path):
 @pytest.mark.parametrize("part", ["indices", "indptr"])
 @pytest.mark.parametrize("form", [sparse.csr_matrix, sparse.csc_matrix])
 def test_a_damaged_index_is_refused(adata, tmp_path, monkeypatch, form, part, on_disk):
-    monkeypatch.setattr(modality, "LOAD_BYTES", 0 if on_disk else 2**29)
+    monkeypatch.setattr(packed, "MEMORY_BYTES", 0 if on_disk else 2**29)
     adata.X = form(adata.X)
     adata.write_h5ad(path := tmp_path / "a.h5ad")
     with h5py.File(path, "r+") as file:
@@ -209,6 +209,6 @@ def test_files_that_cannot_be_read(adata, tmp_path):
 )
 def test_real_files(shared, caplog, name, shape, scale):
     caplog.set_level(logging.INFO)
-    measured = open_cells(shared / name).modalities["rna"].measured
-    assert (measured.rows.shape, measured.scale) == (shape, scale)
+    measured = open_cells(shared / name).modalities["rna"].counts
+    assert (measured.shape, measured.scale) == (shape, scale)
     assert f"Read {shape[0]:,} cells and {shape[1]:,}" in caplog.text

@@ -70,7 +70,7 @@ def test_mixed_scales_are_refused(first, second, message):
     ids=["one sample corrected", "each to its median", "a cell left whole", "unmarked logs"],
 )
 def test_what_only_looks_mixed_or_scaled_is_read(first, second, scale):
-    assert rna(np.r_[first[:120], second[120:]]).measured.scale == scale
+    assert rna(np.r_[first[:120], second[120:]]).counts.scale == scale
 
 
 @pytest.mark.parametrize("fit", [mx.fit, mx.inclust.fit])
@@ -91,4 +91,4 @@ def test_stray_repeats_and_those_of_chance_can_be_fitted():
     shallow = np.random.default_rng(0).poisson(np.geomspace(0.01, 1, 12), (5000, 12))
     assert len(np.unique(shallow, axis=0)) < 2500
     for counts in (shallow, COUNTS[np.r_[:200, :8]]):
-        assert rna(counts, distinct=True).measured.rows.shape == counts.shape
+        assert rna(counts, distinct=True).counts.shape == counts.shape

@@ -84,7 +84,7 @@ def test_scores_and_totals_under_any_heading_are_not_genes(saved, values, counts
     notes = {"PC_1": rng.normal(size=40), "mito": rng.random(40), "lib": depth, "reads": 7 * depth}
     table = counts.assign(**notes)
     cells = open_cells(saved((table.T if genes_in_rows else table).to_csv()))
-    assert cells.modalities["rna"].measured.scale == "counts"
+    assert cells.modalities["rna"].counts.scale == "counts"
     np.testing.assert_array_equal(values(cells), counts)
     np.testing.assert_allclose(cells.obs[list(notes)], table[list(notes)], rtol=1e-6)
 

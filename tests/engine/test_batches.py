@@ -1,11 +1,9 @@
-from contextlib import closing
-
 import jax
 import numpy as np
 import pytest
 from scipy import sparse
 
-from mmidax.data.rows import as_rows
+from mmidax.data.counts import Counts
 from mmidax.data.stream import ShuffledRows
 from mmidax.engine import Devices
 from mmidax.engine.batches import CellArrays, Draws, Inputs, SampleSource, StreamSource
@@ -35,11 +33,9 @@ def test_streamed_and_sampled_cells_alternate_and_keep_their_own_rows(n_batches)
     sampled = {"batches": ROWS % 3} if n_batches else {"covariates": ONE_HOT}
     streamed = sampled if n_batches else {"covariates": sparse.csr_array(ONE_HOT)}
     inputs, cells = inputs_of_ten(np.ones(10), **sampled), CellArrays({}, PRESENT, ROWS, **streamed)
-    with closing(ShuffledRows({"rna": as_rows(VALUES)}, ROWS >= 10, 0)) as stream:
-        source = StreamSource(SampleSource(60, False, n_batches), stream, cells, ROWS)
-        fed = jax.tree.map(
-            lambda x: x[0], Devices.use(1).spread(source.feed(0, 1, range(60)), 1, 1)
-        )
+    stream = ShuffledRows({"rna": Counts.of(VALUES)}, ROWS >= 10, 0)
+    source = StreamSource(SampleSource(60, False, n_batches), stream, cells, ROWS)
+    fed = jax.tree.map(lambda x: x[0], Devices.use(1).spread(source.feed(0, 1, range(60)), 1))
     batch = jax.device_get(jax.jit(source.draw)(inputs, fed, np.arange(60), jax.random.key(0)))
     assert sorted(batch.rows[::2]) == list(range(10, 40)) and batch.rows[1::2].max() < 10
     np.testing.assert_array_equal(batch.views["rna"].values, VALUES[batch.rows])

@@ -10,7 +10,7 @@ from scipy import sparse
 
 import mmidax as mx
 from mmidax.data.cells import open_cells
-from mmidax.data.measured import measure
+from mmidax.data.survey import measure
 from mmidax.engine import Checkpoints, Devices, Trainer
 from mmidax.errors import InputError
 from mmidax.inclust.covariates import choose_design, design_matrix
@@ -57,7 +57,7 @@ def test_a_panel_is_normalised_as_the_same_cells_are_whole():
     data = measure(counts)
     genes, measured = survey_genes(data, np.arange(60) // 30)
     assert measured.sum(1).tolist() == [40, 20]
-    values = normalised(data, genes).read(0, 60).toarray()
+    values = normalised(data, genes).take(range(60)).toarray()
     np.testing.assert_allclose(values[0], np.log1p(1e4 * counts[0] / counts[0].sum()), rtol=1e-5)
     np.testing.assert_allclose(values[-1, :20], values[0, :20], rtol=1e-5)
 

@@ -11,6 +11,7 @@ from sklearn.metrics import adjusted_rand_score
 
 import mmidax as mx
 from mmidax.cluster.discovery import Start, find_types
+from mmidax.data.counts import Counts
 from mmidax.data.groups import to_labels
 from mmidax.data.simulate import plan_simulation
 from mmidax.preprocess.expression import Expression
@@ -32,7 +33,7 @@ def batched(sizes, seed=0):
 
 
 def expression(adata):
-    return Expression.of(sparse.csr_array(adata.X), "counts", adata.obs["code"].to_numpy())
+    return Expression.of(Counts.of(adata.X), adata.obs["code"].to_numpy())
 
 
 def agreement(adata, cells):

@@ -10,7 +10,7 @@ from sklearn.metrics import adjusted_rand_score
 
 import mmidax as mx
 from mmidax.batch import AXIS
-from mmidax.data.measured import measure
+from mmidax.data.survey import measure
 from mmidax.engine import Devices, Run, Trainer, make_step
 from mmidax.engine.batches import Inputs
 from mmidax.mmidas import objective
@@ -134,7 +134,10 @@ def test_no_arm_draws_a_cell_that_is_hidden_from_it(counts, quick):
     )
     draw = jax.jit(training_set.sample_source.draw)
     batch = jax.device_get(draw(inputs, None, np.arange(3000), jax.random.key(0)))
-    row_of = {cell.tobytes(): row for row, cell in enumerate(training_set.sample.values["rna"])}
+    row_of = {
+        cell.astype("f4").tobytes(): row
+        for row, cell in enumerate(training_set.sample.values["rna"])
+    }
     view, forbidden = batch.views["rna"], training_set.hidden | training_set.start.held_out[:, None]
     for arm in range(2):
         used = view.mask[:, arm]

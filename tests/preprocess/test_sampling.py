@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from mmidax.data.measured import measure
+from mmidax.data.survey import measure
 from mmidax.preprocess.sampling import sample_and_hold_out, stratified_sample, thinned
 
 

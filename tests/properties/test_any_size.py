@@ -7,8 +7,7 @@ from contextlib import closing
 
 import numpy as np
 
-from mmidax.data.measured import Measured
-from mmidax.data.rows import as_rows
+from mmidax.data.counts import Counts
 from mmidax.engine import Devices
 from mmidax.mmidas.settings import Settings
 from mmidax.mmidas.start import StartingPoint
@@ -29,8 +28,7 @@ def test_importing_touches_no_device():
 
 def planned_steps(n_cells):
     settings, sample = Settings(), np.arange(200)
-    rows = as_rows(np.broadcast_to(np.float32(1), (n_cells, 3)))
-    data = {"rna": Measured(rows, "counts", np.ones(n_cells, bool), 3 * n_cells)}
+    data = {"rna": Counts.of(np.broadcast_to(np.float32(1), (n_cells, 3)))}
     genes = {"rna": np.arange(3)}, np.zeros(3, bool)
     start = StartingPoint(sample, sample < 20, sample % 2, sample[:, None], *genes)
     given = np.full(n_cells, -1, np.int8)

@@ -1,38 +1,20 @@
-"""One pass over a matrix, to check its values and find what they mean."""
+"""The one pass over an input, which checks its values, finds what they mean and keeps a copy."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any, get_args
 
 import numpy as np
 from scipy import sparse
 
-from mmidax.data.rows import (
-    Rows,
-    as_rows,
-    blocks,
-    log_normalised,
-    select_rows,
-    spaced_sample,
-    transformed,
-    with_values,
-)
+from mmidax.data.counts import Counts, with_values
+from mmidax.data.packed import Block, Packed, narrowed
 from mmidax.data.scale import LARGEST_LOG, Extent, Reading, Scale, normalisations, recognise
 from mmidax.errors import InputError
+from mmidax.nn.normalise import log_normalised
 
 _FEW_REPEATS = 20
-
-
-@dataclass(frozen=True)
-class Measured:
-    """A checked matrix and what its values mean."""
-
-    rows: Rows
-    scale: Scale
-    present: np.ndarray
-    """[cells] false for a cell with no counts, or one that lacks the modality."""
-    n_nonzero: int
-    """How many values are stored, at most."""
 
 
 @dataclass(frozen=True)
@@ -53,34 +35,43 @@ class Survey:
 
 
 def survey(
-    rows: Rows,
+    source: Counts,
     *,
     allow_nan: bool = False,
     kept: np.ndarray | None = None,
     locate: Callable[[int, int], str] = "row {}, column {}".format,
-) -> Survey:
-    """Check every value. `kept` marks the features in use; `locate` names a place in errors."""
-    extent, totals = Extent(), np.zeros(rows.shape[0], np.float32)
-    n_stored, n_missing = np.zeros((2, rows.shape[0]), np.int32)
-    whole, checksums = np.ones(rows.shape[0], bool), np.zeros(rows.shape[0])
-    weights = np.random.default_rng(0).random(rows.shape[1])
-    for start, block in blocks(rows):
-        block.check_format()
-        cells = slice(start, start + block.shape[0])
-        extent = extent.including(block.data)
-        totals[cells] = block.sum(axis=1)
-        checksums[cells] = block @ weights
+) -> tuple[Counts, Survey]:
+    """Read and check every value. Returns a compact copy, so that nothing reads `source` again.
+
+    `kept` marks the features in use; `locate` names a place in errors.
+    """
+    totals, (n_stored, n_missing) = np.zeros(len(source), "f4"), np.zeros((2, len(source)), "i4")
+    whole, checksums = np.ones(len(source), bool), np.zeros(len(source))
+    weights = np.random.default_rng(0).random(source.n_features)
+
+    def inspect(cells: slice, block: sparse.csr_array) -> tuple[Block, Extent]:
+        extent = Extent.of(block.data)
+        totals[cells], checksums[cells] = block.sum(axis=1), block @ weights
         if not extent.whole:
             whole[cells] = with_values(block, block.data != np.rint(block.data)).sum(axis=1) == 0
-        finite = np.isfinite(block.data).all()
+        finite = np.isfinite(totals[cells]).all()
         if not finite:
-            _refuse_non_finite(block, allow_nan, lambda r, c, s=start: locate(s + r, c))  # type: ignore[misc]
-        if kept is not None and not kept.all():
-            block = block[:, np.flatnonzero(kept)]
-        n_stored[cells] = np.diff(block.indptr)
+            _refuse_non_finite(block, allow_nan, lambda row, gene: locate(cells.start + row, gene))
+        used = block if kept is None or kept.all() else block[:, np.flatnonzero(kept)]
+        n_stored[cells] = np.diff(used.indptr)
         if not finite:
-            n_missing[cells] = with_values(block, np.isnan(block.data)).sum(axis=1)
-    return Survey(extent, totals, n_stored, n_missing, whole, checksums)
+            n_missing[cells] = with_values(used, np.isnan(used.data)).sum(axis=1)
+        return narrowed(block, extent.whole and extent.lowest >= 0), extent
+
+    copy, extents = Packed(source.n_features, source.block_size), []
+    for block, extent in source.map(inspect):
+        copy.append(block)
+        extents.append(extent)
+    extent = reduce(Extent.including, extents, Extent())
+    small = extent.whole and extent.lowest >= 0 and extent.highest < 2**16
+    dtype = np.uint16 if small else np.float32
+    found = Survey(extent, totals, n_stored, n_missing, whole, checksums)
+    return Counts(copy.fetch, source.n_features, source.present, dtype=dtype), found
 
 
 def _refuse_non_finite(
@@ -96,7 +87,7 @@ def _refuse_non_finite(
         )
 
 
-def read_scale(rows: Rows, extent: Extent, scale: Scale | None) -> Reading:
+def read_scale(counts: Counts, extent: Extent, scale: Scale | None) -> Reading:
     """The scale of the values, or a check that they can be on the `scale` that is given."""
     if scale not in (None, *get_args(Scale)):
         raise InputError(f"Unknown scale {scale!r}. Choose from {', '.join(get_args(Scale))}.")
@@ -112,28 +103,28 @@ def read_scale(rows: Rows, extent: Extent, scale: Scale | None) -> Reading:
         )
     if scale not in (None, "log"):
         return Reading(scale)
-    reading = recognise(spaced_sample(rows), extent)
+    reading = recognise(counts.spaced_sample(), extent)
     if scale is None:
         return reading
     return reading if reading.base else Reading("log", np.e, certain=False)
 
 
-def refuse_mixed_scales(rows: Rows, found: Survey, cells: Sequence[str], remedy: str) -> None:
+def refuse_mixed_scales(counts: Counts, found: Survey, cells: Sequence[str], remedy: str) -> None:
     """Cells that were normalised in different ways would part into types by that alone."""
     if found.whole.all():
         return
     fractional = np.flatnonzero(~found.whole)
-    sample = spaced_sample(select_rows(rows, fractional))
+    sample = counts.cells(fractional).spaced_sample()
     reading, kinds = recognise(sample), normalisations(sample)
     # Normalising can leave a cell's values whole, as can log2 those of a nearly empty cell.
-    counts = found.whole & (found.n_stored >= 10) & (found.totals > found.n_stored)
+    counted = found.whole & (found.n_stored >= 10) & (found.totals > found.n_stored)
     if reading.total and not reading.base:
-        counts &= abs(found.totals / reading.total - 1) > 0.01
-    by_chance = 0.01 * len(counts) if reading.base == 2 else 0
-    if counts.sum() > by_chance and (reading.scale == "log" or sample.min() < 0):
+        counted &= abs(found.totals / reading.total - 1) > 0.01
+    by_chance = 0.01 * len(counted) if reading.base == 2 else 0
+    if counted.sum() > by_chance and (reading.scale == "log" or sample.min() < 0):
         held = (
             f"{found.whole[found.n_stored > 0].sum():,} cells are counts, such as "
-            f"{cells[counts.argmax()]!r}, and {len(fractional):,} are "
+            f"{cells[counted.argmax()]!r}, and {len(fractional):,} are "
             f"{'logs' if reading.base else reading}, such as {cells[fractional[0]]!r}"
         )
     elif _differ(list(kinds)):
@@ -175,14 +166,15 @@ def refuse_repeats(found: Survey, scale: Scale, cells: Sequence[str]) -> None:
         )
 
 
-def on_scale(rows: Rows, reading: Reading) -> Rows:
-    """The rows with any kind of normalised value turned into a natural log."""
+def on_scale(counts: Counts, reading: Reading) -> Counts:
+    """On the scale that was read, with any kind of normalised value turned into a natural log."""
+    counts = replace(counts, scale=reading.scale)
     if reading.scale != "log" or reading.base == np.e:
-        return rows
+        return counts
     if reading.base is None:
-        return transformed(rows, lambda block: log_normalised(block, "counts"))
+        return counts.transformed(log_normalised)
     factor = float(np.log(reading.base))
-    return transformed(rows, lambda block: with_values(block, block.data * factor))
+    return counts.transformed(lambda block: with_values(block, block.data * factor))
 
 
 def present_cells(found: Survey, scale: Scale, n_features: int) -> np.ndarray:
@@ -192,10 +184,9 @@ def present_cells(found: Survey, scale: Scale, n_features: int) -> np.ndarray:
     return found.n_missing < n_features
 
 
-def measure(matrix: Any, scale: Scale | None = None) -> Measured:
+def measure(matrix: Any, scale: Scale | None = None) -> Counts:
     """Check a plain matrix of cells by features and find its scale. `units` may hold NaN."""
-    rows = as_rows(matrix)
-    found = survey(rows, allow_nan=scale == "units")
-    reading = read_scale(rows, found.extent, scale)
-    present = present_cells(found, reading.scale, rows.shape[1])
-    return Measured(on_scale(rows, reading), reading.scale, present, int(found.n_stored.sum()))
+    counts, found = survey(Counts.of(matrix), allow_nan=scale == "units")
+    reading = read_scale(counts, found.extent, scale)
+    present = present_cells(found, reading.scale, counts.n_features)
+    return replace(on_scale(counts, reading), present=present)
