@@ -8,28 +8,61 @@ import pytest
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("MPLBACKEND", "Agg")
-# Two workers already fill two cores, and idle threads of BLAS would spin.
+# Each worker has one core, on which more threads would only wait for each other.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+FLAGS = "--xla_backend_optimization_level=1 --xla_cpu_multi_thread_eigen=false"
 if version("jaxlib").startswith("0.10."):  # Its older code generator compiles in half the time.
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+    FLAGS += " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+if os.environ["JAX_PLATFORMS"] == "cpu":
+    os.environ.setdefault("XLA_FLAGS", FLAGS)
+# Compiled programs are kept between runs. Subprocesses inherit this.
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mmidax" / "tests"
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(CACHE))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+
+SLOW_FIRST = ["test_docs.py", "cli", "mmidas", "benchmarks", "confidence", "report", "inclust"]
+SHARE_THEIR_FITS = {"cli", "inclust", "report"}
 
 
-def pytest_configure(config):
-    """Keep compiled programs between runs. Workers and subprocesses inherit the environment."""
-    if hasattr(config, "workerinput"):
-        return
-    folder = config.rootpath / ".pytest_cache" / "jax"
-    cache = {
-        "jax_compilation_cache_dir": str(folder),
-        "jax_persistent_cache_min_compile_time_secs": 0,
-    }
-    os.environ.update({name.upper(): str(value) for name, value in cache.items()})
+def pytest_generate_tests(metafunc):
+    """`seeds(n)` gives a test n seeds. All but those that run `always` are for `make sweep`."""
+    if mark := metafunc.definition.get_closest_marker("seeds"):
+        always, xfails = mark.kwargs.get("always", [0]), mark.kwargs.get("xfails", {})
 
-    import jax  # Another conftest may have imported it before the environment was set.
+        def marks(seed):
+            if seed in xfails:
+                return pytest.mark.xfail(reason=xfails[seed], strict=True)
+            return () if seed in always else pytest.mark.sweep
 
-    for name, value in cache.items():
-        jax.config.update(name, value)
+        metafunc.parametrize("seed", [pytest.param(i, marks=marks(i)) for i in range(*mark.args)])
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A worker takes all the tests that share a fit, and the short ones fill the end."""
+
+    def folder(item):
+        return item.path.relative_to(Path(__file__).parent).parts[0]
+
+    for item in items:
+        group = folder(item) if folder(item) in SHARE_THEIR_FITS else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(group))
+    items.sort(key=lambda item: [*SLOW_FIRST, folder(item)].index(folder(item)))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_device_unless_asked():
+    """Four devices on one core take several times as long, and compile programs of their own."""
+    import jax
+
+    from mmidax.engine import Devices
+    from mmidax.engine.blocks import dealing_to
+
+    use = Devices.use
+    with pytest.MonkeyPatch.context() as patch, dealing_to(jax.devices()[:1]):
+        patch.setattr(Devices, "use", lambda n=None: use(1 if n is None else n))
+        yield use
 
 
 @pytest.fixture(scope="session")
@@ -47,7 +80,6 @@ def as_accelerator(monkeypatch):
 
     With several such devices or threads, JAX's batched LAPACK calls would wait for each other.
     """
-
     import jax
 
     def pretend(n_bytes):

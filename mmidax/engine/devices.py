@@ -17,6 +17,9 @@ from mmidax.data.counts import padded
 from mmidax.engine.step import PyTree
 from mmidax.errors import InputError
 
+_GPU_VARIABLES = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
+_PATIENCE_MS = 300_000
+
 
 @dataclass(frozen=True)
 class Devices:
@@ -171,6 +174,24 @@ def start_distributed(
             f"Cannot join the other processes ({error}). Outside SLURM, Open MPI or a TPU pod, "
             "give each one --coordinator HOST:PORT, --processes and --process-index."
         ) from error
+    if options:  # A scheduler's launch has already given each process its own.
+        _claim_one_gpu_if_shared(options["process_id"], options["num_processes"])
+
+
+def _claim_one_gpu_if_shared(index: int, n_processes: int) -> None:
+    """Processes that see the same GPUs would each reserve most of the memory of every one."""
+    from jax._src.distributed import global_state  # Nothing public speaks before the devices start.
+
+    chosen = [jax.config.values["jax_cuda_visible_devices"], *map(os.environ.get, _GPU_VARIABLES)]
+    own, client = repr([socket.gethostname(), *chosen]), global_state.client
+    assert client is not None
+    client.key_value_set(f"mmidax/gpus/{index}", own)
+    seen = [
+        client.blocking_key_value_get(f"mmidax/gpus/{i}", _PATIENCE_MS) for i in range(n_processes)
+    ]
+    if seen.count(own) > 1 and chosen[0] == "all":
+        for name in ("jax_cuda_visible_devices", "jax_rocm_visible_devices"):
+            jax.config.update(name, str(seen[:index].count(own)))
 
 
 def _options(coordinator: str | None, n_processes: int | None, index: int | None) -> dict[str, Any]:

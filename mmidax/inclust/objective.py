@@ -125,6 +125,8 @@ def loss(
         noise.derive(keys, 0), context.encoder_input(view.values), objective.input_dropout
     )
     auxiliary = context.auxiliary(batch.views[AUXILIARY].values)
+    # Neighbours share their means, noise included, so a tissue holds few independent examples.
+    auxiliary = noise.dropout(noise.derive(keys, 2), auxiliary, objective.input_dropout)
     latent = call(vae, params, "infer", x, batch.covariates, auxiliary)
     jitter = jnp.exp(0.5 * latent.log_variance) * noise.normal(noise.derive(keys, 1), vae.latent)
     mean = reconstruct(objective, params, context.normaliser, latent.mean + jitter)

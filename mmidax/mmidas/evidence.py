@@ -81,6 +81,8 @@ def view_agreement(
             copies[name] = np.concatenate(
                 np.asarray(jax.jit(objective.augment)(augmenter, keys, view))
             )
+        if np.array_equal(copies[name], copies[name].round().clip(0, 2**16 - 1)):
+            copies[name] = copies[name].astype(values.dtype)  # A program for these exists already.
     batches = None if training_set.batches is None else np.tile(sample.batches[cells], n_arms)
     choices = network.ranked_choices(copies, batches)[..., 0]
     choices = choices.reshape(len(copies), n_arms, n_arms, -1)

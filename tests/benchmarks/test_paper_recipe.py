@@ -7,7 +7,7 @@ from mmidax.mmidas.recipe import fit_arrays
 from mmidax.mmidas.settings import load_settings
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.seeds(2)
 def test_eq_19_and_pruning_recover_planted_types_from_random_weights(seed):
     cheaper = {"max_types": N_TYPES + 2, "augmenter": "none", "likelihood": "gaussian"}
     settings = load_settings("paper-sea-ad", scaled_down(seed, 2000, 2000), cheaper)

@@ -1,4 +1,4 @@
-"""What becomes a type and what stays a state, with no training. Each case takes every seed."""
+"""What becomes a type and what stays a state, with no training."""
 
 import numpy as np
 import pytest
@@ -16,11 +16,13 @@ from mmidax.nn.normalise import log_normalised
 from mmidax.preprocess.expression import Expression
 from mmidax.preprocess.pca import one_thread
 
+pytestmark = pytest.mark.seeds(3)
 
-@pytest.fixture(params=range(3))
-def rng(request):
+
+@pytest.fixture
+def rng(seed):
     with one_thread():
-        yield np.random.default_rng(request.param)
+        yield np.random.default_rng(seed)
 
 
 def sequenced(log_means, rng, depth=2000):
@@ -39,7 +41,7 @@ def found_labels(values, rng, scale="counts", state_genes=None, **options):
 
 
 @pytest.mark.parametrize("scale", ["counts", "log"])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.seeds(3, always=[0, 1])
 def test_fine_types_in_families_are_found(scale, seed):
     simulation = plan_simulation(2500, 1000, 10, seed=seed)
     values = simulation.counts()
@@ -92,8 +94,9 @@ def test_a_type_that_the_sample_missed_is_found_and_a_gradients_tail_is_not(rng)
     assert np.count_nonzero(start.labels == 2) >= 12
 
 
-def test_more_cells_resolve_more_of_an_atlas_and_a_stopped_start_goes_on():
-    atlas = plan_simulation(6000, 2000, 25, atlas=True)
+@pytest.mark.seeds(1)
+def test_more_cells_resolve_more_of_an_atlas_and_a_stopped_start_goes_on(seed):
+    atlas = plan_simulation(6000, 2000, 25, seed=seed, atlas=True)
     data, unlabelled = {"rna": measure(atlas.counts())}, np.full(6000, -1)
     settings, saved = load_settings(None, {"training": {"sample_size": 300}}), []
     with one_thread():

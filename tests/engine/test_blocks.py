@@ -66,7 +66,7 @@ def test_cells_that_fit_an_accelerator_are_read_once_for_any_of_their_genes(hard
 def test_products_have_full_precision():
     compiled = blocks._compiled(weighed, (), 256, False, blocks._mesh())
     cells = jnp.ones((2048, 12)), jnp.ones(2048)
-    text = compiled.lower(cells, np.ones(4, "i4"), (jnp.ones(12),)).as_text()
+    text = compiled.lower(cells, np.ones(1, "i4"), (jnp.ones(12),)).as_text()
     assert re.findall(r"dot_general.*precision = \[(\w+)", text) == ["HIGHEST"]
 
 

@@ -74,6 +74,7 @@ def test_two_processes_match_one_through_a_kill_and_a_change_of_devices(
     shutil.copytree(tmp_path / "checkpoints", tmp_path / "copy")
 
     assert [process.wait(300) for process in launch_pair(launch, n_devices=2)] == [0, 0]
+    assert [(tmp_path / f"gpus{index}").read_text() for index in (0, 1)] == ["0", "1"]
     results = [load_arrays(tmp_path / f"result{index}.npz") for index in (0, 1)]
     np.testing.assert_equal(*results)
     np.testing.assert_equal(results[1]["message"], {"data": toy.DATA})

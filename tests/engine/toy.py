@@ -123,6 +123,7 @@ def main():
 
     result = fit(f"{args.folder}/checkpoints", devices, fault, args.fault != "terminate")
     result["message"] = devices.broadcast({"data": DATA.astype(float)} if args.index == 0 else None)
+    Path(args.folder, f"gpus{args.index}").write_text(jax.config.values["jax_cuda_visible_devices"])
     Path(args.folder, f"result{args.index}.npz").write_bytes(pack(result))
     devices.barrier("written")
 

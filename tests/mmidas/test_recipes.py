@@ -83,7 +83,7 @@ def test_a_sorted_file_larger_than_the_sample_is_streamed(counts, planted, quick
     assert adjusted_rand_score(planted.obs["cell_type"], found) > 0.95
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.seeds(2)
 def test_a_type_thirty_times_rarer_than_its_neighbour_is_not_learned_by_heart(seed):
     simulated = mx.simulate(7500, 600, 2, seed=seed)
     types, gradient = simulated.obs["cell_type"], simulated.obs["gradient"].to_numpy()
@@ -96,18 +96,19 @@ def test_a_type_thirty_times_rarer_than_its_neighbour_is_not_learned_by_heart(se
     assert unexplained.var(0).sum() < 0.15 * states.var(0).sum()
 
 
-def test_arbitrary_categories_are_pruned_even_though_they_can_be_learned_by_heart(quick):
+@pytest.mark.seeds(3)
+def test_arbitrary_categories_are_pruned_even_though_they_can_be_learned_by_heart(quick, seed):
     truth = np.arange(300) % 2
     settings = load_settings(None, quick, {"arms": 3, "training": {"pruning_round": 100}})
-    for rng in map(np.random.default_rng, range(3)):
-        points = rng.normal(size=(300, 100)) + 2 * truth[:, None]
-        start = find_start({"rna": measure(points)}, np.full(300, -1), settings)
-        arbitrary = np.where(start.held_out, -1, 3 * truth + rng.integers(0, 3, 300))
-        start = start._replace(labels=arbitrary)
-        fit = fit_arrays(points, settings, start=start, devices=Devices.use(1))
-        assert fit.record.path[0]["n_types"] == 6
-        assert len(fit.categories) == 2
-        assert adjusted_rand_score(truth, fit.assignment.category) > 0.9
+    rng = np.random.default_rng(seed)
+    points = rng.normal(size=(300, 100)) + 2 * truth[:, None]
+    start = find_start({"rna": measure(points)}, np.full(300, -1), settings)
+    arbitrary = np.where(start.held_out, -1, 3 * truth + rng.integers(0, 3, 300))
+    start = start._replace(labels=arbitrary)
+    fit = fit_arrays(points, settings, start=start, devices=Devices.use(1))
+    assert fit.record.path[0]["n_types"] == 6
+    assert len(fit.categories) == 2
+    assert adjusted_rand_score(truth, fit.assignment.category) > 0.9
 
 
 def test_the_papers_recipe_trains_its_gan_and_prunes_one_category_a_round(counts, tmp_path):

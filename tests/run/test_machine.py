@@ -3,6 +3,7 @@
 import logging
 from types import SimpleNamespace
 
+import jax
 import numpy as np
 import pytest
 
@@ -33,6 +34,10 @@ def test_jaxs_reason_for_using_the_cpu_is_shown_and_no_other_librarys_log(capsys
         logging.getLogger("jax._src.xla_bridge").warning("Falling back to cpu.")
         logging.getLogger("absl").warning("Chatter.")
     assert capsys.readouterr().err == "Warning: Falling back to cpu.\n"
+
+
+def test_a_fit_takes_every_device_by_default(one_device_unless_asked):
+    assert one_device_unless_asked().count == jax.device_count()
 
 
 def test_devices_say_what_they_are():
