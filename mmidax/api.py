@@ -169,7 +169,7 @@ def fit_inclust(
     hardware = Devices.use(devices)
     columns: Any = () if covariates is None else covariates
     keys = Keys(columns, label_key, spatial_key, section_key, auxiliary_key, histology)
-    method = inclust_method(data, keys, settings, hardware)
+    method = inclust_method(keys, settings, hardware)
     return run_fit(
         method,
         data,

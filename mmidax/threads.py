@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from functools import cache
+from itertools import chain, islice
 from typing import TypeVar
 
 import joblib
@@ -25,11 +26,15 @@ def in_order(
     work: Callable[[Item], Result], items: Iterable[Item], n_threads: int | None = None
 ) -> Iterator[Result]:
     """`work` on each item. The threads run only a little ahead of the caller, to bound memory."""
-    n_threads = n_threads or thread_count()
+    items, n_threads = iter(items), n_threads or thread_count()
+    first = list(islice(items, 2))
+    if len(first) < 2:  # Starting a thread would take longer than a small piece of work.
+        yield from map(work, first)
+        return
     waiting: deque[Future[Result]] = deque()
     with ThreadPoolExecutor(n_threads, thread_name_prefix="mmidax") as threads:
         try:
-            for item in items:
+            for item in chain(first, items):
                 waiting.append(threads.submit(copy_context().run, work, item))
                 if len(waiting) > n_threads:
                     yield waiting.popleft().result()

@@ -57,7 +57,7 @@ def one_device_unless_asked():
     import jax
 
     from mmidax.engine import Devices
-    from mmidax.engine.blocks import dealing_to
+    from mmidax.engine.local import dealing_to
 
     use = Devices.use
     with pytest.MonkeyPatch.context() as patch, dealing_to(jax.devices()[:1]):

@@ -22,7 +22,7 @@ _STRETCH = 4096
 
 def locate(source: Any, names: pd.Index, layer: str | None) -> tuple[Cells, np.ndarray]:
     """The opened source, and the row in it of each named cell."""
-    cells = source if isinstance(source, Cells) else open_cells(source, layer=layer)
+    cells = open_cells(source, layer=layer)
     rows = positions(names, cells.obs.index)
     if (absent := rows < 0).any():
         raise InputError(

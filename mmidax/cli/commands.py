@@ -1,5 +1,7 @@
 """The commands, each a thin layer over the Python interface. Their docstrings are the help."""
 
+import ctypes
+import platform
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -108,10 +110,11 @@ def predict(
         flag = next(iter(flags)).replace("_", "-")
         raise InputError(f"--{flag} is for a model from mmidax fit. Leave it out for inClust.")
     start_jax()
-    model, options = mx.load(run), without_none(modality=modality) | asdict(reading)
+    model, options = mx.load(run), without_none(modality=modality)
+    cells = model.read(inputs, **asdict(reading))
     if adapt or batch_key is not None:
-        model = model.adapt(inputs, **without_none(batch_key=batch_key), **options)
-    result = model.predict(inputs, **without_none(n_types=n_types), **options)
+        model = model.adapt(cells, **without_none(batch_key=batch_key), **options)
+    result = model.predict(cells, **without_none(n_types=n_types), **options)
     write_h5ad(result, out)
     types = result.obs[f"{key}_type"]
     print(f"Gave {types.count():,} cells {counted_types(types.nunique())}.\nResults: {out}")
@@ -328,10 +331,9 @@ def generate(
     if model_kind(run) != "inclust":
         raise InputError(f"The model in {run} cannot generate. Fit one with mmidax inclust.")
     start_jax()
-    model, options = mx.load(run), asdict(reading)
-    if adapt:
-        model = model.adapt(inputs, **options)
-    frame, blocks = model.generate_in_blocks(inputs, covariates, **options)
+    model = mx.load(run)
+    cells = model.read(inputs, **asdict(reading))
+    frame, blocks = (model.adapt(cells) if adapt else model).generate_in_blocks(cells, covariates)
     write_h5ad(frame, out, blocks=map(sparse.csr_array, blocks))
     print(f"Generated {frame.n_obs:,} cells and {frame.n_vars:,} features.\nResults: {out}")
 
@@ -343,10 +345,21 @@ def start_jax(hardware: Hardware = HARDWARE) -> bool:
         raise InputError("--coordinator, --processes and --process-index need --distributed.")
     from mmidax.engine import Devices, enable_compilation_cache, start_distributed
 
+    _reuse_freed_memory()
     if hardware.distributed:
         start_distributed(*place)
     enable_compilation_cache()
     return Devices.use().is_leader
+
+
+def _reuse_freed_memory() -> None:
+    """glibc would hand each block's memory back to the system, and pay for fresh pages again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_above, pad_top, map_above, arenas = -1, -2, -3, -8
+        # Each arena keeps what is freed in it, so there must be few.
+        options = {trim_above: 2**27, pad_top: 2**26, map_above: 2**25, arenas: 2}
+        for option, value in options.items():
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def new_h5ad(out: Path, overwrite: bool, inputs: list[Path]) -> Path:

@@ -18,7 +18,8 @@ from mmidax.cluster.joining import Judge, join
 from mmidax.data.counts import Counts
 from mmidax.data.groups import Groups, to_groups, to_labels
 from mmidax.engine import Progress
-from mmidax.engine.blocks import device_memory, joined, on_cells
+from mmidax.engine.blocks import joined, on_cells
+from mmidax.engine.local import device_memory
 from mmidax.nn.elementary import row_sum
 from mmidax.nn.normalise import log_normalised
 from mmidax.preprocess.batch_shifts import batch_shifts
@@ -30,6 +31,8 @@ _CELLS_FOR_NOISE = 8000
 _DEPTH_STRATA = 10
 _FRESH_SHARE = 1 / 16
 """Of an accelerator's memory, for the fresh samples that are looked into together."""
+_MOST_FRESH = 2**18
+"""The host holds those cells too."""
 
 
 class Found(NamedTuple):
@@ -101,7 +104,9 @@ class Atlas:
     ) -> Iterator[list[Cluster]]:
         """The parts of each fresh sample. As many are looked into together as a device can hold."""
         table, memory = self.sample.table, device_memory() or 0
-        fitting = min(int(memory * _FRESH_SHARE * len(table) / table.nbytes), len(self.usable))
+        fitting = min(
+            int(memory * _FRESH_SHARE * len(table) / table.nbytes), len(self.usable), _MOST_FRESH
+        )
         room, waves = max(len(table), fitting + -fitting % 8192), [[]]  # type: ignore[var-annotated]
         for rows in looks:
             if sum(map(len, waves[-1])) + len(rows) > room:

@@ -55,13 +55,12 @@ def are_copies(
     A copy keeps what tells a type from its neighbours in the same batch, whatever else the batch
     changes. Where each is alone in its batch, two types must at least both have markers.
     """
-    counts = batch_counts(cells, [a, b])
+    counts, batches = batch_counts(cells, [a, b]), np.asarray(cells.batches)
     side = np.sign(counts[0] / len(a) - counts[1] / len(b))
     others = [other for other in others if other is not a and other is not b]
     near = [other.rows for other in _nearest_first(cells, a, others)]
     beside = [
-        [rows[side[cells.batches[rows]] == sign][:CELLS_PER_SIDE] for rows in near]
-        for sign in (1, -1)
+        [rows[side[batches[rows]] == sign][:CELLS_PER_SIDE] for rows in near] for sign in (1, -1)
     ]
     spanning = [pair for pair in zip(*beside, strict=True) if min(map(len, pair)) >= _FEWEST]
     effects = [np.subtract(*profiles(cells, summarise(cells, [*p]))) for p in spanning[:N_RIVALS]]

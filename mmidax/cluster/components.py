@@ -26,10 +26,10 @@ _ITERATIONS = 3
 
 class _Group(NamedTuple):
     residuals: Residuals
-    size: np.ndarray
-    batches: np.ndarray | None = None
+    size: Any
+    batches: Any = None
     """[cells]"""
-    shifting: np.ndarray | None = None
+    shifting: Any = None
     """[cells, batches] what each cell adds to each batch's shift."""
 
 

@@ -129,7 +129,8 @@ def join(
     The families go on side by side, so that the gaps which they wait for are measured together.
     """
     searches = {i: _joining(judge, own, rule, partial(beside, i)) for i, own in enumerate(families)}
-    joined, gaps = list(families), {}
+    joined = list(families)
+    gaps: dict[Pair, Gap] = {}
     while searches:
         wanted = []
         for i, search in list(searches.items()):

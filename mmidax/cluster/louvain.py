@@ -1,6 +1,6 @@
 """Louvain's communities in many graphs at once. The devices move the nodes."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,17 +22,17 @@ _WHOLE = 2**30
 class _Pack(NamedTuple):
     """Several graphs side by side, and nodes without links up to one of a few sizes."""
 
-    ends: np.ndarray
+    ends: Any
     """[links + 1, nodes] Spare links lead back to the node, with no weight."""
-    weights: np.ndarray
-    degrees: np.ndarray
-    volumes: np.ndarray
+    weights: Any
+    degrees: Any
+    volumes: Any
     """[nodes] each one's share of its own graph's degrees."""
-    in_small_graph: np.ndarray
-    labels: np.ndarray
-    free: np.ndarray
+    in_small_graph: Any
+    labels: Any
+    free: Any
     """[nodes] a bit for each sweep, which is set if the node may move in it."""
-    sweeps: np.ndarray
+    sweeps: Any
 
 
 def louvain(graphs: list[sparse.csr_array], rng: np.random.Generator) -> list[Groups]:
@@ -87,8 +87,8 @@ class _Mover:
             nodes = np.concatenate([members[i] for i in graphs])
             self._places[nodes] = np.arange(n := len(nodes))
             own = np.tile(np.arange(room, dtype="i4"), (_LINKS + 1, 1))
-            by_node = [np.zeros(room, kind) for kind in ("f4", "i4", bool)]
-            pack = _Pack(own, np.zeros(own.shape, "f4"), *by_node, own[-1], own[-1], np.int32(0))
+            by_node = np.zeros(room, "f4"), np.zeros(room, "i4"), np.zeros(room, bool)
+            pack = _Pack(own, np.zeros(own.shape, "f4"), *by_node, own[-1], None, None)
             pack.ends[:-1, :n], pack.weights[:-1, :n] = (
                 self._places[ends[nodes]].T,
                 weights[nodes].T,
@@ -159,4 +159,5 @@ def _move(pack: _Pack) -> jax.Array:
     def unsettled(state: tuple[jax.Array, ...]) -> jax.Array:
         return (state[0] < pack.sweeps) & (state[1] > n // 1000)
 
-    return jax.lax.while_loop(unsettled, sweep, (jnp.int32(0), n, pack.labels))[2]
+    first: tuple[jax.Array, ...] = jnp.int32(0), n, pack.labels
+    return jax.lax.while_loop(unsettled, sweep, first)[2]

@@ -1,6 +1,6 @@
 """Nearest neighbours within groups of cells, and their graph."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,11 +32,11 @@ def packs(sizes: np.ndarray) -> list[tuple[np.ndarray, int]]:
 class _Pack(NamedTuple):
     """Every array but the last is by cell."""
 
-    points: np.ndarray
-    groups: np.ndarray
-    allowed: np.ndarray
-    n_neighbours: np.ndarray
-    size: np.ndarray
+    points: Any
+    groups: Any
+    allowed: Any
+    n_neighbours: Any
+    size: Any
 
 
 def _search_groups(
@@ -125,7 +125,7 @@ def neighbours_within(
     for level, stratum in enumerate(strata):
         groups = [rows for rows in to_groups(stratum) if allowed[rows].sum() > (k if level else 1)]
         wanted = [min(k, int(allowed[rows].sum()) - 1) for rows in groups]
-        own = _search_groups(*([x[rows] for rows in groups] for x in (points, allowed)), wanted)
+        own = _search_groups([points[g] for g in groups], [allowed[g] for g in groups], wanted)
         for rows, (near, _) in zip(groups, own, strict=True):
             found[rows] = rows[near[:, np.arange(k) % near.shape[1]]]
     return found

@@ -38,6 +38,8 @@ class Cells:
     modalities: dict[str, Modality]
     obsm: Mapping[str, Any] = field(default_factory=dict)
     """The input's `obsm`. An entry is read when it is asked for."""
+    source: Any = None
+    """What they were opened from, which holds any images."""
 
 
 def open_cells(
@@ -61,7 +63,8 @@ def open_cells(
     """Check cells and make them ready to be read in blocks. The source is never changed.
 
     Args:
-        source: An AnnData, a MuData, a path, or a list of paths whose cells are joined.
+        source: An AnnData, a MuData, a path, or a list of paths whose cells are joined. Cells
+            that are open already are returned as they are.
         layer: The layer to read in place of X, or "raw" for `.raw`.
         scale: What the values are, if that should not be judged from them.
         genes: The only genes to keep: names, shell patterns, or a text file of them.
@@ -79,6 +82,8 @@ def open_cells(
 
     In a MuData the options on the matrix apply to the RNA modality, or else to the first.
     """
+    if isinstance(source, Cells):
+        return source
     if orientation not in (None, *get_args(Orientation)):
         raise InputError(
             f"Unknown orientation {orientation!r}. Use {examples(get_args(Orientation))}."
@@ -113,7 +118,9 @@ def open_cells(
         else:
             cells = _single(parts, choices, is_rna=True)
     _report_empty(cells)
-    return cells if obs is None else replace(cells, obs=join_metadata(cells.obs, obs))
+    return replace(
+        cells, obs=cells.obs if obs is None else join_metadata(cells.obs, obs), source=source
+    )
 
 
 def _stored(source: Any, choices: Choices) -> list[Stored]:

@@ -121,8 +121,9 @@ def _open_file(path: Path, choices: Choices) -> Stored:
 
 def _open_hdf5(path: Path, genome: str | None) -> Stored:
     # HDF5 refuses to open a file twice with different locking, unless the drivers differ too.
-    # With this one the file can still be opened in the usual way while it is streamed.
-    file = h5py.File(path, "r", driver="stdio", locking=False)
+    # With this one the file can still be opened in the usual way while it is read.
+    # Each chunk is read once, so a cache of them would only add a copy.
+    file = h5py.File(path, "r", driver="stdio", locking=False, rdcc_nbytes=0)
     if isinstance(file.get("obs"), h5py.Group):
         return from_group(file, str(path))
     with file:

@@ -64,7 +64,8 @@ class Packed:
         runs = np.column_stack(
             [first // size, offsets[first] - origins, offsets[last + 1] - origins]
         )
-        values, columns = [], []
+        values: list[np.ndarray] = []
+        columns: list[np.ndarray] = []
         for start in range(0, len(runs), _RUNS_PER_MAPPING):
             some = runs[start : start + _RUNS_PER_MAPPING].tolist()
             for i, pieces in enumerate((values, columns)):

@@ -88,7 +88,7 @@ def write_csv(frame: pd.DataFrame, path: str | Path, *, index: bool = True) -> N
             safe.isetitem(position, frame.iloc[:, position].map(_as_text, na_action="ignore"))
     safe = safe.rename(index=_as_text, columns=_as_text)
     safe = safe.rename_axis(index=_as_text, columns=_as_text)
-    narrow = np.flatnonzero(frame.dtypes == np.float32)
+    narrow = np.flatnonzero(frame.dtypes == np.float32).tolist()
     with replacing(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
         for start in range(0, max(len(safe), 1), _ROWS_AT_ONCE):
             rows = safe.iloc[start : start + _ROWS_AT_ONCE].copy()

@@ -7,53 +7,25 @@ on the number of devices, and products have full precision.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, PartitionSpec
 
 from mmidax.batch import AXIS
 from mmidax.data.counts import Counts, padded
+from mmidax.engine import resident
+from mmidax.engine.local import dealt, device_memory, local_mesh, replicated
 from mmidax.threads import in_order, thread_count
 
 _CPU_BLOCK, _CPU_CALL_BYTES = 256, 2**26
-_CALL_SHARE, _KEPT_SHARE = 1 / 32, 1 / 3
-"""Of an accelerator's memory: for one call's work, and for the cells that stay on it."""
-_MOST_CELLS, _MOST_ITEMS = 2**16, 256
-
-_chosen: ContextVar[list[Any]] = ContextVar("devices")
-_kept: ContextVar[dict[Any, tuple[np.ndarray, int, list[Any]]]] = ContextVar("kept")
-"""By the matrix that was read: which of its columns, the cells of a call, and each call's array."""
-
-
-@contextmanager
-def dealing_to(devices: Iterable[Any]) -> Iterator[None]:
-    """Use these local devices, and not all of them. Cells may stay there until the block ends."""
-    tokens = _chosen.set(list(devices)), _kept.set({})
-    try:
-        yield
-    finally:
-        _chosen.reset(tokens[0])
-        _kept.reset(tokens[1])
-
-
-def chosen_devices() -> list[Any]:
-    return _chosen.get(None) or jax.local_devices()
-
-
-def device_memory() -> int | None:
-    """The bytes of one accelerator, or None for a CPU."""
-    return (chosen_devices()[0].memory_stats() or {}).get("bytes_limit")
-
-
-def replicated(tree: Any) -> Any:
-    """On every chosen device. What is there already is not sent again."""
-    return jax.device_put(tree, NamedSharding(_mesh(), PartitionSpec()))
+_CALL_SHARE = 1 / 32
+"""Of an accelerator's memory, for one call's work. Each thread has a call under way."""
+_MOST_CELLS, _MOST_ITEMS = 2**14, 256
+"""For one device in one call. Beyond these a call is no more efficient, and the host holds more."""
 
 
 def padded_size(n: int, least: int) -> int:
@@ -88,7 +60,7 @@ def on_items(
     alike: dict[Any, list[int]] = {}
     for i, item in enumerate(items):
         alike.setdefault(tuple(map(np.shape, jax.tree.leaves(item))), []).append(i)
-    calls, n_devices, memory = [], len(chosen_devices()), device_memory()
+    calls, n_devices, memory = [], local_mesh().size, device_memory()
     for members in alike.values():
         fitting = _power_of_two((memory or 0) * _CALL_SHARE / item_bytes(items[members[0]]))
         room = min(fitting, _MOST_ITEMS) if memory else cpu_items
@@ -106,13 +78,13 @@ def on_items(
             array[places] = leaves
             return array
 
-        compiled = _compiled(program, static, room if memory else 1, True, _mesh())
+        compiled = _compiled(program, static, room if memory else 1, True, local_mesh())
         stacked = jax.tree.map(stack, *(items[i] for i in some))
         counts = np.bincount(device, minlength=n_devices).astype(np.int32)
-        found = jax.device_get(compiled(*_dealt((stacked, counts)), shared))
+        found = jax.device_get(compiled(*dealt((stacked, counts)), shared))
         return [jax.tree.map(lambda x, i=i: x[i].copy(), found) for i in places]
 
-    results = {}
+    results: dict[int, Any] = {}
     for (some, _), found in zip(calls, in_order(call, calls), strict=True):
         results.update(zip(some, found, strict=True))
     return [results[i] for i in range(len(items))]
@@ -132,7 +104,7 @@ def on_cells(
     next cells while the devices work. With `keep` they stay on an accelerator that has room, for
     later passes over the same genes or some of them.
     """
-    leaves, n_devices, memory = jax.tree.leaves(cells), len(chosen_devices()), device_memory()
+    leaves, n_devices, memory = jax.tree.leaves(cells), local_mesh().size, device_memory()
     n_cells, cell_bytes = len(leaves[0]), sum(4 * np.prod(x.shape[1:], dtype=int) for x in leaves)
     if memory:  # A program holds a few arrays of its input's size.
         step = room = min(_power_of_two(memory * _CALL_SHARE / (4 * cell_bytes)), _MOST_CELLS)
@@ -141,17 +113,25 @@ def on_cells(
         room = int(np.clip(_power_of_two(_CPU_CALL_BYTES / cell_bytes / n_devices), step, 4096))
     size = room * n_devices
     for counts in (x for x in leaves if keep and isinstance(x, Counts)):
-        _make_room(counts, size)
-    if held := [x for x in map(_held, leaves) if x]:
-        size = held[0][1]
-        step = size // n_devices
-    compiled, shared = _compiled(program, static, step, False, _mesh()), replicated(shared)
+        resident.keep(counts, size)
+    if held := next(filter(None, map(resident.resident_of, leaves)), None):
+        size, step = held.size, held.size // n_devices
+    compiled, shared = _compiled(program, static, step, False, local_mesh()), replicated(shared)
+
+    def send(leaf: Counts | np.ndarray, start: int) -> jax.Array:
+        if not isinstance(leaf, Counts):
+            return dealt(padded(leaf[start : start + size], size))
+        return (
+            held.block(leaf, start)
+            if held and held.holds(leaf)
+            else resident.sent(leaf, start, size)
+        )
 
     def call(start: int) -> Any:
         n = min(size, n_cells - start)
         counts = (n - size // n_devices * np.arange(n_devices)).clip(0, size // n_devices)
-        block = jax.tree.map(partial(_sent, start=start, size=size), cells)
-        found = jax.device_get(compiled(block, _dealt(counts.astype(np.int32)), shared))
+        block = jax.tree.map(partial(send, start=start), cells)
+        found = jax.device_get(compiled(block, dealt(counts.astype(np.int32)), shared))
         return then(jax.tree.map(lambda x: x[:n], found))
 
     return in_order(call, range(0, max(n_cells, 1), size))
@@ -162,53 +142,8 @@ def joined(parts: Iterable[Any]) -> Any:
     return jax.tree.map(lambda *pieces: np.concatenate(pieces), *parts)
 
 
-def _sent(leaf: Counts | np.ndarray, start: int, size: int) -> jax.Array:
-    if not isinstance(leaf, Counts):
-        return _dealt(padded(leaf[start : start + size], size))
-    rows = np.arange(start, min(start + size, len(leaf)))
-    if not (held := _held(leaf)) or held[1] != size:
-        return _dealt(leaf.dense(rows, (size, leaf.n_features)))
-    (columns, _, arrays), wanted = held, _columns(leaf)
-    if arrays[start // size] is None:
-        whole = Counts(leaf.fetch, len(columns), leaf.present, leaf.scale, leaf.dtype, columns)
-        arrays[start // size] = _dealt(whole.dense(rows, (size, len(columns))))
-    if np.array_equal(wanted, columns):
-        return arrays[start // size]
-    return _some_columns(arrays[start // size], columns.searchsorted(wanted))
-
-
-@jax.jit
-def _some_columns(cells: jax.Array, columns: jax.Array) -> jax.Array:
-    return cells[:, columns]
-
-
-def _make_room(counts: Counts, size: int) -> None:
-    n_bytes = np.prod(counts.shape, dtype=float) * np.dtype(counts.dtype).itemsize
-    room = (device_memory() or 0) * _KEPT_SHARE * len(chosen_devices())
-    if n_bytes <= room and not _held(counts):
-        arrays = [None] * -(-len(counts) // size)
-        _kept.get({})[counts.fetch] = np.unique(_columns(counts)), size, arrays
-
-
-def _held(leaf: Counts | np.ndarray) -> tuple[np.ndarray, int, list[Any]] | None:
-    held = _kept.get({}).get(leaf.fetch) if isinstance(leaf, Counts) else None
-    return held if held and np.isin(_columns(leaf), held[0]).all() else None  # type: ignore[arg-type]
-
-
-def _columns(counts: Counts) -> np.ndarray:
-    return np.arange(counts.n_features) if counts.chosen is None else counts.chosen
-
-
 def _power_of_two(most: float) -> int:
     return 1 << max(int(most).bit_length() - 1, 0)
-
-
-def _mesh() -> Mesh:
-    return Mesh(np.array(chosen_devices()), (AXIS,))
-
-
-def _dealt(tree: Any) -> Any:
-    return jax.device_put(tree, NamedSharding(_mesh(), PartitionSpec(AXIS)))
 
 
 @cache
@@ -241,8 +176,8 @@ def _compiled(
             empty = jax.tree.map(lambda x: jnp.zeros((room, *x.shape[1:]), x.dtype), shapes)
             return jax.lax.fori_loop(0, -(-n[0] // step), advance, empty)
 
-    dealt = PartitionSpec(AXIS)
-    specs = dealt, dealt, PartitionSpec()
-    mapped = jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=dealt, check_vma=False)
+    by_row = PartitionSpec(AXIS)
+    specs = by_row, by_row, PartitionSpec()
+    mapped = jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=by_row, check_vma=False)
     mapped.__name__ = program.__name__.lstrip("_")
     return jax.jit(mapped)

@@ -203,9 +203,8 @@ class Keys:
             cells.obs, list(dict.fromkeys([*self.covariates, *sections])), sections
         )
 
-    def metadata(self, design: Design, cells: Cells, source: Any, window: int) -> Metadata:
-        """`source` is what `cells` were opened from, which holds any images."""
-        obs, auxiliary, coordinates, sections = cells.obs, [], None, None
+    def metadata(self, design: Design, cells: Cells, window: int) -> Metadata:
+        obs, source, auxiliary, coordinates, sections = cells.obs, cells.source, [], None, None
         if self.auxiliary_key is not None:
             auxiliary.append(self._auxiliary(cells, self.auxiliary_key))
         if self.histology:

@@ -47,11 +47,10 @@ class Annotations(NamedTuple):
         return names.encode() + hash_metadata(self.labels, self.metadata)
 
 
-def inclust_method(source: Any, keys: Keys, settings: Settings, devices: Devices) -> Method[Model]:
-    """`source` is what the cells will be opened from, which holds any images."""
+def inclust_method(keys: Keys, settings: Settings, devices: Devices) -> Method[Model]:
 
     def read(cells: Cells) -> Annotations:
-        return read_annotations(cells, source, keys, settings)
+        return read_annotations(cells, keys, settings)
 
     return Method(
         Model,
@@ -64,10 +63,10 @@ def inclust_method(source: Any, keys: Keys, settings: Settings, devices: Devices
     )
 
 
-def read_annotations(cells: Cells, source: Any, keys: Keys, settings: Settings) -> Annotations:
+def read_annotations(cells: Cells, keys: Keys, settings: Settings) -> Annotations:
     """Refuses at once what `fit_cells` would, so that no earlier run is touched for it."""
     design = keys.design(cells)
-    metadata = keys.metadata(design, cells, source, settings.spatial.window)
+    metadata = keys.metadata(design, cells, settings.spatial.window)
     known = Annotations(*training_labels(cells.obs, keys.label_key), design, metadata)
     check_fit(expression(cells).counts, known.labels, metadata, settings)
     shape = expression(cells).counts.shape

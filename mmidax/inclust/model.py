@@ -12,6 +12,7 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
+from mmidax.data.cells import Cells, open_cells
 from mmidax.data.features import FeatureSpace
 from mmidax.errors import InputError
 from mmidax.inclust.covariates import (
@@ -80,7 +81,7 @@ class Model(FittedModel):
         query = self._open(data, reading)
         kept = self._kept_labels(query.cells.obs, self.keys.label_key)
         fixed = np.append(self.clusters, -1)[kept]
-        parts = [self._assign(part, data, fixed[part.rows]) for part in query.parts]
+        parts = [self._assign(part, fixed[part.rows]) for part in query.parts]
         order = np.argsort(np.concatenate([part.rows for part in query.parts]))
         found = Assignment(*(_stacked(each)[order] for each in zip(*parts, strict=True)))
         return self.describe(query.cells.obs, found, key_added)
@@ -95,7 +96,7 @@ class Model(FittedModel):
             if self.predictor.is_panel(part.found):
                 model = replace(model, predictor=model.predictor.adapt_panel(part.data, part.found))
             else:
-                model = model._with_categories(part, data)
+                model = model._with_categories(part)
         return model
 
     def generate(self, data: Any, covariates: Mapping[str, Any], **reading: Any) -> AnnData:
@@ -121,11 +122,11 @@ class Model(FittedModel):
                 "Some of these cells lack genes that the network needs for generating. Give each "
                 "gene panel on its own, or fit with these cells included."
             )
-        model = self._with_sections(part, data)
+        model = self._with_sections(part)
         changed = with_changes(model.design, part.cells.obs, covariates)
         cells = (
             part.data,
-            model._metadata(part, data),
+            model._metadata(part),
             part.found,
             design_matrix(model.design, changed),
         )
@@ -203,36 +204,39 @@ class Model(FittedModel):
             labelled_cells=arrays["labelled"],
         )
 
-    def _open(self, data: Any, reading: dict[str, Any]) -> Query:
-        return open_query(data, self.space, self.predictor, self.keys, self.design, **reading)
+    def read(self, data: Any, **reading: Any) -> Cells:
+        return open_cells(data, panels=True, **self.space.expectations(), **reading)
 
-    def _metadata(self, part: Part, source: Any) -> Metadata:
-        metadata = self.keys.metadata(self.design, part.cells, source, self.settings.spatial.window)
+    def _open(self, data: Any, reading: dict[str, Any]) -> Query:
+        return open_query(
+            self.read(data, **reading), self.space, self.predictor, self.keys, self.design
+        )
+
+    def _metadata(self, part: Part) -> Metadata:
+        metadata = self.keys.metadata(self.design, part.cells, self.settings.spatial.window)
         self.keys.check_width(metadata, self.results["summary"]["n_auxiliary"])
         return metadata
 
-    def _assign(self, part: Part, source: Any, fixed: np.ndarray) -> Assignment:
+    def _assign(self, part: Part, fixed: np.ndarray) -> Assignment:
         if self.predictor.is_panel(part.found):
             n_cells, n_genes = f"{len(part.rows):,}", f"{part.found.sum():,}"
             logger.info("Reading %s cells as a panel of %s genes.", n_cells, n_genes)
             return self.predictor.assign_panel(part.data, part.found, fixed)
-        model = self._with_sections(part, source)
-        return model.predictor.assign(part.data, model._metadata(part, source), part.found, fixed)
+        model = self._with_sections(part)
+        return model.predictor.assign(part.data, model._metadata(part), part.found, fixed)
 
-    def _with_sections(self, part: Part, source: Any) -> "Model":
+    def _with_sections(self, part: Part) -> "Model":
         """A new section is no mistake, and its spots already depend on each other."""
         unseen = {column.key for column in unseen_columns(self.design, part.cells.obs)}
-        return self._with_categories(part, source) if unseen == {self.keys.section_key} else self
+        return self._with_categories(part) if unseen == {self.keys.section_key} else self
 
-    def _with_categories(self, part: Part, source: Any) -> "Model":
+    def _with_categories(self, part: Part) -> "Model":
         if not (new := unseen_columns(self.design, part.cells.obs)):
             return self
         keys, known = np.array([c.key for c in self.design]), self.predictor.network.embedding
         first = np.array([known[keys == column.key].mean(0) for column in new])
         wider = replace(self, design=self.design + new)
-        predictor = self.predictor.adapt(
-            part.data, wider._metadata(part, source), part.found, first
-        )
+        predictor = self.predictor.adapt(part.data, wider._metadata(part), part.found, first)
         return replace(wider, predictor=predictor)
 
 

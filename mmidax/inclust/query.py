@@ -1,11 +1,10 @@
 """New cells, put into the terms of a fitted model."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
-from mmidax.data.cells import Cells, Modality, open_cells
+from mmidax.data.cells import Cells, Modality
 from mmidax.data.counts import Counts
 from mmidax.data.features import FeatureSpace
 from mmidax.data.labels import read_labels
@@ -37,14 +36,12 @@ class Query:
 
 
 def open_query(
-    source: Any,
+    cells: Cells,
     space: FeatureSpace,
     predictor: Predictor,
     keys: Keys,
     design: Design,
-    **reading: Any,
 ) -> Query:
-    cells = open_cells(source, panels=True, **space.expectations(), **reading)
     modality, obs = expression(cells), completed(design, cells.obs)
     panel = is_expression(space.scale)
     data = space.align(modality, panel=panel)

@@ -109,7 +109,7 @@ class Model(FittedModel):
                 f"The model has {n_found} types and supports {most} subtypes, so a level has "
                 f"1 to {most}. For exactly {n_types}, fit with --n-types."
             )
-        cells = self._open(data, reading)
+        cells = self.read(data, **reading)
         assignment, inputs = self._assign(cells, modality)
         if n_types > n_found and inputs.name not in inputs.data:
             raise InputError(f"Subtypes are told apart by {inputs.name!r}, which these cells lack.")
@@ -131,7 +131,7 @@ class Model(FittedModel):
                 that the model knows is the same batch. With no column, `data` is one new batch.
             modality, reading: As for `predict`.
         """
-        cells = self._open(data, reading)
+        cells = self.read(data, **reading)
         key = batch_key or (self.batches.key if self.batches.key in cells.obs else None)
         codes, names = np.zeros(len(cells.obs), int), ["query"]
         if key is not None:
@@ -163,7 +163,7 @@ class Model(FittedModel):
         whole = editing.type_index(self.type_names, type_name)
         if not isinstance(n_types, Integral) or n_types < 2:
             raise InputError(f"A type is split into 2 or more types, not {n_types!r}.")
-        assignment, inputs = self._assign(self._open(data, reading), None)
+        assignment, inputs = self._assign(self.read(data, **reading), None)
         return replace(self, **editing.split(self, whole, n_types, assignment, inputs))
 
     def level(self, n_types: int) -> dict[str, str]:
@@ -308,9 +308,7 @@ class Model(FittedModel):
             **{name: arrays[name] for name in _SAVED_AS_THEY_ARE},
         )
 
-    def _open(self, data: Any, reading: dict[str, Any]) -> Cells:
-        if isinstance(data, Cells):
-            return data
+    def read(self, data: Any, **reading: Any) -> Cells:
         first, *others = self.spaces.values()
         known_others = [name for space in others for name in space.names]
         return open_cells(data, known_others=known_others, **first.expectations(), **reading)

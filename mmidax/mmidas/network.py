@@ -278,7 +278,8 @@ def with_new_batches(
 
 def _members(groups: np.ndarray, n_groups: int, measured: Counts, most: int) -> list[np.ndarray]:
     """The rows of each group, thinned evenly to at most `most`."""
-    members = (np.flatnonzero((groups == k) & measured.present) for k in range(n_groups))
+    found = {groups[rows[0]]: rows for rows in to_groups(np.where(measured.present, groups, -1))}
+    members = (found.get(k, np.zeros(0, int)) for k in range(n_groups))
     return [rows[:: len(rows) // most + 1] for rows in members]
 
 

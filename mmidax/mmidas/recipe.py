@@ -1,6 +1,7 @@
 """A whole fit on plain arrays. It needs neither AnnData nor pandas."""
 
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +13,8 @@ import numpy as np
 from mmidax.data.counts import Counts
 from mmidax.data.survey import measure
 from mmidax.engine import Checkpoints, Devices, Progress
-from mmidax.engine.blocks import dealing_to
+from mmidax.engine.local import dealing_to
+from mmidax.engine.resident import keeping_cells
 from mmidax.errors import InputError
 from mmidax.mmidas.augmenters import choose_augmenters, train_generator
 from mmidax.mmidas.evidence import (
@@ -104,7 +106,7 @@ def fit_arrays(
     checkpoints = Checkpoints(checkpoint_folder, fingerprint)
     latest: tuple[dict[str, Any], dict[str, Any]] = checkpoints.latest() or ({}, {})
     extras, saved = latest
-    with Progress() as progress, dealing_to(devices.mesh.local_devices):
+    with Progress() as progress, dealing_to(devices.mesh.local_devices), keeping_cells():
         if "start" not in extras:
             progress.stage("Finding first types")
             steps = Milestones(extras, lambda d: checkpoints.save(None, d, {}), devices.broadcast)
@@ -178,8 +180,7 @@ def _finish(
     held_out = held_out_agreement(network, training_set)
     across_views = view_agreement(network, training_set, augmenters, jax.random.key(seed))
     spreads = {name: feature_spread(training_set, name) for name in training_set.data}
-    with one_thread():
-        network, flags = with_screening(network, training_set, mitochondrial)
+    network, flags = with_screening(network, training_set, mitochondrial)
     progress.stage("Assigning cells")
     del training_set.sample  # Make room for the results of every cell.
     assignment = network.assign(
@@ -189,7 +190,8 @@ def _finish(
     categories = np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes)]
     types = places(categories, n_categories)[assignment.category]
     progress.stage("Testing the types")
-    with one_thread():
+    with one_thread(), ThreadPoolExecutor(1) as aside:  # The host is idle while the devices test.
+        means = aside.submit(type_means, network, training_set.data, types, training_set.batches)
         layout = type_layout(network, training_set, types, len(categories))
     return Fit(
         network,
@@ -202,7 +204,7 @@ def _finish(
         layout,
         spreads,
         generators,
-        type_means(network, training_set.data, types, training_set.batches),
+        means.result(),
         flags[categories],
     )
 

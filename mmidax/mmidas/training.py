@@ -86,7 +86,7 @@ class Stages:
         if resuming:
             run = self.checkpoints.restore(run)
         if record.stage == "coupling":
-            run = self._train(run, self.training_set.steps(self.settings.training.coupling))
+            run = self._train(run, self.training_set.coupling_steps())
             record.stage = "pruning" if self._drop_categories(run) else "refining"
         while record.stage == "pruning":
             run = self._train(run, self.training_set.steps(self.settings.training.pruning_round))

@@ -12,10 +12,10 @@ from mmidax.engine.batches import CellArrays, Draws, SampleSource, StreamSource,
 from mmidax.mmidas.settings import Settings
 from mmidax.mmidas.start import StartingPoint
 
-_STREAMED_SHARE, _MOST_STREAMED_STEPS = 0.25, 600
-"""Every cell has informed the start, so refining needs only a sample of them."""
+_STREAMED, _STREAMED_WITHOUT_START = (0.25, 400), (1, 2000)
+"""The share of the cells that refining streams, and its most steps. A start has seen them all."""
 _TYPES_PER_SCHEDULE = 30
-"""Stages grow in proportion beyond this many types, so that each is still seen as often."""
+"""Coupling grows in proportion beyond this many types, so that each is still seen as often."""
 _MOST_GROWTH = 2.0
 """The arms begin close to their types, and the state is shared, so more would add little."""
 _GOLDEN_RATIO = (5**0.5 + 1) / 2
@@ -92,18 +92,26 @@ class TrainingSet:
     def steps(self, length: int) -> int:
         """A stage's length in steps."""
         if self.settings.training.unit == "steps":
-            growth = (int(self.start.labels.max()) + 1) / _TYPES_PER_SCHEDULE
-            return round(length * max(1, min(growth, _MOST_GROWTH)))
+            return length
         return length * -(-int(self._streamed.sum()) // self.sample_source.batch_size)
+
+    def coupling_steps(self) -> int:
+        """More types lengthen this stage, within a bound."""
+        training, growth = (
+            self.settings.training,
+            (self.start.labels.max() + 1) / _TYPES_PER_SCHEDULE,
+        )
+        growth = np.clip(growth, 1, _MOST_GROWTH) if training.unit == "steps" else 1
+        return round(self.steps(training.coupling) * float(growth))
 
     def refining_steps(self) -> int:
         """Streaming lengthens this stage with the number of cells, within a bound."""
         planned = self.steps(self.settings.training.refining)
         if not (planned and self._streams):
             return planned
-        share = _STREAMED_SHARE if self.settings.start.enabled else 1
+        share, most = _STREAMED if self.settings.start.enabled else _STREAMED_WITHOUT_START
         one_pass = 2 * int(self._streamed.sum()) // self.sample_source.batch_size
-        return max(planned, min(round(share * one_pass), _MOST_STREAMED_STEPS))
+        return max(planned, min(round(share * one_pass), most))
 
     def close(self) -> None:
         """Free the devices' copy of the sample."""

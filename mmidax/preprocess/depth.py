@@ -15,7 +15,8 @@ def depth_bins(relative_depths: np.ndarray) -> np.ndarray:
 
 def noise_variance(bins: np.ndarray, means: np.ndarray) -> np.ndarray:
     """[genes] the variance that sampling gives to logs of these `means`, in cells of these bins."""
-    return np.interp(means, *_typical_moments(bins))
+    typical_means, variances = _typical_moments(bins)
+    return np.interp(means, typical_means, variances)
 
 
 def depth_trend(bins: np.ndarray, means: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

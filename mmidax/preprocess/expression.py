@@ -11,7 +11,8 @@ import numpy as np
 from mmidax.data.counts import Counts, padded
 from mmidax.data.groups import Groups
 from mmidax.data.unlog import as_counts
-from mmidax.engine.blocks import on_items, padded_size, replicated
+from mmidax.engine.blocks import on_items, padded_size
+from mmidax.engine.local import replicated
 from mmidax.nn.normalise import log_normalised
 from mmidax.preprocess.depth import depth_bins, depth_trend, sampling_moments
 
@@ -29,18 +30,19 @@ class Residuals(NamedTuple):
     It says how a device is to make them from the table. Padding has the row -1, or the scale 0.
     """
 
-    rows: np.ndarray
-    depths: np.ndarray
+    rows: Any
+    depths: Any
     """[cells] each one's total over the one that it is scaled to."""
-    bins: np.ndarray
-    genes: np.ndarray
-    levels: np.ndarray
-    offsets: np.ndarray
-    scale: np.ndarray
+    bins: Any
+    genes: Any
+    levels: Any
+    offsets: Any
+    scale: Any
 
     def cells(self, start: jax.Array, n: int) -> "Residuals":
         """Of `n` of the cells."""
-        return Residuals(*(jax.lax.dynamic_slice_in_dim(x, start, n) for x in self[:3]), *self[3:])  # type: ignore[arg-type]
+        rows, depths, bins = (jax.lax.dynamic_slice_in_dim(x, start, n) for x in self[:3])
+        return self._replace(rows=rows, depths=depths, bins=bins)
 
     def of(self, table: jax.Array, counts: bool) -> jax.Array:
         """[cells, genes]"""

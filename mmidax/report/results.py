@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import time
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -39,21 +40,20 @@ def write_results(
     """
     staging, key = folder.staging, model.KEY
     model.save(staging / "model", overwrite=True)
-    logger.info("Finding marker genes")
-    with timed("Finding marker genes"):
-        markers = (
-            annotated.uns[key]["markers"] if cells is None else _add_markers(annotated, cells, key)
-        )
-    logger.info("Drawing the report")
-    failure = None
-    try:
-        with timed("Drawing the report"):
-            annotated.uns[key] = summaries(annotated, markers, cells, model, key)
-            write_report(staging / REPORT, annotated, markers, model=model, key=key)
-    except Exception as error:  # No fault in a picture is worth a finished fit.
-        failure = error
+    # Writing text keeps only one core busy, so it goes on beside the markers and the report.
+    with ThreadPoolExecutor(1) as aside:
+        table = _cell_table(annotated, key, model.COLUMNS)
+        written = aside.submit(write_csv, table, staging / "cells.csv")
+        logger.info("Finding marker genes")
+        with timed("Finding marker genes"):
+            markers = (
+                annotated.uns[key]["markers"]
+                if cells is None
+                else _add_markers(annotated, cells, key)
+            )
+        failure = _draw_report(staging / REPORT, model, annotated, markers, cells)
+        written.result()
     write_h5ad(annotated, staging / CELLS)
-    write_csv(_cell_table(annotated, key, model.COLUMNS), staging / "cells.csv")
     write_csv(markers, staging / "markers.csv", index=False)
     _write_summary(staging / SUMMARY, model, facts, time.monotonic() - began)
     folder.publish()
@@ -62,6 +62,20 @@ def write_results(
             f"The model and tables are saved in {folder.path}, but the report failed "
             f"({failure!r}). Try again with: mmidax report {folder.path}"
         ) from failure
+
+
+def _draw_report(
+    path: Path, model: FittedModel, annotated: AnnData, markers: pd.DataFrame, cells: Cells | None
+) -> Exception | None:
+    """Returns what went wrong, since no fault in a picture is worth a finished fit."""
+    logger.info("Drawing the report")
+    try:
+        with timed("Drawing the report"):
+            annotated.uns[model.KEY] = summaries(annotated, markers, cells, model, model.KEY)
+            write_report(path, annotated, markers, model=model, key=model.KEY)
+    except Exception as error:
+        return error
+    return None
 
 
 def read_results(run: Path) -> tuple[AnnData, pd.DataFrame, str]:

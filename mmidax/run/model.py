@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
+from mmidax.data.cells import Cells
 from mmidax.data.labels import read_labels
 from mmidax.errors import InputError, local_path
 from mmidax.run.saved import read_model, write_model
@@ -51,6 +52,10 @@ class FittedModel(ABC):
     @abstractmethod
     def predict(self, data: Any, *, key_added: str = ..., **reading: Any) -> AnnData:
         """Every cell's `obs` with its type and embedding, and no expression matrix."""
+
+    @abstractmethod
+    def read(self, data: Any, **reading: Any) -> Cells:
+        """Read `data` as `predict` would. Other methods take the result, and read nothing again."""
 
     def annotate(self, adata: Any, *, key_added: str | None = None, **options: Any) -> None:
         """Write the keys of `predict` into an AnnData or MuData, with the same options."""

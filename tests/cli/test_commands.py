@@ -4,9 +4,10 @@ import logging
 import signal
 import subprocess
 import sys
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import anndata
+import h5py
 import numpy as np
 import pandas as pd
 import pytest
@@ -15,6 +16,7 @@ from sklearn.metrics import adjusted_rand_score
 
 import mmidax as mx
 from mmidax.cli import flags
+from mmidax.data.counts import Counts
 from mmidax.mmidas import method
 from mmidax.mmidas.parts import Parts
 from mmidax.report import results
@@ -236,3 +238,23 @@ def test_help_imports_nothing_heavy():
     assert "--distributed" in done.stdout
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "cyclopts" in imported and not imported & {"jax", "numpy", "pandas"}
+
+
+def test_fitting_and_adapting_each_read_the_input_once(tiny, tmp_path, mmidax, monkeypatch):
+    rows_read, of_csr = [], Counts.of_csr
+
+    def spied(data, *others):
+        counts = of_csr(data, *others)
+
+        def fetch(rows):
+            rows_read.extend(rows.tolist())
+            return counts.fetch(rows)
+
+        return replace(counts, fetch=fetch) if isinstance(data, h5py.Dataset) else counts
+
+    monkeypatch.setattr(Counts, "of_csr", spied)
+    adapt = "predict", tiny.run, tiny.data, "--adapt", "--out", tmp_path / "found.h5ad"
+    for command in ([*tiny.fit, "--out", tmp_path / "run"], adapt):
+        rows_read.clear()
+        assert mmidax(*command).status == 0
+        assert sorted(rows_read) == list(range(450))

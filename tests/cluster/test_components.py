@@ -7,7 +7,7 @@ import pytest
 from mmidax.cluster.components import components, orthonormal
 from mmidax.cluster.contrasts import summarise
 from mmidax.data.counts import Counts
-from mmidax.engine.blocks import dealing_to
+from mmidax.engine.local import dealing_to
 from mmidax.preprocess.batch_shifts import batch_shifts
 from mmidax.preprocess.expression import Expression
 

@@ -81,7 +81,11 @@ def test_a_difference_that_all_lineages_share_is_a_state(rng):
     assert found_labels(values, rng, shared_states=False).max() + 1 == 8
 
 
-def test_a_type_that_the_sample_missed_is_found_and_a_gradients_tail_is_not(rng):
+@pytest.mark.parametrize("memory", [None, 2**30], ids=["cpu", "accelerator"])
+def test_a_type_that_the_sample_missed_is_found_and_a_gradients_tail_is_not(
+    rng, memory, as_accelerator
+):
+    as_accelerator(memory)
     kind = np.arange(12_000) % 2
     kind[-15:] = 2
     profiles = rng.normal(0, 1.2, 500) + shifts(rng, 3, share=0.2)

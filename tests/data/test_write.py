@@ -2,6 +2,7 @@ import csv
 
 import anndata
 import h5py
+import numpy as np
 import pandas as pd
 import pytest
 from scipy import sparse
@@ -57,3 +58,12 @@ def test_blocks_are_written_with_offsets_that_fit_and_can_be_sliced(tmp_path, n_
         assert file["X/indptr"].dtype == file["X/indices"].dtype == index_type
         values = anndata.io.read_elem(file["X"])
     assert (values[::1024] != block[[0, 0]]).nnz == 0
+
+
+def test_a_long_table_keeps_seven_digits_and_its_blanks(tmp_path):
+    values = np.random.default_rng(0).lognormal(0, 9, 50_002).astype("f4")
+    values[[0, -1]] = np.nan, -np.inf
+    write_csv(pd.DataFrame({"name": "banana", "x": values}), tmp_path / "a.csv", index=False)
+    table = pd.read_csv(tmp_path / "a.csv")
+    np.testing.assert_allclose(table["x"], values, rtol=1e-6)
+    assert set(table["name"]) == {"banana"}

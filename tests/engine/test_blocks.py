@@ -8,17 +8,19 @@ import pytest
 from mmidax.data.counts import Counts
 from mmidax.data.survey import measure
 from mmidax.engine import Devices, blocks
-from mmidax.engine.blocks import dealing_to, joined, longest, on_cells, on_items, padded_size
+from mmidax.engine.blocks import joined, longest, on_cells, on_items, padded_size
+from mmidax.engine.local import dealing_to, local_mesh
+from mmidax.engine.resident import keeping_cells
 
 VALUES = np.random.default_rng(0).poisson(0.5, (5000, 12)).astype(np.float32)
 
 
 @pytest.fixture(params=[(1, None), (4, None), (1, 2**22), (4, 2**22)], ids=str)
-def hardware(request, monkeypatch):
+def hardware(request, as_accelerator):
     """One or four devices, which are CPUs or else are treated as accelerators of that memory."""
     n_devices, memory = request.param
-    monkeypatch.setattr(blocks, "device_memory", lambda: memory)
-    with dealing_to(jax.devices()[:n_devices]):
+    as_accelerator(memory)
+    with dealing_to(jax.devices()[:n_devices]), keeping_cells():
         yield memory
 
 
@@ -64,7 +66,7 @@ def test_cells_that_fit_an_accelerator_are_read_once_for_any_of_their_genes(hard
 
 
 def test_products_have_full_precision():
-    compiled = blocks._compiled(weighed, (), 256, False, blocks._mesh())
+    compiled = blocks._compiled(weighed, (), 256, False, local_mesh())
     cells = jnp.ones((2048, 12)), jnp.ones(2048)
     text = compiled.lower(cells, np.ones(1, "i4"), (jnp.ones(12),)).as_text()
     assert re.findall(r"dot_general.*precision = \[(\w+)", text) == ["HIGHEST"]

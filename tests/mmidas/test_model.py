@@ -157,3 +157,11 @@ def test_unusable_input_is_refused_before_training(counts):
     logged = anndata.AnnData(counts.X.astype("f4").log1p(), layers={"raw_counts": counts.X})
     with pytest.raises(mx.InputError, match=r"needs counts.*raw_counts"):
         mx.fit(logged, likelihood="zinb")
+
+
+def test_an_accelerators_large_calls_give_the_cpus_types_and_scores(model, counts, as_accelerator):
+    expected = model.predict(counts).obs
+    as_accelerator(2**30)
+    found = model.predict(counts).obs
+    assert found["mmidax_type"].equals(expected["mmidax_type"])
+    np.testing.assert_allclose(found["mmidax_confidence"], expected["mmidax_confidence"], atol=1e-4)

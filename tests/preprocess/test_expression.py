@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from mmidax.data.counts import Counts
-from mmidax.engine.blocks import dealing_to
+from mmidax.engine.local import dealing_to
 from mmidax.preprocess.expression import Expression, Residuals
 
 
@@ -18,8 +18,8 @@ def logged(counts):
 
 
 @pytest.mark.parametrize(("n_devices", "memory"), [(1, None), (4, None), (4, 2**28)])
-def test_sums_are_at_the_depth_of_the_cells_chosen(counts, n_devices, memory, monkeypatch):
-    monkeypatch.setattr("mmidax.engine.blocks.device_memory", lambda: memory)
+def test_sums_are_at_the_depth_of_the_cells_chosen(counts, n_devices, memory, as_accelerator):
+    as_accelerator(memory)
     groups = [np.array([5]), np.arange(0), np.arange(32), np.arange(440, 10, -1)]
     with dealing_to(jax.devices()[:n_devices]):
         cells, chosen = Expression.of(Counts.of(counts)), np.arange(1, 900, 2)

@@ -33,7 +33,7 @@ def planned_steps(n_cells):
     start = StartingPoint(sample, sample < 20, sample % 2, sample[:, None], *genes)
     given = np.full(n_cells, -1, np.int8)
     with closing(TrainingSet(data, given, start, settings, Devices.use(1), True)) as training_set:
-        return training_set.steps(settings.training.coupling) + training_set.refining_steps()
+        return training_set.coupling_steps() + training_set.refining_steps()
 
 
 def test_neither_200_cells_nor_20_million_train_for_no_time_or_for_ever():
