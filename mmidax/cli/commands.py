@@ -1,7 +1,5 @@
 """The commands, each a thin layer over the Python interface. Their docstrings are the help."""
 
-import ctypes
-import platform
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -344,22 +342,13 @@ def start_jax(hardware: Hardware = HARDWARE) -> bool:
     if not hardware.distributed and place != (None, None, None):
         raise InputError("--coordinator, --processes and --process-index need --distributed.")
     from mmidax.engine import Devices, enable_compilation_cache, start_distributed
+    from mmidax.engine.allocator import reuse_freed_memory
 
-    _reuse_freed_memory()
+    reuse_freed_memory()
     if hardware.distributed:
         start_distributed(*place)
     enable_compilation_cache()
     return Devices.use().is_leader
-
-
-def _reuse_freed_memory() -> None:
-    """glibc would hand each block's memory back to the system, and pay for fresh pages again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_above, pad_top, map_above, arenas = -1, -2, -3, -8
-        # Each arena keeps what is freed in it, so there must be few.
-        options = {trim_above: 2**27, pad_top: 2**26, map_above: 2**25, arenas: 2}
-        for option, value in options.items():
-            ctypes.CDLL(None).mallopt(option, value)
 
 
 def new_h5ad(out: Path, overwrite: bool, inputs: list[Path]) -> Path:

@@ -11,6 +11,8 @@ from typing import Any, Self
 
 import jax
 
+from mmidax.engine.allocator import release_freed_memory
+
 logger = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_LINES = 10.0
@@ -36,6 +38,7 @@ def timed(stage: str) -> Iterator[None]:
     try:
         yield
     finally:
+        release_freed_memory()
         seconds[stage] = seconds.get(stage, 0.0) + time.monotonic() - began
 
 
