@@ -4,7 +4,6 @@ import json
 import logging
 import math
 import time
-from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -40,20 +39,14 @@ def write_results(
     """
     staging, key = folder.staging, model.KEY
     model.save(staging / "model", overwrite=True)
-    # Writing text keeps only one core busy, so it goes on beside the markers and the report.
-    with ThreadPoolExecutor(1) as aside:
-        table = _cell_table(annotated, key, model.COLUMNS)
-        written = aside.submit(write_csv, table, staging / "cells.csv")
-        logger.info("Finding marker genes")
-        with timed("Finding marker genes"):
-            markers = (
-                annotated.uns[key]["markers"]
-                if cells is None
-                else _add_markers(annotated, cells, key)
-            )
-        failure = _draw_report(staging / REPORT, model, annotated, markers, cells)
-        written.result()
+    logger.info("Finding marker genes")
+    with timed("Finding marker genes"):
+        markers = (
+            annotated.uns[key]["markers"] if cells is None else _add_markers(annotated, cells, key)
+        )
+    failure = _draw_report(staging / REPORT, model, annotated, markers, cells)
     write_h5ad(annotated, staging / CELLS)
+    write_csv(_cell_table(annotated, key, model.COLUMNS), staging / "cells.csv")
     write_csv(markers, staging / "markers.csv", index=False)
     _write_summary(staging / SUMMARY, model, facts, time.monotonic() - began)
     folder.publish()
