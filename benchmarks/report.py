@@ -12,7 +12,6 @@ import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -69,17 +68,15 @@ def result(n_cells: int, n_types: int) -> tuple[AnnData, Cells, Any]:
         "batch_key": "donor",
     }
     cells = AnnData(obs=obs, obsm={"X_mmidax": z, "X_mmidax_state": states}, uns={"mmidax": record})
-    rna = open_cells(distinct).modalities["rna"]
-    measured = rna.counts
-    measured = measured.cells(rows)
+    source = open_cells(distinct).as_cells_of(cells.obs, rows)
     weights = 0.2 * rng.normal(size=(N_AXES, 2000))
     model = SimpleNamespace(
         type_names=list(sizes.index),
-        features=lambda modality: list(rna.features),
+        features=lambda modality: list(distinct.var_names),
         feature_spread=lambda modality: np.ones(2000),
         decode=lambda names, s, modality: means[types.categories.get_indexer(names)] + s @ weights,
     )
-    return cells, Cells(obs, {"rna": replace(rna, counts=measured)}), model
+    return cells, source, model
 
 
 def write(path: Path, n_cells: int, n_types: int) -> None:

@@ -4,33 +4,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from scipy import sparse
 from sklearn.decomposition import PCA
 
 from mmidax.analysis.annotations import Annotated
-from mmidax.data.cells import Cells, Modality, open_cells
+from mmidax.data.cells import Modality
 from mmidax.data.counts import Counts, stacked
-from mmidax.data.names import examples, positions
+from mmidax.data.matching import locate
 from mmidax.errors import InputError
 from mmidax.nn.normalise import LOG_TOTAL, log_normalised
 from mmidax.threads import in_order
 
 N_VARIABLE = 2_000
 _STRETCH = 4096
-
-
-def locate(source: Any, names: pd.Index, layer: str | None) -> tuple[Cells, np.ndarray]:
-    """The opened source, and the row in it of each named cell."""
-    cells = open_cells(source, layer=layer)
-    rows = positions(names, cells.obs.index)
-    if (absent := rows < 0).any():
-        raise InputError(
-            f"The expression data lacks {absent.sum():,} of the annotated cells, such as "
-            f"{examples(names[absent])}; its own are {examples(cells.obs.index)}. "
-            "Give the data that was annotated."
-        )
-    return cells, rows
 
 
 def source_of(adata: Annotated, source: Any) -> Any:
@@ -45,7 +31,7 @@ def first_modality(adata: Annotated, source: Any, layer: str | None) -> tuple[Mo
             "These cells hold no expression. Give the data that was annotated as `source`, "
             "or with --input."
         )
-    cells, rows = locate(source, adata.obs.index, layer)
+    cells, rows = locate(source, adata.obs, layer)
     return next(iter(cells.modalities.values())), rows
 
 

@@ -8,17 +8,17 @@ import pandas as pd
 from scipy.special import ndtr
 from sklearn.neighbors import NearestNeighbors
 
-from mmidax.analysis.annotations import as_labels, largest, members
+from mmidax.analysis.annotations import Annotated, as_labels, largest, members, types_of
 from mmidax.analysis.expression import (
     N_VARIABLE,
     Moments,
-    locate,
     moments_by_group,
     read_features,
 )
 from mmidax.analysis.sampling import at_most
-from mmidax.data.cells import Modality
+from mmidax.data.cells import Cells, Modality
 from mmidax.data.counts import Counts
+from mmidax.data.matching import locate
 from mmidax.data.names import examples
 from mmidax.errors import InputError
 
@@ -37,15 +37,18 @@ COLUMNS += ["mean_in", "mean_out", "share_in", "share_out"]
 
 def markers(
     source: Any,
-    types: pd.Series,
+    types: pd.Series | Annotated,
     *,
     layer: str | None = None,
     n_markers: int = 20,
     nearest: Mapping[str, str] | pd.Series | None = None,
+    key: str = "mmidax",
 ) -> pd.DataFrame:
     """Each type's markers in every modality, from one pass over all the cells and features.
 
     `source` is an AnnData, a MuData, a path or opened `Cells`, and `types` is indexed by cell name.
+    Annotated cells may stand for `types`, and are then found in `source` by their values.
+
     Rows whose `comparison` is "rest" set the type against all other cells. They are ranked by how
     well they tell it from each other type in turn, so a gene shared with a rare sister type comes
     after one of its own. Of many types, its 30 closest and 30 others stand for them all. `nearest`
@@ -54,8 +57,7 @@ def markers(
     `effect_size` is Cohen's d. Means are of log-normalised values. Shares are of cells above zero,
     and NaN for values that are not expression. A single type has no markers.
     """
-    cells, rows = locate(source, types.index, layer)
-    labels = as_labels(types)
+    cells, rows, labels = _located(source, types, layer, key)
     codes = np.full(len(cells.obs), -1)
     codes[rows] = labels.codes
     nearest = {} if nearest is None else dict(nearest)
@@ -68,6 +70,14 @@ def markers(
     return (
         pd.concat(tables, ignore_index=True)[COLUMNS] if tables else pd.DataFrame(columns=COLUMNS)
     )
+
+
+def _located(
+    source: Any, types: pd.Series | Annotated, layer: str | None, key: str
+) -> tuple[Cells, np.ndarray, pd.Categorical]:
+    if isinstance(types, pd.Series):
+        return *locate(source, types.to_frame(), layer), as_labels(types)
+    return *locate(source, types.obs, layer), types_of(types, key)
 
 
 def _markers_in(
@@ -142,19 +152,20 @@ def _columns(
 
 def marker_profiles(
     source: Any,
-    types: pd.Series,
+    types: pd.Series | Annotated,
     markers: pd.DataFrame,
     *,
     among: Sequence[str] | None = None,
     layer: str | None = None,
+    key: str = "mmidax",
 ) -> pd.DataFrame:
     """The `mean` and `share` in every type of each type's four best `markers`, for a dot plot.
 
     Only the types `among` take part, by default the 100 largest, with up to 200 cells each.
     `marks` is the type that has the feature at `rank`.
     """
-    cells, rows = locate(source, types.index, layer)
-    labels, rng = as_labels(types), np.random.default_rng(0)
+    cells, rows, labels = _located(source, types, layer, key)
+    rng = np.random.default_rng(0)
     among = largest(labels, PROFILE_TYPES) if among is None else among
     if unknown := [name for name in among if name not in labels.categories]:
         raise InputError(f"No type {examples(unknown)}. There are {examples(labels.categories)}.")

@@ -15,8 +15,9 @@ from mmidax.analysis.annotations import (
     is_other_level,
     states_by_type,
 )
-from mmidax.analysis.expression import Moments, locate, read_features, source_of
+from mmidax.analysis.expression import Moments, read_features, source_of
 from mmidax.analysis.sampling import at_most
+from mmidax.data.matching import locate
 from mmidax.data.names import examples, match_genes
 from mmidax.errors import InputError
 from mmidax.threads import in_order
@@ -197,7 +198,7 @@ def _read(
     sample: dict[str, np.ndarray],
 ) -> Callable[[str], sparse.csr_array]:
     """Each type's cells by the model's features, from the modality that has most of them."""
-    cells, places = locate(source, adata.obs.index, layer)
+    cells, places = locate(source, adata.obs, layer)
     matches = [(each, match_genes(features, each.features)) for each in cells.modalities.values()]
     found, names = max(matches, key=lambda match: len(match[1]))
     columns = found.features.get_indexer([names.get(feature) for feature in features])

@@ -1,6 +1,6 @@
 """The commands, each a thin layer over the Python interface. Their docstrings are the help."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -96,7 +96,7 @@ def predict(
         adapt: First learn the batches that the model has not seen. The saved model is unchanged.
         batch_key: The column of batches to adapt to, if it is not the model's own.
     """
-    out = new_h5ad(out, overwrite, [*inputs, *filter(None, [reading.obs])])
+    out = new_h5ad(out, overwrite, [*inputs, *filter(None, [reading.obs])], run)
     from mmidax.data.write import write_h5ad
     from mmidax.run.saved import model_kind
     from mmidax.run.settings import without_none
@@ -167,40 +167,34 @@ def report(
         inputs: The fitted cells' expression, if it is not in the files that the fit read. Repeat
             the flag for more files.
     """
-    from mmidax.data.cells import open_cells
-    from mmidax.data.metadata import join_metadata
-    from mmidax.data.write import write_csv
     from mmidax.report import write_report
-    from mmidax.report.results import fitted_input, read_results
-    from mmidax.run.folder import REPORT, REPORT_TABLES
+    from mmidax.report.inputs import choose_input, open_input, with_metadata
+    from mmidax.report.results import read_results
+    from mmidax.run.folder import REPORT, refuse_to_replace
+    from mmidax.run.tables import write_report_tables
 
     run, chosen = run.expanduser().resolve(), asdict(sections) | asdict(conditions)
+    named = (*inputs, reading.obs, *chosen.values())
+    given = [path.expanduser() for path in named if isinstance(path, Path)]
+    refuse_to_replace(given, [run / REPORT])
     options = {name: value for name, value in asdict(reading).items() if value and name != "obs"}
     start_jax()
     model, (cells, markers, key), source = mx.load(run), read_results(run), None
     need_expression = ("condition_key", "marker_lists", "root", "gene_sets", "reference_key")
-    files = list(inputs)
-    if not files and (
-        options or any(map(chosen.get, need_expression)) or "umap" not in cells.uns[key]
-    ):
-        files, as_fitted = fitted_input(run)
-        options = as_fitted | options
-    if options and not files:
-        raise InputError("--layer, --scale, --orientation and --genome need --input.")
+    if inputs or options or any(map(chosen.get, need_expression)) or "umap" not in cells.uns[key]:
+        files, how = choose_input(run, inputs, options)
+        if files:
+            source = open_input(files, how, model, cells.obs, exact=not inputs and not options)
     if reading.obs is not None:
-        cells.obs = join_metadata(cells.obs, reading.obs)
-    if files:
-        space = model.space if key == "inclust" else next(iter(model.spaces.values()))
-        source = open_cells(files, panels=key == "inclust", **space.expectations(), **options)
+        cells.obs = with_metadata(cells.obs, reading.obs)
+        source = source and replace(source, obs=cells.obs)
     chosen["metadata_keys"] = chosen.pop("metadata_key")
     tables = write_report(
         run / REPORT, cells, markers, model=model, source=source, key=key, **chosen
     )
     print(f"Report: {run / REPORT}")
-    for name, table in tables.items():
-        (run / REPORT_TABLES).mkdir(exist_ok=True)
-        write_csv(table, run / REPORT_TABLES / f"{name}.csv", index=False)
-        print(f"Table:  {run / REPORT_TABLES / name}.csv")
+    for path in write_report_tables(run, tables, given):
+        print(f"Table:  {path}")
 
 
 def simulate(
@@ -316,7 +310,7 @@ def generate(
         overwrite: Replace that file if it exists.
         adapt: First learn the batches that the model has not seen. The saved model is unchanged.
     """
-    out = new_h5ad(out, overwrite, [*inputs, *filter(None, [reading.obs])])
+    out = new_h5ad(out, overwrite, [*inputs, *filter(None, [reading.obs])], run)
     pairs = [change.partition("=") for change in changes]
     covariates = {key: value for key, equals, value in pairs if equals}
     if len(covariates) < len(changes):
@@ -351,8 +345,8 @@ def start_jax(hardware: Hardware = HARDWARE) -> bool:
     return Devices.use().is_leader
 
 
-def new_h5ad(out: Path, overwrite: bool, inputs: list[Path]) -> Path:
-    from mmidax.run.folder import refuse_to_replace
+def new_h5ad(out: Path, overwrite: bool, inputs: list[Path], run: Path | None = None) -> Path:
+    from mmidax.run.folder import CELLS, refuse_to_replace
 
     out = local_path(out)
     if out.is_dir() or out.suffix.lower() != ".h5ad":
@@ -360,6 +354,8 @@ def new_h5ad(out: Path, overwrite: bool, inputs: list[Path]) -> Path:
     refuse_to_replace([path.expanduser() for path in inputs], [out])
     if out.exists() and not overwrite:
         raise InputError(f"{out} exists. Use --overwrite to replace it, or another --out.")
+    if run is not None:
+        refuse_to_replace([run.expanduser() / CELLS], [out])
     return out
 
 

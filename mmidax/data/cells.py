@@ -11,6 +11,7 @@ from typing import Any, get_args
 import numpy as np
 import pandas as pd
 
+from mmidax.data.checksums import of_no_values
 from mmidax.data.formats import open_path, reading
 from mmidax.data.genes import GeneList, KnownGenes, gene_names
 from mmidax.data.metadata import join_metadata
@@ -27,6 +28,11 @@ logger = logging.getLogger(__name__)
 RNA = "rna"
 """The name of the modality of an input with a single matrix."""
 
+CHECKSUM, N_GENES, BARCODE, FILE = (
+    f"mmidax_{name}" for name in ("checksum", "n_genes", "barcode", "file")
+)
+"""The columns by which results are traced to their cells, whatever the method."""
+
 _RNA_NAMES = re.compile(r"rna|gex|transcriptom|gene.?expr|^expression$|^genes?$", re.IGNORECASE)
 
 
@@ -40,6 +46,30 @@ class Cells:
     """The input's `obsm`. An entry is read when it is asked for."""
     source: Any = None
     """What they were opened from, which holds any images."""
+    files: pd.Categorical | None = None
+    """[cells] the file that each came from, unless they were in memory."""
+
+    @property
+    def identified_obs(self) -> pd.DataFrame:
+        """`obs` for results, with what it takes to find each cell again."""
+        measured = list(self.modalities.values())
+        columns = {
+            N_GENES: measured[0].n_detected,
+            CHECKSUM: np.bitwise_xor.reduce([each.checksums for each in measured]).astype(float),
+        }
+        if self.files is not None:
+            taken = "file" in self.obs and not self.obs["file"].array.equals(self.files)
+            columns[FILE if taken else "file"] = self.files
+        return self.obs.assign(**columns)
+
+    def as_cells_of(self, obs: pd.DataFrame, rows: np.ndarray) -> "Cells":
+        """The expression in these `rows`, as that of the cells `obs`."""
+        return Cells(obs, {name: _of_cells(each, rows) for name, each in self.modalities.items()})
+
+
+def file_column(obs: pd.DataFrame) -> pd.Series | None:
+    """Each cell's file. It has a longer name where the input had a column "file" of its own."""
+    return obs.get(FILE, obs.get("file"))
 
 
 def open_cells(
@@ -118,8 +148,15 @@ def open_cells(
         else:
             cells = _single(parts, choices, is_rna=True)
     _report_empty(cells)
+    files = pd.Categorical([part.name for part in parts]).repeat([len(part.obs) for part in parts])
+    table = (
+        cells.obs.assign(file=files) if len(parts) > 1 and "file" not in cells.obs else cells.obs
+    )
     return replace(
-        cells, obs=cells.obs if obs is None else join_metadata(cells.obs, obs), source=source
+        cells,
+        obs=table if obs is None else join_metadata(table, obs),
+        source=source,
+        files=files if all(isinstance(each, str | Path) for each in sources) else None,
     )
 
 
@@ -145,9 +182,6 @@ def _single(parts: Sequence[Stored], choices: Choices, is_rna: bool) -> Cells:
     if len(parts) == 1:
         return Cells(parts[0].obs, modalities, parts[0].obsm)
     obs = pd.concat([part.obs for part in parts])
-    if "file" not in obs:
-        names = pd.Categorical([part.name for part in parts])
-        obs["file"] = names.repeat([len(part.obs) for part in parts])
 
     def stacked(key: str) -> np.ndarray:
         return np.concatenate([np.asarray(part.obsm[key]) for part in parts])
@@ -164,10 +198,22 @@ def _multimodal(stored: Stored, choices: Choices, others: KnownGenes) -> Cells:
         known = others if _is_other(part, choices.known, others) else choices.known
         own = replace(choices if name == main else Choices(prefer=choices.prefer), known=known)
         modality = read_modality([part], own, is_rna=bool(_RNA_NAMES.search(name)))
-        modalities[name] = replace(modality, counts=modality.counts.cells(places))
+        modalities[name] = _of_cells(modality, places)
         columns = part.obs.reset_index(drop=True).reindex(places).set_axis(obs.index)
         obs = _with_columns(obs, columns, name, given=stored.obs.columns)
     return Cells(obs, {main: modalities[main]} | modalities, stored.obsm)
+
+
+def _of_cells(modality: Modality, rows: np.ndarray) -> Modality:
+    """These cells in this order. -1 gives one that lacks the modality."""
+    unmeasured = modality.n_unmeasured
+    return replace(
+        modality,
+        counts=modality.counts.cells(rows),
+        checksums=np.append(modality.checksums, of_no_values(modality.checksums[0]))[rows],
+        n_detected=np.append(modality.n_detected, np.int32(0))[rows],
+        n_unmeasured=None if unmeasured is None else np.append(unmeasured, 0)[rows],
+    )
 
 
 def _with_columns(

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from mmidax.data.checksums import with_matrix
 from mmidax.data.counts import Counts, concatenate, with_values
 from mmidax.data.genes import (
     KnownGenes,
@@ -47,6 +48,10 @@ class Modality:
     counts: Counts
     features: pd.Index
     """A unique name for each column."""
+    checksums: np.ndarray
+    """[cells] of the values as they were stored, in all the genes."""
+    n_detected: np.ndarray
+    """[cells] how many genes are above zero, or 0 if the values are not expression."""
     log_total: float | None = None
     """What each cell summed to before the log, if the values are logs and share a total."""
     counts_layers: tuple[str, ...] = ()
@@ -72,9 +77,11 @@ def read_modality(parts: Sequence[Stored], choices: Choices, *, is_rna: bool = T
     counts, features, var = _joined(parts, keys, choices, is_rna)
     cells = parts[0].obs.index.append([part.obs.index for part in parts[1:]])
     kept = kept_genes(features, var, choices.genes, choices.exclude_genes)
+    genes = list(gene_names(var, {}))  # The same with a model's names for them or without.
     check = partial(
         survey,
         kept=kept,
+        genes=genes,
         locate=lambda row, column: f"cell {cells[row]!r}, gene {features[column]!r}",
     )
     allow_nan = (choices.scale or choices.default_scale) == "units" or not is_rna
@@ -105,6 +112,8 @@ def read_modality(parts: Sequence[Stored], choices: Choices, *, is_rna: bool = T
     return Modality(
         replace(counts, present=present),
         unique,
+        with_matrix(found.checksums, genes, reading.scale),
+        found.n_stored * counts.is_expression,
         log_total=LOG_TOTAL if reading.total and not reading.base else reading.total,
         counts_layers=() if reading.scale == "counts" else with_counts,
         layer=None if keys[0] == MAIN else keys[0],

@@ -8,6 +8,7 @@ from typing import Any, get_args
 import numpy as np
 from scipy import sparse
 
+from mmidax.data.checksums import gene_weights, value_checksums
 from mmidax.data.counts import Counts, with_values
 from mmidax.data.packed import Block, Packed, narrowed
 from mmidax.data.scale import LARGEST_LOG, Extent, Reading, Scale, normalisations, recognise
@@ -39,19 +40,21 @@ def survey(
     *,
     allow_nan: bool = False,
     kept: np.ndarray | None = None,
+    genes: Sequence[str] | None = None,
     locate: Callable[[int, int], str] = "row {}, column {}".format,
 ) -> tuple[Counts, Survey]:
     """Read and check every value. Returns a compact copy, so that nothing reads `source` again.
 
-    `kept` marks the features in use; `locate` names a place in errors.
+    `kept` marks the features in use, `genes` are their names for the checksums, and `locate` names
+    a place in errors.
     """
     totals, (n_stored, n_missing) = np.zeros(len(source), "f4"), np.zeros((2, len(source)), "i4")
-    whole, checksums = np.ones(len(source), bool), np.zeros(len(source))
-    weights = np.random.default_rng(0).random(source.n_features)
+    whole, checksums = np.ones(len(source), bool), np.zeros(len(source), np.int64)
+    weights = gene_weights(range(source.n_features) if genes is None else genes)
 
     def inspect(cells: slice, block: sparse.csr_array) -> tuple[Block, Extent]:
         extent = Extent.of(block.data)
-        totals[cells], checksums[cells] = block.sum(axis=1), block @ weights
+        totals[cells], checksums[cells] = block.sum(axis=1), value_checksums(block, weights)
         if not extent.whole:
             whole[cells] = with_values(block, block.data != np.rint(block.data)).sum(axis=1) == 0
         finite = np.isfinite(totals[cells]).all()
@@ -150,8 +153,8 @@ def refuse_repeats(found: Survey, scale: Scale, cells: Sequence[str]) -> None:
     n_values = found.n_stored.clip(1)
     mean = (found.totals / n_values).clip(1) if scale == "counts" else 1
     surprise = found.n_stored * np.log(2 * np.pi * mean) / 2
-    telling = np.flatnonzero(surprise > np.log(len(cells)) + 10)
-    _, first, group, sizes = np.unique(found.checksums[telling], True, True, True, equal_nan=False)
+    telling = np.flatnonzero((surprise > np.log(len(cells)) + 10) & (found.n_missing == 0))
+    _, first, group, sizes = np.unique(found.checksums[telling], True, True, True)
     copies = np.flatnonzero(first[group] != np.arange(len(telling)))
     if len(copies) > max(_FEW_REPEATS, 0.05 * len(cells)) or (sizes > _FEW_REPEATS).any():
         shown = zip(telling[copies[:3]], telling[first[group[copies[:3]]]], strict=True)

@@ -24,7 +24,8 @@ from mmidax.inclust.predictor import Predictor
 from mmidax.inclust.recipe import Fit, check_fit, fit_arrays, hash_metadata
 from mmidax.inclust.settings import Settings
 from mmidax.preprocess.normalise import normalised
-from mmidax.run.fit import Method, refuse_beyond_memory
+from mmidax.run.fit import Method
+from mmidax.run.memory import refuse_beyond_memory
 from mmidax.run.model import label_hashes, name_types
 
 logger = logging.getLogger(__name__)
@@ -127,7 +128,7 @@ def fit_cells(
         results={"summary": summary, "types": types, "history": pd.DataFrame(fit.history)},
         labelled_cells=label_hashes(cells.obs.index, labels, known.label_names),
     )
-    annotated = model.describe(cells.obs, fit.assignment)
+    annotated = model.describe(cells.identified_obs, fit.assignment)
     if keys.adds and (place := keys.spatial_key or "spatial") in cells.obsm:  # For the report.
         annotated.obsm[place] = np.asarray(cells.obsm[place])
     return model, annotated

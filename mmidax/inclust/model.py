@@ -84,7 +84,7 @@ class Model(FittedModel):
         parts = [self._assign(part, fixed[part.rows]) for part in query.parts]
         order = np.argsort(np.concatenate([part.rows for part in query.parts]))
         found = Assignment(*(_stacked(each)[order] for each in zip(*parts, strict=True)))
-        return self.describe(query.cells.obs, found, key_added)
+        return self.describe(query.cells.identified_obs, found, key_added)
 
     def adapt(self, data: Any, **reading: Any) -> "Model":
         """A model that also knows the new categories of `data`, with the same types and encoder.

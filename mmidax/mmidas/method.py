@@ -23,7 +23,8 @@ from mmidax.mmidas.model import Model
 from mmidax.mmidas.parts import BUILT_IN, Parts
 from mmidax.mmidas.recipe import Fit, check_fit, fit_arrays
 from mmidax.mmidas.settings import OPEN_CATEGORIES, Settings, to_dict
-from mmidax.run.fit import Method, refuse_beyond_memory
+from mmidax.run.fit import Method
+from mmidax.run.memory import refuse_beyond_memory
 from mmidax.run.model import label_hashes, name_types
 
 _FLOAT = 4
@@ -108,7 +109,7 @@ def fit_cells(
         results=_results(fit, settings, names, devices.count, time.monotonic() - began),
         labelled_cells=label_hashes(cells.obs.index, codes, label_names),
     )
-    described = model.describe(cells.obs, fit.assignment)
+    described = model.describe(cells.identified_obs, fit.assignment)
     note_confounding(cells.obs, fit.assignment.category, batch_key)
     return model, described
 

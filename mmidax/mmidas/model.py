@@ -114,7 +114,7 @@ class Model(FittedModel):
         if n_types > n_found and inputs.name not in inputs.data:
             raise InputError(f"Subtypes are told apart by {inputs.name!r}, which these cells lack.")
         note_new_cells(assignment.verdict.novelty[assignment.category >= 0], key_added)
-        return self.describe(cells.obs, assignment, key_added, n_types, inputs)
+        return self.describe(cells.identified_obs, assignment, key_added, n_types, inputs)
 
     def adapt(
         self,

@@ -6,7 +6,6 @@ import json
 import logging
 import time
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,25 +14,23 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
-from mmidax.data.cells import Cells, open_cells
+from mmidax.data.cells import Cells
 from mmidax.data.edits import Edits, read_edits
-from mmidax.data.names import examples
 from mmidax.engine import timed, timing_stages
 from mmidax.errors import InputError
 from mmidax.mmidas.leaves import pooled
 from mmidax.mmidas.model import Model
 from mmidax.mmidas.type_states import carried_states
-from mmidax.report.results import fitted_input, read_results, write_results
-from mmidax.run.fit import origin
-from mmidax.run.folder import CELLS, SUMMARY, RunFolder
+from mmidax.report.inputs import choose_input, open_input, refuse_other_types
+from mmidax.report.results import read_results, write_results
+from mmidax.run.folder import CELLS, RunFolder, read_summary
+from mmidax.run.inputs import input_record, recorded_input
 
 logger = logging.getLogger(__name__)
 
 KEY = Model.KEY
 _NAMING_TYPES = ["type", "nearest", "other", "marks"]
 """The columns of a run's tables that hold the names of types."""
-_MOST_MOVED = 0.01
-"""The share of cells that another machine's rounding might move across a border."""
 
 
 def edit_run(
@@ -50,21 +47,19 @@ def edit_run(
         old = Model.load(run)
         edits = read_edits(table, old.type_names)
         model = old.rename(edits.names)
-        facts = _facts(run, edits)
-        if not inputs and (edits.splits or reading or len(model.types) < len(old.types)):
-            inputs, as_fitted = fitted_input(run)
-            reading = as_fitted | reading
-        if not inputs and (edits.splits or reading):
-            need = "A split" if edits.splits else f"--{next(iter(reading))}"
-            raise InputError(f"{need} needs the cells' expression. Give it with --input.")
+        exact = not inputs and not reading
+        if inputs or edits.splits or reading or len(model.types) < len(old.types):
+            inputs, reading = choose_input(run, inputs, reading)
+            folder.check(inputs)
+        if edits.splits and not inputs:
+            raise InputError("A split needs the cells' expression. Give it with --input.")
+        files, options = (inputs, reading) if inputs else recorded_input(run)
+        facts = _facts(run, edits) | input_record(files, options, folder.path)
         with timing_stages() as facts["stage_seconds"]:
             with timed("Editing"):
                 annotated, source = _renamed(annotated, old, model, edits), None
                 if inputs:
-                    source, facts = (
-                        _open(inputs, reading, model, annotated),
-                        facts | origin(inputs, reading),
-                    )
+                    source = open_input(inputs, reading, model, annotated.obs, exact)
                     for name, n_types in edits.splits.items():
                         logger.info("Splitting %s", name)
                         model = model.split(source, name, n_types)
@@ -81,36 +76,16 @@ def edit_run(
 
 def _facts(run: Path, edits: Edits) -> dict[str, Any]:
     """For the summary. The fingerprint is new, so that no fit takes this run for its own."""
-    summary = json.loads((run / SUMMARY).read_bytes()) if (run / SUMMARY).exists() else {}
-    facts = {
-        name: summary[name] for name in ("platform", "device_kind", "input") if name in summary
-    }
+    summary = read_summary(run)
+    facts = {name: summary[name] for name in ("platform", "device_kind") if name in summary}
     history = [*summary.get("edits", []), edits._asdict()]
     stamp = hashlib.sha256(json.dumps([summary.get("fingerprint"), history]).encode())
     return facts | {"edits": history, "fingerprint": stamp.hexdigest()}
 
 
-def _open(inputs: list[Path], reading: dict[str, Any], model: Model, annotated: AnnData) -> Cells:
-    """With the run's own `obs`, which has the batches and labels wherever they came from."""
-    cells = open_cells(inputs, **next(iter(model.spaces.values())).expectations(), **reading)
-    if not cells.obs.index.astype(str).equals(annotated.obs_names):
-        raise InputError(
-            f"The input's {len(cells.obs):,} cells ({examples(cells.obs.index, 2)}) are not the "
-            f"run's {annotated.n_obs:,} ({examples(annotated.obs_names, 2)}) in the same order. "
-            "Give the files that were fitted."
-        )
-    return replace(cells, obs=annotated.obs)
-
-
 def _predicted(renamed: AnnData, model: Model, source: Cells, edits: Edits) -> AnnData:
     result, before = model.predict(source), renamed.obs[f"{KEY}_type"]
-    kept = (before.notna() & ~before.isin(list(edits.splits))).to_numpy()
-    moved = before.to_numpy(object)[kept] != result.obs[f"{KEY}_type"].to_numpy(object)[kept]
-    if moved.sum() > _MOST_MOVED * len(moved):
-        raise InputError(
-            f"The input gives {moved.sum():,} cells another type than the run did, so its values "
-            "are not those that were fitted. Check --input, --layer and --scale."
-        )
+    refuse_other_types(before.mask(before.isin(list(edits.splits))), result.obs[f"{KEY}_type"])
     if umap := renamed.uns[KEY].get("umap"):  # The same map, with the new types' markers.
         result.uns[KEY]["umap"] = {name: umap[name] for name in ("rows", "cells", "xy")}
     return result

@@ -12,6 +12,7 @@ from anndata import AnnData
 
 from mmidax.analysis.annotations import as_labels, members, types_of
 from mmidax.analysis.traversal import directions
+from mmidax.data.cells import CHECKSUM
 from mmidax.report.charts import numbers
 from mmidax.report.parts import Table
 from mmidax.report.summaries import N_LEVELS, quantised
@@ -79,7 +80,7 @@ def _column(values: pd.Series, are_labels: bool) -> Column:
 
 def _metadata(cells: AnnData, named: Sequence[str], key: str) -> Iterator[tuple[str, Column]]:
     """The columns that can colour a map, which leaves out constants and identifiers."""
-    own = {f"{key}_{name}" for name in (*_RESULTS, "agree")}
+    own = {f"{key}_{name}" for name in (*_RESULTS, "agree")} | {CHECKSUM}
     names = [name for name in dict.fromkeys([*named, *cells.obs]) if name not in own]
     n_found = 0
     for name in names:

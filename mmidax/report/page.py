@@ -4,6 +4,7 @@ import base64
 import hashlib
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,11 @@ from plotly.offline import get_plotlyjs
 
 from mmidax import analysis
 from mmidax.analysis.annotations import batch_keys, fit_record, is_other_level, types_of
-from mmidax.analysis.expression import locate, source_of
+from mmidax.analysis.expression import source_of
 from mmidax.analysis.gene_sets import GeneSets
 from mmidax.analysis.reference import Taxonomy
 from mmidax.data.labels import read_column
+from mmidax.data.matching import locate
 from mmidax.data.write import replacing
 from mmidax.errors import InputError
 from mmidax.report import conditions, explorer, extras, sections
@@ -78,7 +80,8 @@ def write_report(
     for name in filter(None, [*named, progression_key, *metadata_keys]):
         read_column(cells.obs, name)
     if (source := source_of(cells, source)) is not None:
-        source, _ = locate(source, cells.obs_names, layer)
+        opened, rows = locate(source, cells.obs, layer)
+        source = opened.as_cells_of(cells.obs, rows)
 
     # What was asked for comes first, since the user's files and columns can be refused.
     asked = []
@@ -88,6 +91,7 @@ def write_report(
         order = analysis.pseudotime(cells, root, source=source, key=key)
         obs = cells.obs.assign(**{f"{key}_pseudotime": order["pseudotime"].to_numpy()})
         cells = AnnData(obs=obs, obsm=dict(cells.obsm), uns=cells.uns)
+        source = replace(source, obs=cells.obs)
         asked.append(extras.order_section(order, root))
     if gene_sets is not None:
         asked.append(extras.gene_sets_section(cells, model, gene_sets, source, key))

@@ -4,23 +4,26 @@ import json
 import logging
 import math
 import time
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from anndata import AnnData, read_h5ad
 
 from mmidax import analysis
-from mmidax.data.cells import Cells
+from mmidax.data.cells import BARCODE, Cells, file_column
 from mmidax.data.formats import reading
 from mmidax.data.write import replacing, write_csv, write_h5ad
 from mmidax.engine import timed
 from mmidax.errors import InputError, MmidaxError
 from mmidax.report.page import write_report
 from mmidax.report.summaries import summaries
-from mmidax.run.folder import CELLS, REPORT, SUMMARY, RunFolder, modified_at
+from mmidax.run.folder import CELL_TABLE, CELLS, MARKER_TABLE, REPORT, SUMMARY, TABLES, RunFolder
 from mmidax.run.model import FittedModel
+from mmidax.run.tables import file_hash
 
 logger = logging.getLogger(__name__)
 
@@ -35,19 +38,24 @@ def write_results(
 ) -> None:
     """Write every file and then put them in place. Only the report may fail and leave a run.
 
-    Without `cells`, the markers are those that `annotated` holds.
+    `cells` are in the order of `annotated`. Without them, its own markers are kept.
     """
     staging, key = folder.staging, model.KEY
     model.save(staging / "model", overwrite=True)
+    annotated.obs = _with_unique_names(annotated.obs)
+    if cells is not None:
+        cells = replace(cells, obs=annotated.obs)
     logger.info("Finding marker genes")
     with timed("Finding marker genes"):
         markers = (
             annotated.uns[key]["markers"] if cells is None else _add_markers(annotated, cells, key)
         )
     failure = _draw_report(staging / REPORT, model, annotated, markers, cells)
+    annotated.X = np.zeros(annotated.shape, np.float32)  # No genes, but CELLxGENE needs an X.
     write_h5ad(annotated, staging / CELLS)
-    write_csv(_cell_table(annotated, key, model.COLUMNS), staging / "cells.csv")
-    write_csv(markers, staging / "markers.csv", index=False)
+    write_csv(_cell_table(annotated, key, model.COLUMNS), staging / CELL_TABLE)
+    write_csv(markers, staging / MARKER_TABLE, index=False)
+    facts = facts | {"tables": {name: file_hash(staging / name) for name in TABLES}}
     _write_summary(staging / SUMMARY, model, facts, time.monotonic() - began)
     folder.publish()
     if failure is not None:
@@ -82,15 +90,16 @@ def read_results(run: Path) -> tuple[AnnData, pd.DataFrame, str]:
     return annotated, markers.astype(dict.fromkeys(markers.select_dtypes("category"), object)), key
 
 
-def fitted_input(run: Path) -> tuple[list[Path], dict[str, Any]]:
-    """The files that a run was fitted on and how they were read, if they are as they were."""
-    summary = json.loads((run / SUMMARY).read_bytes()) if (run / SUMMARY).exists() else {}
-    origin = summary.get("input", {"files": {}, "reading": {}})
-    for name, then in origin["files"].items():
-        if modified_at(Path(name)) != then:
-            logger.warning("The fit's input %s has changed or moved. Give it with --input.", name)
-            return [], {}
-    return list(map(Path, origin["files"])), origin["reading"]
+def _with_unique_names(obs: pd.DataFrame) -> pd.DataFrame:
+    """R and CELLxGENE need them. No cell keeps a name that recurs, or a join could take it."""
+    names = obs.index
+    while not names.is_unique:
+        numbers = pd.Series(0, names).groupby(level=0, sort=False).cumcount().to_numpy() + 1
+        names = names.where(~names.duplicated(keep=False), names + "#" + numbers.astype(str))
+    if names is obs.index:
+        return obs
+    logger.info("Some barcodes recur, so the run's tables number them, as in 'BARCODE#2'.")
+    return obs.assign(**{BARCODE: obs.index}).set_axis(names.rename(None))
 
 
 def _add_markers(annotated: AnnData, cells: Cells, key: str) -> pd.DataFrame:
@@ -110,7 +119,11 @@ def _cell_table(annotated: AnnData, key: str, columns: tuple[str, ...]) -> pd.Da
         if name.startswith(f"X_{key}_state")
         for number, column in enumerate(values.T, 1)
     }
-    return table.assign(**states).rename_axis("cell")
+    origin = {
+        "file": file_column(annotated.obs),
+        "barcode": annotated.obs.get(BARCODE, table.index),
+    }
+    return table.assign(**states, **origin).rename_axis("cell")
 
 
 def _write_summary(path: Path, model: FittedModel, facts: dict[str, Any], seconds: float) -> None:

@@ -11,8 +11,9 @@ from anndata import AnnData
 
 from mmidax import analysis
 from mmidax.analysis.annotations import fit_record, is_other_level
-from mmidax.analysis.expression import locate, read_features
+from mmidax.analysis.expression import read_features
 from mmidax.data.cells import Cells
+from mmidax.data.matching import locate
 from mmidax.threads import in_order
 
 N_LEVELS = 32
@@ -78,7 +79,7 @@ def _genes_for_the_map(markers: pd.DataFrame, leading: pd.DataFrame | None) -> p
 
 def _levels(cells: AnnData, rows: np.ndarray, source: Cells, genes: pd.Index) -> dict[str, Any]:
     """The `genes` that `source` has, their `limits` [genes, 2], and `levels` [genes, cells]."""
-    places = locate(source, cells.obs_names, None)[1][rows]
+    places = locate(source, cells.obs)[1][rows]
     found: dict[str, tuple[tuple[float, float], np.ndarray]] = {}
     for modality in source.modalities.values():
         own = genes[genes.isin(modality.features) & ~genes.isin(list(found))]

@@ -9,18 +9,18 @@ import os
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from mmidax.errors import InputError, local_path
+from mmidax.run.tables import discard_report_tables, file_hash, report_tables, set_aside
 
 SUMMARY = "summary.json"
 REPORT = "report.html"
 CELLS = "cells.h5ad"
-REPORT_TABLES = "report_tables"
-_TABLES = ["differential_expression", "differential_abundance", "state_shift", "suggested_names"]
-_TABLES += ["pseudotime", "gene_set_variation"]
-RESULTS = ("model/arrays.npz", "model/model.json", CELLS, "cells.csv", "markers.csv", REPORT)
+TABLES = CELL_TABLE, MARKER_TABLE = "cells.csv", "markers.csv"
+RESULTS = ("model/arrays.npz", "model/model.json", CELLS, *TABLES, REPORT)
 
 _LOCK = ".mmidax.lock"
 _MARK = "mmidax-"
@@ -42,7 +42,9 @@ class RunFolder:
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file. Give --out a folder.")
         names = [*RESULTS, SUMMARY, self.checkpoints.name]
-        refuse_to_replace(inputs, [self.path / name for name in names])
+        refuse_to_replace(
+            inputs, [*(self.path / name for name in names), *report_tables(self.path)]
+        )
         if (self.path / _LOCK).exists():
             self._acquire()
         if foreign := self._foreign():
@@ -85,10 +87,14 @@ class RunFolder:
 
     def publish(self) -> None:
         """Move the staged results into place. A stop halfway leaves a run to be resumed."""
+        hashes = read_summary(self.path).get("tables", {})
+        for name in hashes.keys() & TABLES:
+            if (table := self.path / name).exists() and file_hash(table) != hashes[name]:
+                set_aside(table, self.path)
+        discard_report_tables(self.path)
         (self.path / SUMMARY).unlink(missing_ok=True)
         (self.path / "model").mkdir(exist_ok=True)
-        # The tables of a later report describe the types that are being replaced.
-        for name in (*RESULTS, *(f"{REPORT_TABLES}/{table}.csv" for table in _TABLES)):
+        for name in RESULTS:
             (self.path / name).unlink(missing_ok=True)
         for name in (*RESULTS, SUMMARY):
             if (self.staging / name).exists():
@@ -107,11 +113,7 @@ class RunFolder:
             ) from None
 
     def _finished(self) -> str | None:
-        try:
-            summary = json.loads((self.path / SUMMARY).read_bytes())
-            return summary["fingerprint"] if "mmidax_version" in summary else None
-        except (FileNotFoundError, ValueError, KeyError, TypeError):
-            return None
+        return read_summary(self.path).get("fingerprint")
 
     def _unfinished(self) -> str | None:
         marks = self.checkpoints.glob(f"{_MARK}{'[0-9a-f]' * 64}")
@@ -145,9 +147,15 @@ def refuse_to_replace(inputs: Iterable[Path], outputs: list[Path]) -> None:
     for path in filter(os.path.exists, inputs):  # Unlike Path, it takes a long list of genes.
         around = [path, *path.resolve().parents]
         if any(out.samefile(place) for out in outputs if out.exists() for place in around):
-            raise InputError(f"This --out would replace the input {path}. Choose another.")
+            raise InputError(
+                f"The results would replace the input {path}. Move it, or choose another --out."
+            )
 
 
-def modified_at(path: Path) -> int | None:
-    """When an input last changed, in seconds, or None if it is not there."""
-    return int(path.stat().st_mtime) if path.exists() else None
+def read_summary(run: Path) -> dict[str, Any]:
+    """The summary of a finished run, or nothing."""
+    try:
+        summary = json.loads((run / SUMMARY).read_bytes())
+    except (FileNotFoundError, ValueError):
+        return {}
+    return summary if isinstance(summary, dict) and "mmidax_version" in summary else {}

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from mmidax.data.cells import Cells
+from mmidax.data.cells import CHECKSUM, N_GENES, Cells
 from mmidax.data.labels import read_labels
 from mmidax.errors import InputError, local_path
 from mmidax.run.saved import read_model, write_model
@@ -63,7 +63,7 @@ class FittedModel(ABC):
             raise InputError("annotate changes cells in memory. For a file, use model.predict.")
         key = self.KEY if key_added is None else key_added
         result = self.predict(adata, key_added=key, **options)
-        for name in (f"{key}_{column}" for column in self.COLUMNS):
+        for name in (*(f"{key}_{column}" for column in self.COLUMNS), CHECKSUM, N_GENES):
             adata.obs[name] = result.obs[name].array
         for name, values in result.obsm.items():
             adata.obsm[name] = values

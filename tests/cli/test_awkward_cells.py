@@ -44,7 +44,8 @@ def fitted(adata, tmp_path_factory):
 
 def test_results_are_finite_and_on_their_own_rows(adata, fitted):
     cells = anndata.read_h5ad(fitted / "cells.h5ad")
-    assert list(cells.obs_names) == list(adata.obs_names)
+    assert list(cells.obs["mmidax_barcode"]) == list(adata.obs_names)
+    assert list(cells.obs_names[[0, 7, 60]]) == ["@cell0#1", "@cell7", "@cell0#2"]
     types = cells.obs["mmidax_type"].to_numpy()
     assert np.flatnonzero(pd.isna(types)).tolist() == EMPTY
     assert list(np.delete(types, EMPTY)) == list(np.delete(np.resize(LABELS, 67), EMPTY))

@@ -37,7 +37,7 @@ def untrained(tiny, monkeypatch):
 def test_the_run_folder_holds_every_cell_and_the_planted_types(tiny, contents):
     assert set(contents(tiny.run)) == FILES
     obs, given = tiny.cells.obs, anndata.read_h5ad(tiny.data).obs
-    assert tiny.cells.X is None and list(obs.index) == list(given.index)
+    assert tiny.cells.n_vars == 0 and list(obs.index) == list(given.index)
     assert adjusted_rand_score(obs["cell_type"], obs["mmidax_type"]) > 0.9
     table = pd.read_csv(tiny.run / "cells.csv", index_col="cell", dtype={"mmidax_type": str})
     assert table["mmidax_type"].to_dict() == obs["mmidax_type"].to_dict()
@@ -114,11 +114,6 @@ def test_report_compares_conditions_in_the_fits_own_input(tiny, run, mmidax, con
     assert list(names["name"]) == [f"kind {name}" for name in names["type"]]
     assert len(pd.read_csv(run / "report_tables/pseudotime.csv")) == 450
     assert {name for name, held in before.items() if contents(run)[name] != held} == {"report.html"}
-    summary = json.loads((run / "summary.json").read_text())
-    summary["input"]["files"][str(tiny.data)] -= 1
-    (run / "summary.json").write_text(json.dumps(summary))
-    done = mmidax("report", run, "--root", "0")
-    assert done.status == 1 and "has changed" in done.err and "--input" in done.err
 
 
 @pytest.mark.parametrize(
@@ -138,6 +133,7 @@ def test_report_compares_conditions_in_the_fits_own_input(tiny, run, mmidax, con
         ("demo --out {run}", "other data or settings"),
         ("predict {run} {data} --out {run}/cells.h5ad", "--overwrite"),
         ("predict {run} {run}/cells.h5ad --out {run}/cells.h5ad --overwrite", "replace the input"),
+        ("predict {run} {data} --out {run}/cells.h5ad --overwrite", "replace the input"),
         ("predict {run} {data} --out {run}/types.csv", ".h5ad"),
         ("report {run} --reference-key absent", "absent"),
         ("report {run}/absent", "holds no model"),

@@ -64,8 +64,8 @@ def test_edits_that_cannot_be_made_write_nothing(mmidax, tiny, run, contents, tm
     for flags, message in [
         (["--out", out], "A split needs the cells' expression"),
         (["--out", run, "--overwrite"], "another folder"),
-        (["--out", out, "--input", tmp_path / "some.h5ad"], "are not the run's 450"),
-        (["--out", out, "--input", tmp_path / "other.h5ad"], "not those that were fitted"),
+        (["--out", out, "--input", tmp_path / "some.h5ad"], "lacks 350 of the annotated cells"),
+        (["--out", out, "--input", tmp_path / "other.h5ad"], "with other values"),
     ]:
         result = mmidax("edit", run, table, *flags)
         assert result.status == 1 and message in result.err

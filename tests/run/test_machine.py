@@ -11,7 +11,7 @@ from mmidax.cli import main
 from mmidax.data.write import replacing
 from mmidax.engine import Checkpoints, Devices
 from mmidax.errors import InputError
-from mmidax.run import console, fit
+from mmidax.run import console, memory
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_a_control_groups_memory_limit_counts(listing, files, tmp_path, monkeypa
     for name, text in (files | {"proc/self/cgroup": listing}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(fit._cgroup_limits, "__defaults__", (tmp_path,))
-    fit.refuse_beyond_memory({"the batch": 0.9e9})
+    monkeypatch.setattr(memory._cgroup_limits, "__defaults__", (tmp_path,))
+    memory.refuse_beyond_memory({"the batch": 0.9e9})
     with pytest.raises(InputError, match=r"there are 1\.0 GB"):
-        fit.refuse_beyond_memory({"the batch": 1.1e9})
+        memory.refuse_beyond_memory({"the batch": 1.1e9})
