@@ -14,7 +14,7 @@ from sklearn.metrics import adjusted_mutual_info_score, adjusted_rand_score
 from sklearn.metrics.cluster import contingency_matrix
 
 from mmidax.analysis.annotations import Annotated, known_labels_of, labels_of
-from mmidax.data.delimited import open_delimited
+from mmidax.data.delimited import numbers, open_delimited
 from mmidax.data.names import examples
 from mmidax.errors import InputError
 
@@ -102,7 +102,7 @@ def read_taxonomy(taxonomy: Taxonomy) -> pd.DataFrame:
     text = table[COLUMNS].astype("string").fillna("").apply(lambda column: column.str.strip())
     tree = text[(text != "").any(axis=1)].astype(object).reset_index(drop=True)
     is_root = tree["parent"].isin(["", "NA"])
-    tree["height"] = pd.to_numeric(tree["height"].str.replace(",", "."), errors="coerce")
+    tree["height"] = numbers(tree["height"])
     faults = {
         "has no label": tree["label"] == "",
         "repeats a label": tree["label"].duplicated(),

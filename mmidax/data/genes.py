@@ -10,7 +10,15 @@ import numpy as np
 import pandas as pd
 
 from mmidax.data.delimited import text_lines
-from mmidax.data.names import are_ids, are_numbers, caseless, examples, match_genes
+from mmidax.data.names import (
+    ASSEMBLY,
+    are_ids,
+    are_numbers,
+    are_places,
+    caseless,
+    examples,
+    match_genes,
+)
 from mmidax.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -25,7 +33,7 @@ SYMBOL_HEADING = re.compile(
     r"|(genes?|features?)([._ ]?(short_)?(names?|symbols?))?",
     re.IGNORECASE,
 )
-_EXPRESSION = ["Gene Expression", "GEX"]
+_EXPRESSION = ["geneexpression", "gex"]
 _NOT_A_GENE = re.compile(
     # Control probes and unused codes of CosMx, MERSCOPE and Xenium.
     r"(Neg(Prb|Probe|ative)|SystemControl|FalseCode|Blank)[-_. ]?\d+|Intergenic[-_.]Region.+"
@@ -34,14 +42,21 @@ _NOT_A_GENE = re.compile(
     r"|.+[-_.|](pAbO|ADT|HTO)|.*TotalSeq.*|(ADT|HTO|CITE)[-_.].+|Hashtag[-_. ]?\d+",
     re.IGNORECASE,
 )
+_SPIKE_IN = re.compile(
+    r"(.*[-_.])?(ERCC[-_.]?\d{5}|SIRV\d+|(RNA[-_.])?spike[-_.]?(ins?)?[-_.]?\d+)([-_.: |].*)?",
+    re.IGNORECASE,
+)
 
 
 def gene_columns(var: pd.DataFrame, genome: str | None) -> np.ndarray:
-    """The features whose type is gene expression, and of `genome` if they name theirs."""
+    """The features of no other type than gene expression, and of `genome` if they name theirs."""
     kept = np.ones(len(var), bool)
-    for key in ("feature_types", "feature_type"):
-        if kept.all() and key in var and (is_gene := var[key].isin(_EXPRESSION)).any():
-            kept = is_gene.to_numpy(copy=True)
+    for key in [key for key in ("feature_types", "feature_type") if key in var]:
+        kinds = (
+            var[key].astype("string").fillna("").str.lower().str.replace("[^a-z]", "", regex=True)
+        )
+        if kept.all() and kinds.isin(_EXPRESSION).any():
+            kept = kinds.isin(["", *_EXPRESSION]).to_numpy(bool, copy=True)
             _log_left_out(var[key][~kept])
     genomes = [str(name) for name in var["genome"][kept].unique()] if "genome" in var else []
     if genome is not None and genomes:
@@ -60,6 +75,14 @@ def without_controls(features: pd.Index, known: KnownGenes) -> np.ndarray:
         return np.arange(len(features))
     _log_left_out(features[named])
     return np.flatnonzero(~named)
+
+
+def spike_ins(features: pd.Index, known: KnownGenes) -> np.ndarray:
+    """[features] true for the RNA that was added to every cell, unless there is nothing else."""
+    named = np.array([bool(_SPIKE_IN.fullmatch(name)) and name not in known for name in features])
+    named &= not named.all()
+    _log_left_out(features[named])
+    return named
 
 
 def _log_left_out(kinds: pd.Series | pd.Index) -> None:
@@ -84,15 +107,28 @@ def namings(var: pd.DataFrame) -> list[pd.Index]:
         found[0] = symbols[0]
     elif symbols and are_ids(index) and symbols[0].nunique() > len(var) / 2:
         found.insert(0, symbols[0])
-    return found + _parts(found[0], var)
+    elif are_places(index):
+        found.append(found.pop(0))
+    bare, n_genomes = _without_genome(found[0], var)
+    if n_genomes:  # Two genomes can have a name in common, so theirs stay to tell them apart.
+        found.insert(n_genomes > 1, bare)
+    return found + _parts(bare)
 
 
-def _parts(names: pd.Index, var: pd.DataFrame) -> list[pd.Index]:
-    """The names within `ENSG01_ACTB`, `ACTB|60` or `GRCh38_ACTB`."""
-    if "genome" in var:
-        genomes = "|".join(re.escape(str(genome)) for genome in var["genome"].unique())
-        return [names.str.replace(rf"^({genomes})_+", "", regex=True)]
-    boundary = re.compile(r"\||(?<=\d{5})[_: ]+|[_: ]+(?=ENS)")
+def _without_genome(names: pd.Index, var: pd.DataFrame) -> tuple[pd.Index, int]:
+    """The names within `GRCh38_ACTB` or `ACTB_hg38`, and how many genomes most of them show."""
+    own = var["genome"].dropna().unique() if "genome" in var else []
+    genome = "|".join([*(re.escape(str(each)) for each in own if each), ASSEMBLY])
+    affix = re.compile(rf"^({genome})[-_.]+|[-_.]+({genome})$")
+    shown = [match[1] or match[2] for match in map(affix.search, names) if match]
+    if len(shown) <= len(names) / 2:
+        return names, 0
+    return pd.Index([affix.sub("", name, count=1) for name in names]), len(set(shown))
+
+
+def _parts(names: pd.Index) -> list[pd.Index]:
+    """The names within `ENSG01_ACTB`, `ACTB|60` or `ACTB__chr7`."""
+    boundary = re.compile(r"\||(?<=\d{5})[_: ]+|[_: ]+(?=ENS)|__(?=chr)")
     pieces = [boundary.split(name) for name in names]
     if sum(len(each) > 1 for each in pieces) <= len(names) / 2:
         return []

@@ -1,9 +1,14 @@
 """Known labels from a column of the cells' table."""
 
+import logging
+
 import numpy as np
 import pandas as pd
 
+from mmidax.data.names import examples
 from mmidax.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 UNLABELLED = frozenset(
     [
@@ -53,6 +58,16 @@ def training_labels(obs: pd.DataFrame, key: str | None) -> tuple[np.ndarray, lis
     codes, names = read_labels(obs, key)
     if not names:
         raise InputError(f"No cell has a label in {key!r}. Leave out --label-key to fit without.")
+    folded = (
+        pd.Index(names).str.normalize("NFKC").str.casefold().str.replace(r"\s|\.$", "", regex=True)
+    )
+    if (alike := folded.duplicated(keep=False)).any():
+        logger.warning(
+            "The labels %s in %r differ only in case, spaces or a full stop, and are taken for "
+            "different types. If they are one, spell them alike.",
+            examples(pd.Index(names)[alike], 10),
+            key,
+        )
     return codes, names
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from mmidax.data.delimited import MISSING, open_delimited, ungrouped
+from mmidax.data.delimited import MISSING, decimal_mark, open_delimited, ungrouped
 from mmidax.data.names import examples
 from mmidax.errors import InputError
 
@@ -38,8 +38,9 @@ def join_metadata(obs: pd.DataFrame, metadata: str | Path | pd.DataFrame) -> pd.
 def typed(text: pd.DataFrame, delimiter: str) -> pd.DataFrame:
     """A file's columns as numbers where every value is plainly one, and otherwise categories."""
     columns = text.reset_index(drop=True).items()
-    # Where semicolons part the fields, a point is as likely to mark thousands as a comma is.
-    marks = ",." if delimiter == ";" else ","
+    # Beside semicolons or decimal commas, a point is as likely to mark thousands as a comma is.
+    first = map(str, text[:60].to_numpy().ravel())
+    marks = ",." if delimiter == ";" or decimal_mark(first) == "," else ","
     return pd.DataFrame({name: _typed(each, marks).array for name, each in columns}, text.index)
 
 
@@ -139,7 +140,7 @@ def _typed(column: pd.Series, thousands_marks: str) -> pd.Series:
     if marked[","].any() and marked["."].any():
         plain &= ~marked[","]
     for mark in thousands_marks:
-        if text[marked[mark]].str.fullmatch(r"-?[1-9]\d{0,2}[,.]\d{3}").all():
+        if digits[marked[mark]].str.fullmatch(r"[-+]?[1-9]\d{0,2}[,.]\d{3}").all():
             plain &= ~marked[mark]
     if plain.all():
         numbers = pd.to_numeric(digits.str.replace(",", "."))

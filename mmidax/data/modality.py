@@ -18,9 +18,10 @@ from mmidax.data.genes import (
     gene_ids,
     gene_names,
     kept_genes,
+    spike_ins,
     without_controls,
 )
-from mmidax.data.names import DNA_BARCODE, are_cells, are_genes, examples, positions
+from mmidax.data.names import DNA_BARCODE, are_cells, are_genes, are_places, examples, positions
 from mmidax.data.scale import Reading, Scale, is_scaled, recognise
 from mmidax.data.stored import MAIN, Choices, Stored, place
 from mmidax.data.survey import (
@@ -78,6 +79,8 @@ def read_modality(parts: Sequence[Stored], choices: Choices, *, is_rna: bool = T
     cells = parts[0].obs.index.append([part.obs.index for part in parts[1:]])
     kept = kept_genes(features, var, choices.genes, choices.exclude_genes)
     genes = list(gene_names(var, {}))  # The same with a model's names for them or without.
+    if is_rna:  # They stay while the scale is judged, as they count towards a total such as TPM's.
+        kept[kept] = ~spike_ins(features[kept], choices.known)
     check = partial(
         survey,
         kept=kept,
@@ -106,6 +109,13 @@ def read_modality(parts: Sequence[Stored], choices: Choices, *, is_rna: bool = T
     if choices.distinct:
         refuse_repeats(found, reading.scale, cells)
     _log_reading(parts, keys[0], counts, reading, given=choices.scale is not None)
+    if is_rna and reading.scale in ("counts", "log") and are_places(features):
+        logger.warning(
+            "The genes of %s have numbers in place of names (%s). They match other data by their "
+            "order alone, and no list of markers.",
+            parts[0].name,
+            examples(features),
+        )
     present = present_cells(found, reading.scale, int(kept.sum()))
     counts = on_scale(counts, reading).columns(np.flatnonzero(kept))
     counts, unique = _pooled(counts, features[kept])

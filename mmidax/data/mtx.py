@@ -1,18 +1,20 @@
 """A Matrix Market file and the lists of cells and genes beside it, as any pipeline names them."""
 
+import csv
 import logging
 import re
 from functools import cache
+from itertools import islice
 from pathlib import Path
 
 import anndata
 import pandas as pd
 from scipy import io, sparse
 
-from mmidax.data.delimited import TEXT_SUFFIXES, open_text, text_lines
+from mmidax.data.delimited import TEXT_SUFFIXES, open_text, text_lines, tidy
 from mmidax.data.genes import SYMBOL_HEADING
 from mmidax.data.metadata import typed
-from mmidax.data.names import NAME_HEADING, examples, genes_in_rows, with_names
+from mmidax.data.names import NAME_HEADING, are_ids, examples, genes_in_rows, named_axes, with_names
 from mmidax.data.stored import Choices
 from mmidax.errors import InputError
 
@@ -42,7 +44,7 @@ def read_mtx(path: Path, choices: Choices) -> anndata.AnnData:
     """The lists are the text files beside it that are as long as its two sides."""
     matrix = sparse.csr_matrix(io.mmread(path), dtype="float32")
     (first, rows), (second, columns) = _lists(path, matrix.shape).items()
-    logger.info("The names for %s are in %s and %s.", path, first.name, second.name)
+    logger.info("The names for %s are in %s and %s.", path.name, first.name, second.name)
     if _role(first) in ("genes", "cells") or _role(second) in ("genes", "cells"):
         first_is_genes = _role(first) == "genes" or _role(second) == "cells"
     else:
@@ -52,7 +54,8 @@ def read_mtx(path: Path, choices: Choices) -> anndata.AnnData:
     transposed = first_is_genes
     if len(genes) == len(cells) and _role(first) != "rows":
         transposed = _square_has_genes_in_rows(path, choices)
-    obs, var = with_names(cells).drop(columns="", errors="ignore"), _var(genes)
+    obs, var = named_axes(path, with_names(cells), with_names(_headed(genes)))
+    obs, var = obs.drop(columns="", errors="ignore"), _under_symbols(var)
     symbols = Path(
         re.sub(r"\.genes\.txt$", ".genes.names.txt", str(first if first_is_genes else second))
     )
@@ -117,35 +120,42 @@ def _lists(matrix: Path, shape: tuple[int, int]) -> dict[Path, pd.DataFrame]:
 
 def _read_list(path: Path) -> pd.DataFrame:
     """A list as text. Its first line is a header if it has a heading for names."""
-    lines = text_lines(path)
-    top, below = next(lines, ""), next(lines, "")
-    marks = ["\t", '" "', *(",;" if ".csv" in path.suffixes else "")]
-    delimiter = next((mark.strip('"') for mark in marks if mark in top + below), "\t")
-    columns = range(max(top.count(delimiter), below.count(delimiter)) + 1)
+    lines = list(islice(filter(str.strip, text_lines(path)), 20))
+    # A cell's name may hold a comma, as a spot's place does.
+    marks = ["\t", '" "', *(";," if ".csv" in path.suffixes or _role(path) == "genes" else "")]
+    fits = (mark for mark in marks if sum(mark in line for line in lines) >= len(lines) / 2)
+    delimiter = next(fits, "\t").strip('"')
     with open_text(path) as file:
-        table = pd.read_csv(
-            file, sep=delimiter, names=columns, usecols=columns, dtype=object, na_filter=False
-        )
-    first = table.iloc[0].tolist() if len(table) else ["?"]
-    if top.count(delimiter) < below.count(delimiter) and not first[-1] and '"' in top:
-        return table[1:].set_axis(["", *first[:-1]], axis=1)  # R has no heading for row names.
+        fields = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
+        rows = [row for row in ([*map(tidy, row)] for row in fields) if any(row)]
+    table = pd.DataFrame(rows, dtype=object).fillna("")
+    first, below = [*rows, ["?"], ["?"]][:2]
+    if len(rows) > 1 and len(first) == table.shape[1] - 1 == len(below) - 1 and '"' in lines[0]:
+        return table[1:].set_axis(["", *first], axis=1)  # R has no heading for row names.
+    first = first + [""] * (table.shape[1] - len(first))
     headed = any(NAME_HEADING.fullmatch(name) for name in (first[0], *filter(None, first)))
     # R and pandas head a lone column with these.
-    if headed or first[0] in ("x", "V1") or (first[0] == "0" and not below[:1].isdigit()):
+    if headed or first[0] in ("x", "V1") or (first[0] == "0" and not below[0][:1].isdigit()):
         return table[1:].set_axis([*first[:-1], re.sub(r"^(x|0)$", "name", first[-1])], axis=1)
     return table.rename(columns=lambda i: f"column_{i + 1}")
 
 
-def _var(genes: pd.DataFrame) -> pd.DataFrame:
-    """The genes under their symbols. Without a header, the columns are in Cell Ranger's order."""
-    if "column_2" in genes:
-        genes = genes.rename(
-            columns={"column_1": "gene_ids", "column_2": "gene_name", "column_3": "feature_types"}
-        )
-        # With several genomes, Cell Ranger puts each one's name before its ids.
-        if (genomes := genes["gene_ids"].str.extract(r"^(.+?)_+ENS")[0]).nunique() > 1:
-            genes["genome"] = genomes.fillna("other")
-    var = with_names(genes)
+def _headed(genes: pd.DataFrame) -> pd.DataFrame:
+    """Without a header, the columns are in Cell Ranger's order unless their contents deny it."""
+    if "column_2" not in genes:
+        return genes
+    kinds = [key for key in genes if (genes[key] == "Gene Expression").any()][:1]
+    names = sorted(genes.columns.drop(kinds), key=lambda key: not are_ids(genes[key]))
+    genes = genes[names[:2] + kinds + names[2:]]
+    headings = [*("gene_ids", "gene_name")[: len(names)], "feature_types"]
+    genes = genes.rename(columns=dict(zip(genes, headings, strict=False)))
+    # With several genomes, Cell Ranger puts each one's name before its ids.
+    if (genomes := genes["gene_ids"].str.extract(r"^(.+?)_+ENS")[0]).nunique() > 1:
+        genes["genome"] = genomes.fillna("other")
+    return genes
+
+
+def _under_symbols(var: pd.DataFrame) -> pd.DataFrame:
     if symbols := [key for key in var if SYMBOL_HEADING.fullmatch(key)]:
         names = var[symbols[0]].where(var[symbols[0]] != "", var.index.to_numpy())
         var = var.assign(gene_ids=var.index).set_axis(names.to_numpy())
@@ -159,6 +169,8 @@ def _var(genes: pd.DataFrame) -> pd.DataFrame:
 def _square_has_genes_in_rows(path: Path, choices: Choices) -> bool:
     if choices.orientation:
         return choices.orientation == "genes-by-cells"
+    if "Velocyto" in path.resolve().parts:  # STARsolo's spliced.mtx, unlike kallisto's.
+        return True
     if _CELLS_IN_ROWS.search(path.name) or "matrix" in path.name:
         return not _CELLS_IN_ROWS.search(path.name)
     raise InputError(

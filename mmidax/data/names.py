@@ -47,6 +47,11 @@ ABOUT_GENES = re.compile(
     re.IGNORECASE,
 )
 
+ASSEMBLY = r"(?:hg(?:19|38)|mm(?:9|10|39)|GRC[a-z]\d\d|HUMAN|MOUSE)"
+"""The usual names of genomes, which Cell Ranger puts before a gene's name and Parse after it."""
+
+_ASSEMBLY_AFFIX = re.compile(rf"^{ASSEMBLY}[-_.]+|[-_.]+{ASSEMBLY}$")
+_FRACTION = re.compile(r"[-+−]?\d*[.,]\d+(e[-+]?\d+)?", re.IGNORECASE)
 _ID = re.compile(r"(cell|entity|gene|entrez\w*).?(id|index)?|id|index|barcode", re.IGNORECASE)
 _GENE = re.compile(
     rf"({GENE_ID.pattern}).*|(gene|feature)[-_. ]?\d+|MT[-.][A-Z]{{2,4}}\d?|\w+Rik"
@@ -98,27 +103,60 @@ def are_numbers(names: Collection[str]) -> bool:
     return all(map(str.isdecimal, names))
 
 
+def are_places(names: Collection[str]) -> bool:
+    """Whether they only count up from 0 or 1, as a library's stand-ins for names do."""
+    return any(all(n == str(i) for i, n in enumerate(names, first)) for first in (0, 1))
+
+
+def are_distinct(names: pd.Series) -> bool:
+    """Names may repeat, but not as labels do."""
+    return names.nunique() > 0.8 * len(names)
+
+
+def numbered_cells(source: object, n_cells: int) -> pd.Index:
+    logger.warning("%s does not name its cells, so they are numbered in order from 0.", source)
+    return pd.RangeIndex(n_cells).astype(str)
+
+
 def is_note(heading: str) -> bool:
     return bool(ABOUT_CELLS.fullmatch(heading) or ABOUT_GENES.fullmatch(heading))
 
 
 def with_names(text: pd.DataFrame) -> pd.DataFrame:
-    """Indexed by the first column of distinct names, or else of numbers, or else by place."""
+    """Indexed by the first column of distinct names, or else of numbers, or else a RangeIndex."""
     merits = {}
     for i, (heading, names) in enumerate(text.items()):
-        distinct = names.nunique() > 0.8 * len(names)  # Names may repeat, but not as labels do.
-        if not is_note(heading):
-            can_name = distinct or (i == 0 and any(names))
-        else:
+        distinct = are_distinct(names)
+        if is_note(heading):
             is_id = bool(_ID.fullmatch(heading))
             can_name = distinct and (is_id or (i == 0 and names.str.contains("[A-Za-z]").all()))
+        elif not NAME_HEADING.fullmatch(heading) and _are_fractions(names):
+            can_name = False
+        else:
+            can_name = distinct or (i == 0 and any(names))
         if can_name:
             merits[i] = distinct, not are_numbers(names)
     if not merits:
-        return text.set_axis(pd.RangeIndex(len(text)).astype(str))
+        return text.reset_index(drop=True)
     best = max(merits, key=merits.__getitem__)
     rest = text.iloc[:, np.arange(text.shape[1]) != best]
     return rest.set_axis(pd.Index(text.iloc[:, best].to_numpy(), dtype=object))
+
+
+def _are_fractions(names: pd.Series) -> bool:
+    first = names.iloc[:100]
+    return sum(bool(_FRACTION.fullmatch(name)) for name in first) > len(first) / 2
+
+
+def named_axes(
+    path: Path, cells: pd.DataFrame, genes: pd.DataFrame
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Two results of `with_names`. Cells can do without names, but genes cannot."""
+    if isinstance(genes.index, pd.RangeIndex):
+        raise InputError(f"{path} does not name its genes. Add a first column of gene names.")
+    if isinstance(cells.index, pd.RangeIndex):
+        cells = cells.set_axis(numbered_cells(path, len(cells)))
+    return cells, genes
 
 
 def genes_in_rows(
@@ -132,6 +170,7 @@ def genes_in_rows(
     """By --orientation, a model's genes, the look of the names, or the first heading."""
     if orientation:
         return orientation == "genes-by-cells"
+    rows, columns = list(map(str, rows)), list(map(str, columns))
     in_rows, in_columns = (len(match_genes(names, known)) for names in (rows, columns))
     corner = corner.lower()
     for genes, cells in (
@@ -150,8 +189,9 @@ def genes_in_rows(
 
 
 def plain(gene: str) -> str:
-    """A gene's name without an Ensembl version, and with R's dots for any punctuation."""
-    gene = re.sub(r"^(ENS[A-Z]*\d+)\.\d+$", r"\1", gene.strip(), flags=re.IGNORECASE)
+    """A gene's name without a genome or an Ensembl version, and with R's dots for punctuation."""
+    gene = _ASSEMBLY_AFFIX.sub("", gene.strip())
+    gene = re.sub(r"^(ENS[A-Z]*\d+)\.\d+$", r"\1", gene, flags=re.IGNORECASE)
     return re.sub(r"[\W_]", ".", re.sub(r"^[Xx](?=\d)", "", gene))
 
 

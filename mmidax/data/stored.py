@@ -14,7 +14,7 @@ from scipy import sparse
 from mmidax.data.counts import Counts
 from mmidax.data.genes import SYMBOL_HEADING, GeneList, KnownGenes
 from mmidax.data.hdf5 import for_threads
-from mmidax.data.names import are_ids
+from mmidax.data.names import are_ids, numbered_cells
 from mmidax.data.scale import Scale, is_scaled, recognise
 from mmidax.errors import InputError
 
@@ -169,7 +169,7 @@ class Stored:
         keys = [
             key
             for key, matrix in self.matrices.items()
-            if key not in (apart_from, "unspliced", "ambiguous")
+            if key not in (apart_from, "unspliced", "nascent", "ambiguous")
             and (sample := matrix.glimpse()).nnz
             and recognise(sample).scale == scale
             and not is_scaled(sample)
@@ -202,6 +202,8 @@ def from_group(group: Any, name: str) -> Stored:
     """Of the HDF5 or zarr group that an AnnData or MuData was written to."""
     read = anndata.io.read_elem
     obs = _table(group["obs"])
+    if isinstance(obs.index, pd.RangeIndex):
+        obs.index = numbered_cells(name, len(obs))
     obsm = OnDemand({key: partial(read, group["obsm"][key]) for key in group.get("obsm", ())})
     if "mod" in group:
         keys = dict.fromkeys([*group["mod"].attrs.get("mod-order", ()), *group["mod"]])
@@ -236,7 +238,8 @@ def _table(element: Any) -> pd.DataFrame:
     if isinstance(table, pd.DataFrame):
         return table
     frame = pd.DataFrame(table)
-    return frame.set_index("_index").rename_axis(None) if "_index" in frame else frame
+    key = next((k for k in (element.attrs.get("_index"), "_index", "index") if k in frame), None)
+    return frame if key is None else frame.set_index(key).rename_axis(None)
 
 
 def _holds(group: Any, key: str) -> bool:

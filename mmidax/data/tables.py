@@ -15,8 +15,8 @@ from mmidax.data.delimited import (
     NUMBER,
     Delimited,
     decimal_mark,
+    numbers,
     open_delimited,
-    ungrouped,
 )
 from mmidax.data.genes import read_gene_list
 from mmidax.data.metadata import cosmx_names, typed
@@ -29,6 +29,7 @@ from mmidax.data.names import (
     genes_in_rows,
     is_note,
     match_genes,
+    named_axes,
     with_names,
 )
 from mmidax.data.stored import Choices
@@ -54,10 +55,8 @@ def read_table(path: Path, choices: Choices) -> anndata.AnnData:
     if matrix.shape[1] == 1 < text.shape[1] and not rows.index.is_unique:
         raise InputError(f"{path} has a row for each count. Pivot it to genes by cells.")
     if genes_in_rows(path, rows.index, columns.index, choices.orientation, choices.known, corner):
-        if rows.shape[1] == text.shape[1]:
-            raise InputError(f"{path} does not name its genes. Add a first column of gene names.")
         matrix, rows, columns = matrix.T.tocsr(), columns, rows
-    return _without_notes(table, matrix, rows, columns, choices)
+    return _without_notes(table, matrix, *named_axes(path, rows, columns), choices)
 
 
 def _is_text(fields: Collection[str]) -> bool:
@@ -98,19 +97,24 @@ def _parse(table: Delimited) -> tuple[sparse.csr_matrix, pd.DataFrame, pd.DataFr
     decimal = decimal_mark(chain.from_iterable(compress(table.sample, ~as_text)))
     columns = list(headings[~is_text])
     blocks, about_rows, about_columns = [], [], {"": columns}
+    headers: list[int] = []  # The lines of distinct words, or of numbers that only count up.
     for chunk in table.chunks(np.flatnonzero(as_text).tolist(), decimal):
         fields, names = chunk.loc[:, ~is_text], chunk[is_text.argmax()].astype(str)
-        numbers = _numbers(fields, decimal)
-        unread, kept = np.isnan(numbers) & ~as_text[~is_text], ~np.isnan(numbers).all(axis=1)
-        # A row that is not all numbers must be empty, a repeat of the header, a note or text.
+        values = _values(fields, decimal)
+        unread, kept = np.isnan(values) & ~as_text[~is_text], ~np.isnan(values).all(axis=1)
+        rises = (np.diff(values[unnamed := (names == "").to_numpy()]) > 0).all(axis=1)
+        headers += list(chunk.index[unnamed][rises & (len(columns) >= 10)])
+        # A row that is not all numbers must be empty, a note or text.
         for row in np.flatnonzero(unread.any(axis=1) | list(map(is_note, names))):
             line, name = f"Line {chunk.index[row]} of {table.path}", names.iloc[row]
             text = [str(field).strip() for field in fields.iloc[row]]
-            if not any(text) or text == columns:
+            if not any(text):
                 if name:
                     logger.warning("%s is left out, with no values: %r", line, name)
             elif is_note(name) or (not kept[row] and _is_text(text)):
                 about_columns[name or f"line {chunk.index[row]}"] = text
+                if not is_note(name) and len(set(text)) == len(text):
+                    headers.append(chunk.index[row])
             else:
                 at = unread[row].argmax()
                 raise InputError(
@@ -118,22 +122,23 @@ def _parse(table: Delimited) -> tuple[sparse.csr_matrix, pd.DataFrame, pd.DataFr
                     "value must be a plain number, with 0 for no counts and no comma or point "
                     "between thousands."
                 )
-        blocks.append(sparse.csr_matrix(numbers[kept]))
+        blocks.append(sparse.csr_matrix(values[kept]))
         about_rows.append(chunk.loc[kept, as_text].set_axis(headings[as_text], axis=1))
-    return sparse.vstack(blocks, format="csr"), pd.concat(about_rows), pd.DataFrame(about_columns)
+    rows = pd.concat(about_rows)
+    if amid := [line for line in headers if rows.index.min() < line < rows.index.max()]:
+        raise table.second_header(min(amid))
+    return sparse.vstack(blocks, format="csr"), rows, pd.DataFrame(about_columns)
 
 
-def _numbers(fields: pd.DataFrame, decimal: str) -> np.ndarray:
+def _values(fields: pd.DataFrame, decimal: str) -> np.ndarray:
     """The values, with NaN for each field that is not plainly a number."""
     parsed = np.array([dtype.kind in "iuf" for dtype in fields.dtypes], bool)
-    numbers = np.empty(fields.shape, np.float32)
-    numbers[:, parsed] = fields.loc[:, parsed].to_numpy(np.float32)
+    values = np.empty(fields.shape, np.float32)
+    values[:, parsed] = fields.loc[:, parsed].to_numpy(np.float32)
     codes, spellings = pd.factorize(fields.loc[:, ~parsed].to_numpy().ravel())
-    text = ungrouped(pd.Series(list(map(str, spellings)), dtype=object))
-    text = text.str.translate(str.maketrans(f"{decimal}.", f".{decimal}"))
-    read = pd.to_numeric(text, errors="coerce").to_numpy(np.float32)
-    numbers[:, ~parsed] = read[codes].reshape(len(fields), -1)
-    return numbers
+    read = numbers(pd.Series(list(map(str, spellings)), dtype=object), decimal).to_numpy(np.float32)
+    values[:, ~parsed] = read[codes].reshape(len(fields), -1)
+    return values
 
 
 def _without_notes(
@@ -180,7 +185,7 @@ def _about_cells(headings: pd.Index) -> np.ndarray:
 def _refuse_thousands(path: Path, values: np.ndarray) -> None:
     """Where commas do not part the fields, 1.234 among whole numbers may be a count."""
     fractions = values[np.isfinite(values) & (values != np.rint(values))]
-    if 0 < len(fractions) < len(values) / 2 and 1 < fractions.min() <= values.max() < 1000:
+    if 0 < len(fractions) < len(values) / 2 and 1 < abs(fractions).min() <= abs(values).max() < 1e3:
         raise InputError(
             f"{path} has whole numbers and also {fractions[0]:.3f}, which could be a fraction or a "
             "count over a thousand. Save it with no thousands separator, commas between fields and "

@@ -155,11 +155,17 @@ def test_a_damaged_index_is_refused(adata, tmp_path, monkeypatch, form, part, on
         open_cells(path)
 
 
-@pytest.mark.parametrize(("genes", "cells"), [("Gene", "CellID"), ("var_names", "obs_names")])
+@pytest.mark.parametrize(
+    ("genes", "cells"),
+    [("Gene", "CellID"), ("var_names", "obs_names"), ("target_name", "barcode"), ("g", "cell_id")],
+)
 def test_loom(adata, values, tmp_path, genes, cells):
     import loompy
 
-    names = {genes: np.array(adata.var_names)}, {cells: np.array(adata.obs_names)}
+    names = (
+        {"Chromosome": np.array(["X"] * 150), genes: np.array(adata.var_names)},
+        {"Age": np.arange(60), cells: np.array(adata.obs_names)},
+    )
     counts = adata.X.T.toarray()
     layers = {"": counts, "spliced": counts // 2, "unspliced": counts // 3}
     loompy.create(str(path := tmp_path / "a.loom"), layers, *names)
@@ -168,6 +174,28 @@ def test_loom(adata, values, tmp_path, genes, cells):
     assert_array_equal(values(read), adata.X.toarray())
     assert list(read.obs.index) == list(adata.obs_names)
     assert list(read.modalities["rna"].features) == list(adata.var_names)
+
+
+def test_a_loom_without_names_is_not_numbered_in_silence(adata, tmp_path, caplog):
+    import loompy
+
+    counts, path = adata.X.T.toarray(), tmp_path / "a.loom"
+    loompy.create(str(path), counts, {"Gene": np.array(adata.var_names)}, {"Age": np.arange(60)})
+    assert open_cells(path).obs.index[-1] == "59"
+    assert "does not name its cells" in caplog.text
+    loompy.create(str(path), counts, {"Start": np.arange(150)}, {"CellID": np.arange(60)})
+    with pytest.raises(InputError, match=r"does not name its genes.*'Start'"):
+        open_cells(path)
+
+
+def test_numbered_genes_take_any_names_that_there_are(adata, caplog):
+    numbered = anndata.AnnData(adata.X)
+    open_cells(adata)
+    assert "numbers in place of names" not in caplog.text
+    open_cells(numbered)
+    assert "numbers in place of names" in caplog.text
+    numbered.var["target_name"] = adata.var_names
+    assert list(open_cells(numbered).modalities["rna"].features) == list(adata.var_names)
 
 
 def test_files_that_cannot_be_read(adata, tmp_path):
@@ -199,6 +227,9 @@ def test_files_that_cannot_be_read(adata, tmp_path):
     ("name", "shape", "scale"),
     [
         ("formats/10x_v3_filtered_feature_bc_matrix.h5", (1107, 507), "counts"),
+        ("formats/xenium_outs", (6, 4), "counts"),
+        ("formats/kb_default.loom", (29, 17), "counts"),
+        ("formats/kb_nac_sum_nucleus", (278, 17), "counts"),
         ("formats/10x_v3_mtx", (1107, 507), "counts"),
         ("formats/10x_v2_mtx_tiny", (12, 343), "counts"),
         ("formats/genes_by_cells_r_header.csv.gz", (225, 15127), "counts"),

@@ -100,3 +100,45 @@ def test_controls_are_left_out_unless_a_model_learnt_them(blood, values, as_quer
     blood.var_names = [*blood.var_names[:-8], *controls]
     assert_array_equal(values(open_cells(blood)), blood.to_df().iloc[:, :-8])
     assert_array_equal(as_query(FeatureSpace(blood.var_names, "counts"), blood), blood.to_df())
+
+
+SPIKE_INS = ["ERCC-00002", "ERCC.00130", "ERCC_ERCC-00003", "ERCC-00004 (spike-in control)"]
+SPIKE_INS += ["SIRV101", "Spike4", "RNA_SPIKE_1"]
+
+
+def test_spike_ins_are_left_out_unless_a_model_learnt_them(blood, values, as_query):
+    genes = ["ERCC1", "Ercc6l2", "ERCC6.PGBD3", "SIRT1", "spike"]
+    blood.var_names = [*blood.var_names[:-12], *genes, *SPIKE_INS]
+    assert_array_equal(values(open_cells(blood)), blood.to_df().iloc[:, :-7])
+    assert_array_equal(as_query(FeatureSpace(blood.var_names, "counts"), blood), blood.to_df())
+    assert values(open_cells(blood, genes=SPIKE_INS)).shape[1] == 7
+
+
+def test_spike_ins_count_towards_the_total_that_shows_a_logs_base(blood, values, logged):
+    blood.var_names = [*blood.var_names[:-7], *SPIKE_INS]
+    blood.X = blood.X.multiply(np.random.default_rng(0).uniform(1, 2, 150)).tocsr()  # As TPM.
+    read = values(open_cells(logged(blood, 1e6, base=2)))
+    assert_allclose(read, logged(blood, 1e6).X[:, :-7], rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("form", "genome"),
+    [("{}_hg38", None), ("{}-hg38", None), ("GRCh38_{}", None), ("{}_my_build", "my_build")],
+)
+def test_a_genomes_name_is_no_part_of_a_genes(blood, as_query, form, genome):
+    other = named(blood, map(form.format, blood.var_names))
+    if genome:
+        other.var["genome"] = genome
+    assert list(open_cells(other).modalities["rna"].features) == list(blood.var_names)
+    assert_array_equal(as_query(blood, other[:, ::-1]), blood.to_df())
+    assert_array_equal(as_query(FeatureSpace(other.var_names, "counts"), other), blood.to_df())
+
+
+def test_the_genes_of_two_genomes_stay_apart(blood, as_query):
+    human = blood[:, :75].copy()
+    mixed = named(
+        blood, [*(human.var_names + "_hg38"), "C3_mm10", *(f"Gm{i}_mm10" for i in range(74))]
+    )
+    assert list(open_cells(mixed).modalities["rna"].features) == list(mixed.var_names)
+    assert_array_equal(as_query(human, mixed), human.to_df())
+    assert match_genes(["ACTB"], ["ACTB_hg38", "Actb_mm10"]) == {"ACTB": "ACTB_hg38"}

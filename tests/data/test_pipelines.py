@@ -2,6 +2,7 @@
 
 import gzip
 import logging
+import shutil
 
 import h5py
 import numpy as np
@@ -59,6 +60,61 @@ def alevin(cells, matrix, genes):
     }
 
 
+def thirds(cells):
+    """Three matrices that add up to the counts."""
+    first = cells.X.sign()
+    second = (cells.X - first).sign()
+    return first, second, cells.X - first - second
+
+
+def nac(cells, *sums, folder="counts_unfiltered"):
+    mature, nascent, ambiguous = thirds(cells)
+    parts = {"mature": mature, "nascent": nascent, "ambiguous": ambiguous}
+    partial = {"cell": mature + ambiguous, "nucleus": nascent + ambiguous}
+    parts |= {name: partial[name] for name in sums}
+    return {f"{folder}/cells_x_genes.{name}.mtx": part for name, part in parts.items()} | {
+        f"{folder}/cells_x_genes.barcodes.txt": cells.obs_names,
+        f"{folder}/cells_x_genes.genes.txt": cells.var_names,
+    }
+
+
+def lamanno(cells):
+    """Each matrix has its own barcodes: the first ten cells are all spliced, the last unspliced."""
+    spliced = sparse.vstack([cells.X[:10], cells.X[10:50].sign(), 0 * cells.X[50:]], "csr")
+    parts = {
+        "spliced": (spliced, np.arange(50)),
+        "unspliced": (cells.X - spliced, np.arange(10, 60)),
+    }
+    files = {}
+    for name, (matrix, rows) in parts.items():
+        files[f"{name}.mtx"], files[f"{name}.genes.txt"] = matrix[rows], cells.var_names
+        files[f"{name}.barcodes.txt"] = cells.obs_names[rows]
+    return files
+
+
+def velocyto(cells):
+    files = {name: content for name, content in tenx(cells, gz="").items() if ".tsv" in name}
+    files["features.tsv"] = files["features.tsv"][:-1]
+    files |= {
+        f"{name}.mtx": part.T
+        for name, part in zip(("spliced", "unspliced", "ambiguous"), thirds(cells), strict=True)
+    }
+    return {f"Velocyto/filtered/{name}": content for name, content in files.items()}
+
+
+def tenx_h5(cells, path, dtype=np.int32):
+    with h5py.File(path, "w") as file:
+        for key in ("data", "indices", "indptr"):
+            file[f"matrix/{key}"] = getattr(cells.X, key).astype(dtype)
+        file["matrix/shape"] = np.array(cells.shape[::-1], dtype)
+        file["matrix/barcodes"] = np.array(cells.obs_names, "S")
+        features = {"name": cells.var_names, "id": cells.var["gene_ids"]}
+        features |= {"feature_type": ["Gene Expression"] * 150, "genome": ["GRCh38"] * 150}
+        for key, names in features.items():
+            file[f"matrix/features/{key}"] = np.array(names, "S")
+        file["matrix/features/target_sets/probes"] = np.arange(150)
+
+
 FOLDERS = {
     "Parse": parse,
     "Parse's whole output": lambda c: (
@@ -78,6 +134,16 @@ FOLDERS = {
         "counts_unfiltered/cells_x_genes.genes.txt": c.var["gene_ids"] + ".2",
         "counts_unfiltered/cells_x_genes.genes.names.txt": c.var_names,
     },
+    "kallisto's nac": nac,
+    "nac, summed for nuclei": lambda c: nac(c, "nucleus"),
+    "nac, summed for cells": lambda c: nac(c, "cell"),
+    "nac, filtered and copied for Seurat": lambda c: (
+        nac(c[:9])
+        | nac(c, folder="counts_filtered")
+        | tenx(c[:8], "counts_filtered/cellranger_processed/")
+    ),
+    "kallisto's lamanno": lamanno,
+    "STARsolo's Velocyto": velocyto,
     "alevin": lambda c: alevin(c, c.X, c.var_names),
     "alevin-fry": lambda c: alevin(
         c,
@@ -109,6 +175,12 @@ FOLDERS = {
         | tenx(c, "outs/per_sample_outs/b/count/sample_raw_feature_bc_matrix/")
         | tenx(c, "outs/multi/count/raw_feature_bc_matrix/")
     ),
+    "Cell Ranger 10's multi": lambda c: (
+        tenx(c[:20], "outs/per_sample_outs/a/sample_filtered_feature_bc_matrix/")
+        | tenx(c[20:], "outs/per_sample_outs/b/sample_filtered_feature_bc_matrix/")
+        | tenx(c[::-1], "outs/filtered_feature_bc_matrix/")
+        | tenx(c[:9], "outs/raw_feature_bc_matrix/")
+    ),
     "Visium HD": lambda c: (
         tenx(c, "outs/binned_outputs/square_008um/filtered_feature_bc_matrix/")
         | tenx(c[:9], "outs/binned_outputs/square_002um/filtered_feature_bc_matrix/")
@@ -127,11 +199,14 @@ def check(cells, expected, values):
 def test_a_pipelines_folder(blood, values, tmp_path, pipeline):
     cells = open_cells(save(tmp_path, FOLDERS[pipeline](blood)))
     check(cells, blood, values)
-    if pipeline in ("Parse", "multi"):
-        assert set(cells.obs["sample"]) == ({"a", "b"} if pipeline == "multi" else {"s1"})
+    if pipeline == "Parse" or "multi" in pipeline:
+        assert set(cells.obs["sample"]) == ({"a", "b"} if "multi" in pipeline else {"s1"})
 
 
-@pytest.mark.parametrize("pipeline", ["Parse", "alevin", "kallisto", "Expression Atlas"])
+@pytest.mark.parametrize(
+    "pipeline",
+    ["Parse", "alevin", "kallisto", "kallisto's nac", "STARsolo's Velocyto", "Expression Atlas"],
+)
 def test_as_many_cells_as_genes(blood, values, tmp_path, pipeline):
     check(open_cells(save(tmp_path, FOLDERS[pipeline](blood[:, :60]))), blood[:, :60], values)
 
@@ -164,18 +239,86 @@ def test_flex_gives_an_h5_file_beside_each_folder(blood, values, tmp_path):
     save(
         tmp_path, tenx(blood, f"{stem}/") | {"per_sample_outs/a/sample_raw_probe_bc_matrix.h5": ""}
     )
-    with h5py.File(tmp_path / f"{stem}.h5", "w") as file:
-        for key in ("data", "indices", "indptr"):
-            file[f"matrix/{key}"] = getattr(blood.X, key).astype(np.int32)
-        file["matrix/shape"] = blood.shape[::-1]
-        file["matrix/barcodes"] = np.array(blood.obs_names, "S")
-        features = {"name": blood.var_names, "id": blood.var["gene_ids"]}
-        features |= {"feature_type": ["Gene Expression"] * 150, "genome": ["GRCh38"] * 150}
-        for key, names in features.items():
-            file[f"matrix/features/{key}"] = np.array(names, "S")
-        file["matrix/features/target_sets/probes"] = np.arange(150)
+    tenx_h5(blood, tmp_path / f"{stem}.h5")
     for source in (tmp_path, tmp_path / f"{stem}.h5"):
         check(open_cells(source), blood, values)
+
+
+def test_xeniums_h5_file_with_floats_for_its_shape(blood, values, tmp_path):
+    tenx_h5(blood, tmp_path / "cell_feature_matrix.h5", float)
+    check(open_cells(save(tmp_path, {"cell_feature_matrix.zarr.zip": ""})), blood, values)
+
+
+def test_another_run_beside_multi_is_not_passed_over(blood, tmp_path):
+    files = tenx(blood, "one/outs/per_sample_outs/a/sample_filtered_feature_bc_matrix/")
+    files |= tenx(blood, "two/outs/filtered_feature_bc_matrix/")
+    with pytest.raises(InputError, match=r"several matrices.*one/.*two/"):
+        open_cells(save(tmp_path, files))
+
+
+def test_one_part_of_the_counts_is_read_only_when_it_is_named(blood, values, tmp_path, caplog):
+    save(tmp_path, nac(blood))
+    mature = open_cells(tmp_path / "counts_unfiltered/cells_x_genes.mature.mtx")
+    assert_array_equal(values(mature), blood.X.sign().toarray())
+    assert "only a part of each cell's counts" in caplog.text
+
+
+def test_parts_with_different_genes_are_not_added(blood, tmp_path):
+    save(tmp_path, lamanno(blood) | {"unspliced.genes.txt": blood.var_names[::-1]})
+    with pytest.raises(InputError, match="different genes"):
+        open_cells(tmp_path)
+
+
+def test_bds_zipped_matrices(blood, values, tmp_path):
+    parts = {"RSEC_MolsPerCell": 60, "RSEC_MolsPerCell_Unfiltered": 9, "DBEC_MolsPerCell": 8}
+    for name, n_cells in parts.items():
+        loose = save(tmp_path / name, tenx(blood[:n_cells]))
+        shutil.make_archive(str(tmp_path / f"out/S_{name}_MEX"), "zip", loose)
+    path = tmp_path / "out/S_RSEC_MolsPerCell_MEX.zip"
+    for source in (path.parent, path):
+        check(open_cells(source), blood, values)
+    assert set(open_cells([path, path]).obs["file"]) == {f"{path}/matrix.mtx.gz"}
+    shutil.unpack_archive(path, path.with_suffix(""))
+    check(open_cells(path.parent), blood, values)
+    path.write_bytes(path.read_bytes()[:-30])
+    with pytest.raises(InputError, match=r"MEX\.zip.*truncated"):
+        open_cells(path)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "{id} \t{name}\xa0\t Gene Expression ",
+        "{name}\t{id}\tGene Expression",
+        "Gene Expression\t{name}\t{id}",
+        "{id},{name},Gene Expression",
+        "{id};{name};gene expression",
+        '"{id}"\t"{name}"\n\t',
+    ],
+)
+def test_lists_that_have_been_saved_again(blood, values, tmp_path, line):
+    genes = [line.format(id=i, name=name) for name, i in blood.var["gene_ids"].items()]
+    cells = pd.DataFrame(
+        {"score": np.arange(60) / 7, "note": "a, b", "barcode": blood.obs_names + " "}
+    )
+    files = {"matrix.mtx": blood.X.T, "features.tsv": genes, "cells.csv": cells.to_csv(index=False)}
+    check(open_cells(save(tmp_path, files)), blood, values)
+
+
+def test_a_gene_of_no_stated_type_is_kept(blood, values, tmp_path):
+    files = tenx(blood)
+    files["features.tsv.gz"][3] = files["features.tsv.gz"][3].removesuffix("Gene Expression")
+    check(open_cells(save(tmp_path, files)), blood, values)
+
+
+def test_a_list_without_names_is_not_numbered_in_silence(blood, tmp_path, caplog):
+    unnamed = pd.DataFrame({"gene_id": "", "score": np.arange(150) / 7})
+    files = parse(blood) | {"all_genes.csv": unnamed.to_csv(index=False)}
+    with pytest.raises(InputError, match="does not name its genes"):
+        open_cells(save(tmp_path, files))
+    files = parse(blood) | {"cell_metadata.csv": ["bc_wells,sample", *[",s1"] * 60]}
+    assert open_cells(save(tmp_path, files)).obs.index[-1] == "59"
+    assert "does not name its cells" in caplog.text
 
 
 @pytest.mark.parametrize("with_names", [False, True])

@@ -1,9 +1,13 @@
+from itertools import permutations
+
 import anndata
 import numpy as np
 import pandas as pd
 import pytest
 
 from mmidax.data.cells import open_cells
+from mmidax.data.delimited import numbers, open_delimited
+from mmidax.data.labels import training_labels
 from mmidax.data.metadata import join_metadata
 from mmidax.errors import InputError
 
@@ -116,11 +120,12 @@ def test_what_a_spreadsheet_spoils_is_reported(saved, caplog):
     assert "into dates: '2-Sep'" in caplog.text and "columns may be lost" in caplog.text
 
 
-def test_a_table_without_cell_names_keeps_its_first_gene(saved, values):
+def test_a_table_without_cell_names_keeps_its_first_gene(saved, values, caplog):
     assert (
         values(open_cells(saved("ACTB,GAPDH,NA,LYZ\n1,0,5,0\n0,3,6,0\n12,4,0,7"))).tolist()
         == COUNTS
     )
+    assert "does not name its cells" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -128,6 +133,9 @@ def test_a_table_without_cell_names_keeps_its_first_gene(saved, values):
     [
         (CLEAN.replace("12", '"1,200"'), "Line 2.*'1,200'.*thousand"),
         (SEMICOLONS.replace("12", "1.200"), "1.200.*thousand"),
+        (SEMICOLONS.replace("12", "-1,200"), "Line 2.*'-1,200'.*thousand"),
+        (SEMICOLONS.replace("12", "-1.200"), "1.200.*thousand"),
+        (CLEAN.replace(",cell_3", ""), "first or the last column"),
         (CLEAN.replace("3,4", "NA,4"), "Line 3.*'NA' under 'cell_2'.*GAPDH"),
         (CLEAN[:-3], "Line 5.*'' under 'cell_3'"),
         (CLEAN + "VIM,1,2,3,4\n", "Line 6.*5 fields"),
@@ -312,3 +320,93 @@ def test_partly_filled_metadata_is_joined(saved, blood, empty, first):
     assert obs[["label", "donor"]].dropna(how="all").to_dict("index") == {
         name: {"label": "T", "donor": "d1"} for name in labelled
     }
+
+
+@pytest.mark.parametrize("corner", ["gene", "", False])
+@pytest.mark.parametrize("numbered", [False, True])
+def test_tables_joined_end_to_end(saved, values, counts, corner, numbered):
+    table = (counts.reset_index(drop=True) if numbered else counts).T
+
+    def joined(second):
+        halves = (half.to_csv(index_label=corner) for half in (table[:30], second))
+        return open_cells(saved("\ufeff".join(halves)), orientation="genes-by-cells")
+
+    if corner is False and numbered:
+        table = table.rename(columns=lambda i: i + 1)  # R counts from 1.
+    np.testing.assert_array_equal(values(joined(table[30:])), counts)
+    others = table[30:].rename(columns=lambda name: name + (100 if numbered else "b"))
+    for second in (others,) if numbered else (others, table[30:].iloc[:, ::-1]):
+        with pytest.raises(InputError, match="Line 32"):
+            joined(second)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("barcode,kind,donor", "barcode,donor,kind"),
+        ("barcode,kind,donor", "cell,Donor,Kind"),
+        ("barcode,kind,donor", "barcode,batch,sex"),
+        ("kind,donor", "donor,kind"),
+    ],
+)
+def test_metadata_joined_end_to_end(three, saved, caplog, first, second):
+    text = "{}\nAA-1,T,d1\nCC-1,B,d1\n{}\nGG-1,T,d2\n"
+    obs = open_cells(three, obs=saved(text.format(first, first))).obs
+    assert obs.to_dict("list") == {"kind": ["T", "B", "T"], "donor": ["d1", "d1", "d2"]}
+    assert "match no cell" not in caplog.text
+    with pytest.raises(InputError, match=r"Line 4.*second header"):
+        open_cells(three, obs=saved(text.format(first, second)))
+
+
+COLUMNS = {"orig.ident": ["s1", "s1", "s2"], "age": [30, 41, 52], "score": [0.5, 1.5, 2.5]}
+
+
+@pytest.mark.parametrize("cells", [["AA-1", "CC-1", "GG-1"], ["0", "1", "2"]])
+@pytest.mark.parametrize("headings", list(permutations(COLUMNS, 2)))
+def test_a_short_header_never_moves_a_column_of_metadata(saved, cells, headings):
+    """R's header with a spreadsheet's padding looks like one whose last column has no name."""
+    first, last = headings
+    table = pd.DataFrame(COLUMNS, cells)[[first, last]]
+    rows = table.to_csv(header=False)
+    refused = [f"CB,{first},", f"barcode,{first},"]
+    if first == "score":
+        refused += [f"{first},{last},"]
+    else:
+        joined = join_metadata(table[[]], saved(f"{first},{last},\n{rows}"))
+        assert joined.to_dict() == table.to_dict()
+    if not cells[0].isdecimal():
+        refused += [f"barcode,{first}"]
+    for header in refused:
+        with pytest.raises(InputError, match="first or the last column"):
+            join_metadata(table[[]], saved(f"{header}\n{rows}"))
+
+
+@pytest.mark.parametrize("sign", ["-", "+", "\u2212"])
+def test_a_sign_does_not_make_a_fraction_of_a_thousand(three, saved, caplog, sign):
+    text = f"id\tdepth\tscore\nAA-1\t{sign}1,200\t{sign}0.5\nCC-1\t980\t1\nGG-1\t15\t2\n"
+    obs = open_cells(three, obs=saved(text)).obs
+    assert obs["depth"].tolist() == [f"{sign}1,200", "980", "15"]
+    assert obs["score"].tolist() == [0.5 if sign == "+" else -0.5, 1, 2]
+    assert "'depth' is read as text" in caplog.text
+
+
+def test_points_beside_decimal_commas_may_mark_thousands(three, saved):
+    obs = open_cells(three, obs=saved("id\tumis\tage\nAA-1\t1.200\t2,5\nCC-1\t980\t3\n")).obs
+    assert obs.dropna().to_dict("list") == {"umis": ["1.200", "980"], "age": [2.5, 3]}
+
+
+def test_numbers_are_read_only_where_their_marks_are_plain():
+    read = numbers(pd.Series(["1,200", "-1,200", "1 200", "0.5"]))
+    np.testing.assert_array_equal(read, [np.nan, np.nan, 1200, 0.5])
+    assert numbers(pd.Series(["-1,200", "0,5"])).tolist() == [-1.2, 0.5]
+
+
+def test_rs_row_names_may_come_from_the_first_column(saved):
+    table = open_delimited(saved("gene,cluster\nLYZ,LYZ,1\nLYZ.1,LYZ,2\nVIM,VIM,2\n")).text()
+    assert table["gene"].tolist() == ["LYZ", "LYZ", "VIM"]
+
+
+def test_labels_that_differ_by_a_slip_are_reported(caplog):
+    kinds = ["T cell", "t cell", "B cell", "B cell.", "CD4+", "CD4-"]
+    assert len(training_labels(pd.DataFrame({"kind": kinds}), "kind")[1]) == 6
+    assert "labels 'B cell', 'B cell.', 'T cell', 't cell' in 'kind'" in caplog.text
