@@ -4,7 +4,7 @@ import csv
 import logging
 import re
 from functools import cache
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
 
 import anndata
@@ -128,11 +128,10 @@ def _read_list(path: Path) -> pd.DataFrame:
     with open_text(path) as file:
         fields = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
         rows = [row for row in ([*map(tidy, row)] for row in fields) if any(row)]
-    table = pd.DataFrame(rows, dtype=object).fillna("")
-    first, below = [*rows, ["?"], ["?"]][:2]
-    if len(rows) > 1 and len(first) == table.shape[1] - 1 == len(below) - 1 and '"' in lines[0]:
-        return table[1:].set_axis(["", *first], axis=1)  # R has no heading for row names.
-    first = first + [""] * (table.shape[1] - len(first))
+    table = pd.DataFrame(dict(enumerate(zip_longest(*rows, fillvalue=""))), dtype=object)
+    if len(rows) > 1 and len(rows[0]) + 1 == len(rows[1]) == table.shape[1] and '"' in lines[0]:
+        return table[1:].set_axis(["", *rows[0]], axis=1)  # R has no heading for row names.
+    first, below = [*table[:2].to_numpy().tolist(), ["?"], ["?"]][:2]
     headed = any(NAME_HEADING.fullmatch(name) for name in (first[0], *filter(None, first)))
     # R and pandas head a lone column with these.
     if headed or first[0] in ("x", "V1") or (first[0] == "0" and not below[0][:1].isdigit()):
