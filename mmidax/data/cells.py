@@ -67,6 +67,11 @@ class Cells:
         return Cells(obs, {name: _of_cells(each, rows) for name, each in self.modalities.items()})
 
 
+def by_barcode(obs: pd.DataFrame) -> pd.DataFrame:
+    """Under the names that the input gave the cells, where a run has numbered those."""
+    return obs.set_axis(obs[BARCODE].to_numpy(object)) if BARCODE in obs else obs
+
+
 def file_column(obs: pd.DataFrame) -> pd.Series | None:
     """Each cell's file. It has a longer name where the input had a column "file" of its own."""
     return obs.get(FILE, obs.get("file"))

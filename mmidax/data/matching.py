@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mmidax.data.cells import BARCODE, CHECKSUM, N_GENES, Cells, file_column, open_cells
+from mmidax.data.cells import CHECKSUM, N_GENES, Cells, by_barcode, file_column, open_cells
 from mmidax.data.checksums import split_checksums
 from mmidax.data.labels import categories
 from mmidax.data.names import examples, positions
@@ -59,7 +59,7 @@ def _rows(results: pd.DataFrame, offered: pd.DataFrame, exact: bool) -> np.ndarr
     own_matrices, own_values = split_checksums(offered[CHECKSUM])
     if np.array_equal(values, own_values):
         return np.arange(len(results))
-    wanted, names = _names(results), _names(offered)
+    wanted, names = (by_barcode(obs).index.astype(str) for obs in (results, offered))
     if renamed := not wanted.isin(names).all():
         rows = positions(pd.Index(values), pd.Index(own_values))
     else:
@@ -79,7 +79,7 @@ def _by_name(results: pd.DataFrame, offered: pd.DataFrame) -> np.ndarray:
     """A name that recurs is told apart by the columns that both sides have."""
     if results.index.is_(offered.index):  # One table was made from the other, in this process.
         return np.arange(len(results))
-    wanted, names = _names(results), _names(offered)
+    wanted, names = (by_barcode(obs).index.astype(str) for obs in (results, offered))
     if (absent := (rows := positions(wanted, names)) < 0).any():
         raise _lacking(results.index[absent], f"Its own are {examples(names)}. ")
     if not (recurs := wanted.isin(names[names.duplicated()])).any():
@@ -117,16 +117,24 @@ def _refuse_other_depths(results: pd.DataFrame, matched: pd.DataFrame) -> None:
     depths = pd.DataFrame({i: obs[N_GENES].to_numpy() for i, obs in enumerate((results, matched))})
     files = file_column(matched)
     for _, own in depths.groupby(np.zeros(len(depths)) if files is None else categories(files)[0]):
-        # Steps between neighbours, since two samples that are sorted alike also rise alike.
-        steps = own.rank().diff()[1:]
-        if (own.nunique() == 1).any() or own[0].equals(own[1]):
-            continue
-        if not steps[0].corr(steps[1]) * np.sqrt(len(steps)) > min(3, np.sqrt(len(steps)) / 2):
+        if (own.nunique() > 1).all() and not _are_related(own[0], own[1]):
             raise InputError(
                 "The expression data has the annotated cells' names, such as "
                 f"{examples(results.index[own.index])}, but they seem to be other cells: their "
                 f"numbers of detected genes are unrelated. {_GIVE_THE_DATA}"
             )
+
+
+def _are_related(first: pd.Series, second: pd.Series) -> bool:
+    """Whether each value follows its partner, by three standard errors more than their neighbours.
+
+    Two samples that are sorted alike also rise and fall alike, so this is of steps between cells.
+    """
+    steps, others = first.rank().diff(), second.rank().diff()
+    if steps.equals(others):
+        return True
+    by_place = np.nanmax([0, *(steps.corr(others.shift(lag), min_periods=3) for lag in (-1, 1))])
+    return steps.corr(others, min_periods=3) - by_place > min(3 / np.sqrt(len(steps)), 0.5)
 
 
 def _refuse_other_metadata(results: pd.DataFrame, matched: pd.DataFrame) -> None:
@@ -167,11 +175,6 @@ def _comparable(column: pd.Series) -> np.ndarray:
         return np.nan_to_num(column.to_numpy(np.float32, na_value=np.nan), nan=np.inf)
     codes, names = categories(column)
     return pd.util.hash_array(np.array([*names, ""], object))[codes]
-
-
-def _names(obs: pd.DataFrame) -> pd.Index:
-    """As the input had them."""
-    return pd.Index(obs.get(BARCODE, obs.index), dtype=object).astype(str)
 
 
 def _hashed(columns: Any) -> pd.Index:

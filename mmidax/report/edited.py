@@ -6,6 +6,7 @@ import json
 import logging
 import time
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
-from mmidax.data.cells import Cells
+from mmidax.data.cells import Cells, by_barcode
 from mmidax.data.edits import Edits, read_edits
 from mmidax.engine import timed, timing_stages
 from mmidax.errors import InputError
@@ -60,6 +61,8 @@ def edit_run(
                 annotated, source = _renamed(annotated, old, model, edits), None
                 if inputs:
                     source = open_input(inputs, reading, model, annotated.obs, exact)
+                    # The model knows the cells whose labels it keeps by their barcodes.
+                    source = replace(source, obs=by_barcode(source.obs))
                     for name, n_types in edits.splits.items():
                         logger.info("Splitting %s", name)
                         model = model.split(source, name, n_types)

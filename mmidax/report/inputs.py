@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from mmidax.data.cells import BARCODE, CHECKSUM, Cells
+from mmidax.data.cells import BARCODE, CHECKSUM, Cells, by_barcode
 from mmidax.data.matching import locate
 from mmidax.data.metadata import join_metadata
 from mmidax.errors import InputError
@@ -73,5 +73,5 @@ def with_metadata(obs: pd.DataFrame, table: Path) -> pd.DataFrame:
     """Joined by the input's barcodes, or where those recur by the names that the run gave."""
     if BARCODE in obs:
         with suppress(InputError):
-            return join_metadata(obs.set_axis(obs[BARCODE].astype(str)), table).set_axis(obs.index)
+            return join_metadata(by_barcode(obs), table).set_axis(obs.index)
     return join_metadata(obs, table)

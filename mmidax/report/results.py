@@ -14,7 +14,7 @@ import pandas as pd
 from anndata import AnnData, read_h5ad
 
 from mmidax import analysis
-from mmidax.data.cells import BARCODE, Cells, file_column
+from mmidax.data.cells import BARCODE, Cells, by_barcode, file_column
 from mmidax.data.formats import reading
 from mmidax.data.write import replacing, write_csv, write_h5ad
 from mmidax.engine import timed
@@ -121,7 +121,7 @@ def _cell_table(annotated: AnnData, key: str, columns: tuple[str, ...]) -> pd.Da
     }
     origin = {
         "file": file_column(annotated.obs),
-        "barcode": annotated.obs.get(BARCODE, table.index),
+        "barcode": by_barcode(annotated.obs).index,
     }
     return table.assign(**states, **origin).rename_axis("cell")
 

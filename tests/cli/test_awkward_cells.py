@@ -75,3 +75,14 @@ def test_annotated_cells_read_back_with_a_slash_in_a_name(adata, fitted, tmp_pat
     back = anndata.read_h5ad(tmp_path / "annotated.h5ad")
     assert set(back.obs["mmidax_type"].dropna()) == set(back.uns["mmidax"]["types"]["type"])
     assert set(back.obs["mmidax_type"].dropna()) == set(LABELS)
+
+
+def test_an_edit_keeps_the_labels_of_cells_whose_names_recur(adata, fitted, tmp_path, monkeypatch):
+    kept, kept_labels = [], mx.Model._kept_labels
+    monkeypatch.setattr(
+        mx.Model, "_kept_labels", lambda *x: kept.append(kept_labels(*x)) or kept[-1]
+    )
+    (tmp_path / "names.csv").write_text("type,name\n=1+1,T\n")
+    flags = ["--input", f"{fitted.parent}/in.h5ad", "--out", f"{tmp_path}/new"]
+    assert main(["edit", str(fitted), f"{tmp_path}/names.csv", *flags]) == 0
+    assert (kept[-1] >= 0).sum() == (adata.obs["given"] != "Unknown").sum()

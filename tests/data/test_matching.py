@@ -105,6 +105,18 @@ def test_another_scale_or_other_genes_are_matched_by_name_and_checked(study, pre
         locate(study, results, exact=True)
 
 
+def test_neighbours_that_are_alike_do_not_pass_for_each_other(study):
+    rng = np.random.default_rng(0)
+    study.X = rng.poisson(np.repeat(rng.lognormal(-1, 1, 134), 3)[:400, None], (400, 300))
+    results = results_of(study[::2]).set_axis(study.obs_names[:N])[
+        ["mmidax_checksum", "mmidax_n_genes"]
+    ]
+    right, wrong = (anndata.AnnData(study.X[i::2, :200], results[[]].copy()) for i in (0, 1))
+    assert_array_equal(rows(right, results), np.arange(N))
+    with pytest.raises(InputError, match="seem to be other cells"):
+        locate(wrong, results)
+
+
 def test_one_wrong_file_among_right_ones_is_refused(study, tmp_path):
     study.obs_names = [f"c{i}" for i in range(2 * N)]
     results, paths = results_of(logs(study)), [tmp_path / "a.h5ad", tmp_path / "b.h5ad"]
