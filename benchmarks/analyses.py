@@ -1,6 +1,6 @@
-"""Score the comparison of conditions, the traversal and the order of cells on real data.
+"""Score the traversal and the order of cells on real data.
 
-python benchmarks/analyses.py --data DIR --runs RUNS [--only conditions traversal order]
+python benchmarks/analyses.py --data DIR --runs RUNS [--only traversal order]
 
 Each set is fitted once with default settings, without its labels. The run is kept in RUNS and
 used again, so empty that folder after a change to the fit.
@@ -20,8 +20,6 @@ import mmidax as mx
 from mmidax.analysis.trajectory import diffusion_map, far_end
 
 TRAVERSED = ["pbmc3k", "kang2018_ifnb", "zeisel2015_cortex", "bastidasponce2019_pancreas"]
-COLUMNS = {"condition_key": "group", "sample_key": "sample", "reference": "control"}
-N_PLANTED = 20
 
 
 def annotated(data: Path, runs: Path, name: str) -> tuple[anndata.AnnData, pd.DataFrame, mx.Model]:
@@ -37,44 +35,6 @@ def log_normalised(cells: anndata.AnnData) -> anndata.AnnData:
     sc.pp.normalize_total(logs)
     sc.pp.log1p(logs)
     return logs
-
-
-def deal(cells: anndata.AnnData, rng: np.random.Generator) -> anndata.AnnData:
-    dealt, sample = cells.copy(), rng.permutation(cells.n_obs) % 6
-    dealt.obs["sample"], dealt.obs["group"] = sample, np.where(sample < 3, "control", "treated")
-    return dealt
-
-
-def conditions(data: Path, runs: Path, n_planted_deals: int, n_null_deals: int) -> None:
-    """Control cells dealt at random into six samples, with and without genes tripled in three."""
-    cells, obs, _ = annotated(data, runs, "kang2018_ifnb")
-    cells = cells[obs["condition"] == "control"].copy()
-    largest, results = cells.obs["mmidax_type"].mode()[0], Results()
-    means = np.asarray(cells[cells.obs["mmidax_type"] == largest].X.mean(axis=0)).ravel()
-    for seed in range(n_planted_deals):
-        rng = np.random.default_rng(seed)
-        dealt = deal(cells, rng)
-        planted = rng.choice(np.flatnonzero(means >= 0.5), N_PLANTED, replace=False)
-        counts = dealt.X.toarray().astype("f4")
-        counts[np.ix_(dealt.obs["group"] == "treated", planted)] *= 3
-        dealt.X = counts
-        found = mx.analysis.differential_expression(dealt, **COLUMNS).query("q_value < 0.05")
-        true, own = found["feature"].isin(cells.var_names[planted]), found["type"] == largest
-        scores = {"found": (true & own).sum(), "false": (~true & own).sum()}
-        results.add(test="planted", seed=seed, **scores, false_in_any_type=(~true).sum())
-    results.show("test")
-    results = Results()
-    for seed in range(n_null_deals):
-        dealt = deal(cells, np.random.default_rng(100 + seed))
-        for test in ("differential_expression", "differential_abundance", "state_shift"):
-            table = getattr(mx.analysis, test)(dealt, **COLUMNS)
-            results.add(
-                test=test,
-                seed=seed,
-                deals_with_a_finding=float((table["q_value"] < 0.05).any()),
-                p_under_5_percent=(table["p_value"] < 0.05).mean(),
-            )
-    results.show("test")
 
 
 def following(leading: pd.DataFrame, cells: anndata.AnnData, axes: dict) -> pd.Series:
@@ -152,11 +112,8 @@ def order(data: Path, runs: Path) -> None:
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--runs", type=Path, required=True, help="where the fits are kept")
-    parser.add_argument("--only", nargs="+", default=["conditions", "traversal", "order"])
-    parser.add_argument("--deals", type=int, default=20, help="how many with nothing planted")
+    parser.add_argument("--only", nargs="+", default=["traversal", "order"])
     options = parser.parse_args()
-    if "conditions" in options.only:
-        conditions(options.data, options.runs, options.seeds, options.deals)
     if "traversal" in options.only:
         traversal(options.data, options.runs)
     if "order" in options.only:

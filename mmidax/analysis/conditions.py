@@ -1,81 +1,80 @@
 """Whether a condition has more cells of a type, or changed ones. The unit is the sample."""
 
-import logging
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import stats
+from scipy import sparse
 
-from mmidax.analysis.annotations import (
-    Annotated,
-    batch_keys,
-    members,
-    states_of,
-    types_of,
-)
-from mmidax.analysis.study import (
-    MIN_CELLS,
-    cell_counts,
-    comparisons,
-    q_values,
-    read_study,
-    with_q_values,
-)
+from mmidax.analysis.annotations import Annotated, batch_keys, members, states_of
+from mmidax.analysis.artefacts import Totals
+from mmidax.analysis.expression import source_of
+from mmidax.analysis.moderated import count_effects, linear_effects
+from mmidax.analysis.pseudobulk import summed
+from mmidax.analysis.study import NOT_MEASURED, Comparison, Study, q_values, read_study
+from mmidax.data.matching import locate
 from mmidax.data.names import examples
+from mmidax.data.unlog import as_counts
 
-logger = logging.getLogger(__name__)
+_MOST_UNMEASURED = 0.01
+"""The share of the counts that may be missing on one side before the state is not compared."""
 
 
 def differential_abundance(
     adata: Annotated,
     *,
     condition_key: str,
-    sample_key: str,
+    sample_key: str | None = None,
     reference: object = None,
     pair_key: str | None = None,
     covariates: str | Sequence[str] = (),
     label_key: str | None = None,
     key: str = "mmidax",
 ) -> pd.DataFrame:
-    """Test each type's share of a sample's cells, by a linear model of its log odds.
+    """Test each type's number of cells in a sample, against the number of all other cells.
 
     The arguments are those of `differential_expression`. Returns a row for each `type` and
     `condition`: the mean `share_reference` and `share`, `log2_odds_ratio`, `p_value` and `q_value`.
     """
-    study = read_study(adata, condition_key, sample_key, reference, pair_key, covariates)
-    types = types_of(adata, key, label_key)
-    sizes, tables = cell_counts(types, study), []
-    large = sizes.sum(axis=0, keepdims=True) >= MIN_CELLS
-    for _, heading, samples, design in comparisons(study, ["all"], large, "test of abundance"):
-        counts, is_case = sizes[:, samples].T, design[:, -1] > 0
-        totals = counts.sum(axis=1, keepdims=True)
-        # Half a cell in a mean sample. Scaled so, a type that is absent has one share everywhere.
-        extra = 0.5 * totals / totals.mean()
-        inside, outside = counts + extra, totals - counts + extra
-        pooled = inside.sum(axis=0) / (inside + outside).sum(axis=0)
-        counting_noise = (1 / totals).mean() / (pooled * (1 - pooled))
-        effect, p = _t_test(design, np.log(inside / outside), counting_noise)
-        columns = {
-            "type": types.categories,
-            "share_reference": (counts / totals)[~is_case].mean(axis=0),
-            "share": (counts / totals)[is_case].mean(axis=0),
-            "log2_odds_ratio": effect / np.log(2),
-            "p_value": p,
-        }
-        tables.append(pd.DataFrame(heading | columns))
-    return with_q_values(tables)
+    study = read_study(
+        adata, condition_key, sample_key, reference, pair_key, covariates, label_key, key
+    )
+    sizes, tables = study.cell_counts(), []
+    for comparison in study.comparisons(sizes.sum(axis=0), "test of abundance"):
+        counts = sizes[:, comparison.samples]
+        totals = counts.sum(axis=0)
+        # The odds are the same either way round, and the smaller part is the one that is noisy.
+        is_most = 2 * counts.sum(axis=1) > totals.sum()
+        part = np.where(is_most[:, None], totals - counts, counts)
+        binomial = 1 - part.sum(axis=1, keepdims=True) / totals.sum()
+        rest = totals - part + 0.5 * totals / totals.mean()
+        # The shares sum to one, so one of a type's others tells nothing new.
+        borrow = max(len(counts) - 2, 0) / max(len(counts) - 1, 1)
+        effect, _, p = count_effects(comparison.design, part * binomial, rest, borrow)
+        before, after = (np.mean((counts / totals)[:, side], axis=1) for side in comparison.sides)
+        table = comparison.table(
+            type=study.types.categories,
+            share_reference=before,
+            share=after,
+            log2_odds_ratio=np.where(is_most, -effect, effect) / np.log(2),
+            p_value=p,
+        )
+        tables.append(table)
+    return study.result(tables)
 
 
 def state_shift(
     adata: Annotated,
     *,
     condition_key: str,
-    sample_key: str,
+    sample_key: str | None = None,
     reference: object = None,
     pair_key: str | None = None,
     covariates: str | Sequence[str] = (),
     label_key: str | None = None,
+    source: Any = None,
+    layer: str | None = None,
     key: str = "mmidax",
     modality: str | None = None,
 ) -> pd.DataFrame:
@@ -84,38 +83,91 @@ def state_shift(
     The arguments are those of `differential_expression`. Returns a row for each `type` and
     `condition`: the `axis` of the state (from 1) that shifts most surely, its `shift` in standard
     deviations of the cells of one sample, a `p_value` over all axes (Simes's) and `q_value`.
+    `from_depth` is the most that a difference in sequencing depth could shift that axis, and only
+    a shift beyond it counts.
     """
-    study = read_study(adata, condition_key, sample_key, reference, pair_key, covariates)
+    study = read_study(
+        adata, condition_key, sample_key, reference, pair_key, covariates, label_key, key
+    )
     if removed := {condition_key, sample_key} & set(batch_keys(adata, key)):
-        logger.warning("The fit took out %s, which hides shifts of the state.", examples(removed))
+        study.note(f"The fit took out {examples(removed)}, which hides shifts of the state.")
     states = states_of(adata, key, modality)
-    types = types_of(adata, key, label_key).copy()
-    types[~np.isfinite(states).all(axis=1)] = np.nan
-    sizes, groups, tables = cell_counts(types, study), members(types), []
-    tested = comparisons(study, types.categories, sizes >= MIN_CELLS, "test of the state")
-    for code, heading, samples, design in tested:
-        rows = groups[types.categories[code]]
-        by_sample = pd.DataFrame(states[rows], dtype=float).groupby(study.codes[rows])
-        n = sizes[code, samples]
-        variance = np.average(by_sample.var().loc[samples], axis=0, weights=n - 1).clip(1e-30)
-        means = by_sample.mean().loc[samples].to_numpy() / np.sqrt(variance)
-        shift, p = _t_test(design, means, (1 / n).mean())
-        axis = p.argmin()
-        columns = {"axis": [axis + 1], "shift": shift[axis], "p_value": q_values(p).min()}
-        tables.append(pd.DataFrame(heading | columns))
-    return with_q_values(tables)
+    has_state = np.isfinite(states).all(axis=1)
+    comparisons = study.comparisons(study.cell_counts(has_state), "test of the state")
+    depths, totals = _sequencing(adata, source, layer, modality, study)
+    groups, tables, skewed = members(study.types, has_state), [], []
+    for comparison in comparisons:
+        rows = groups[comparison.heading["type"]]
+        rows = rows[np.isin(study.codes[rows], comparison.samples)]
+        tables.append(_shift(comparison, states[rows], depths[rows], study.codes[rows]))
+        if totals is not None:
+            counts = totals.counts(comparison.code, comparison.samples).sum(axis=0)
+            if counts[totals.unmeasured(comparison)].sum() > _MOST_UNMEASURED * counts.sum():
+                tables[-1]["note"] = NOT_MEASURED
+                skewed.append(comparison.heading["type"])
+    if skewed:
+        study.note(
+            f"The states of {examples(dict.fromkeys(skewed), 8)} get no p-value, since many genes "
+            "have no count on one side. Fit and compare on the genes that all samples measured."
+        )
+    return study.result(tables)
 
 
-def _t_test(
-    design: np.ndarray, values: np.ndarray, least_variance: np.ndarray | float
-) -> tuple[np.ndarray, np.ndarray]:
-    """The condition's effect on each column of `values` [samples, columns], and its p-value.
+def _sequencing(
+    adata: Annotated, source: Any, layer: str | None, modality: str | None, study: Study
+) -> tuple[np.ndarray, Totals | None]:
+    """Each cell's log depth and the summed counts, if there is expression to read them from."""
+    measured = None
+    if (source := source_of(adata, source)) is not None:
+        cells, rows = locate(source, adata.obs, layer)
+        measured = cells.modalities.get(
+            modality or "", next(iter(cells.modalities.values()))
+        ).counts
+    if measured is None or not measured.is_expression:
+        study.note(
+            "There are no counts to read, so a shift of the state could come from sequencing depth "
+            "alone. If there are any, give them as `source`, or with --input."
+        )
+        return np.zeros(len(study.codes)), None
+    depths = np.zeros(len(measured))
 
-    A few samples can agree by luck more closely than the drawing of their cells allows, so the
-    residual variance is taken to be at least `least_variance`.
+    def counts(here: slice, block: sparse.csr_array) -> sparse.csr_array:
+        block = as_counts(block, measured.scale)
+        depths[here] = np.log1p(block.sum(axis=1))
+        return block
+
+    sums = summed(measured, rows, study.groups, study.cell_counts().size, counts)
+    return depths[rows], Totals.of(sums, len(study.conditions))
+
+
+def _shift(
+    comparison: Comparison, states: np.ndarray, depths: np.ndarray, samples: np.ndarray
+) -> pd.DataFrame:
+    cells = pd.DataFrame(np.column_stack([states, depths]), dtype=float)
+    by_sample = cells.groupby(samples)
+    means, n = by_sample.mean().to_numpy().T, by_sample.size().to_numpy()
+    within = (cells - by_sample.transform("mean")).to_numpy().T
+    spread = np.sqrt((within**2).sum(axis=1) / (n - 1).sum())
+    # An axis that a type does not use is constant, but for rounding.
+    axes = np.flatnonzero(spread[:-1] > 1e-5 * np.abs(states).max())
+    if not len(axes):
+        return comparison.table(axis=[1], shift=0.0, from_depth=0.0, p_value=1.0)
+    deeper = linear_effects(comparison.design, means[-1:], 1 / n).effect[0]
+    margin = abs(deeper) * _steepest(within[axes] / spread[axes, None], within[-1])
+    shift, _, p = linear_effects(comparison.design, means[axes] / spread[axes, None], 1 / n, margin)
+    best = np.lexsort([-np.abs(shift), p])[0]
+    return comparison.table(
+        axis=[axes[best] + 1], shift=shift[best], from_depth=margin[best], p_value=q_values(p).min()
+    )
+
+
+def _steepest(states: np.ndarray, depths: np.ndarray) -> np.ndarray:
+    """[axes] the most that each axis could move with log depth, judged within the samples.
+
+    Subtracting the slope would not do, since deep cells also differ in truth: it would make a shift
+    where there is none. For the same reason no axis is trusted more than the typical one.
     """
-    inverse, freedom = np.linalg.pinv(design), design.shape[0] - design.shape[1]
-    effects = inverse @ values
-    variance = np.maximum(((values - design @ effects) ** 2).sum(axis=0) / freedom, least_variance)
-    t = effects[-1] / np.sqrt(variance * (inverse[-1] ** 2).sum())
-    return effects[-1], 2 * stats.t.sf(np.abs(t), freedom)
+    if (squares := depths @ depths) < 1e-12:
+        return np.zeros(len(states))
+    slopes = np.abs(states @ depths) / squares
+    return np.maximum(slopes + 2 / np.sqrt(squares), np.sqrt(np.mean(slopes**2)))

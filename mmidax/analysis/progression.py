@@ -9,6 +9,7 @@ import pandas as pd
 from scipy import sparse, stats
 
 from mmidax.analysis.annotations import Annotated, as_labels, labels_of
+from mmidax.analysis.samples import controls, doubts
 from mmidax.analysis.study import q_values
 from mmidax.data.labels import read_column, read_labels
 from mmidax.data.names import examples
@@ -36,6 +37,9 @@ def donor_shares(
     rows = np.flatnonzero(labelled & (donors.codes >= 0) & stage.notna().to_numpy())
     if not len(rows):
         raise InputError(f"No cell has a type, a {donor_key!r} and a {progression_key!r}.")
+    for name, labels in [(donor_key, donors), (progression_key, as_labels(stage))]:
+        for doubt in doubts(name, labels):
+            logger.warning("%s", doubt)
     donors = donors[rows].remove_unused_categories()
     by_donor = stage.iloc[rows].groupby(donors.codes)
     if len(mixed := donors.categories[by_donor.nunique().to_numpy() > 1]):
@@ -87,7 +91,8 @@ def abundance(
             f"{progression_key!r}: {examples(stage.unique(), 10)}."
         )
     matrix = shares["share"].to_numpy().reshape(len(stage), -1)
-    table = _welch(matrix[is_early], matrix[is_late])
+    n_cells = shares.drop_duplicates("donor")["n_cells"].to_numpy()
+    table = _welch(matrix[is_early], matrix[is_late], n_cells[is_early], n_cells[is_late])
     table.insert(0, "type", shares["type"].cat.categories)
     return table.assign(
         early=_describe(stage[is_early]),
@@ -125,13 +130,13 @@ def _outer_thirds(stage: pd.Series, name: str) -> tuple[list[object], list[objec
     ordered = numeric or getattr(stage.dtype, "ordered", False)
     if numeric and not getattr(stage.dtype, "ordered", False):
         counts = counts.iloc[np.argsort(counts.index.tolist())]
-    if len(counts) < 2 or (len(counts) > 2 and not ordered):
+    if not ordered and len(counts) == 2 and len(early := controls(counts.index)) == 1:
+        return early, list(counts.index.drop(early))
+    if len(counts) < 2 or not ordered:
         raise InputError(
             f"obs[{name!r}] gives no order of donors: its values are {examples(counts.index, 10)}. "
             "Use numbers or an ordered categorical, or give `early` and `late`."
         )
-    if not ordered:
-        logger.warning("Taking %r as early and %r as late.", *counts.index)
     third, n = len(stage) / 3, counts.to_numpy()
     n_early = np.abs(n[:-1].cumsum() - third).argmin() + 1
     n_late = np.abs(n[n_early:][::-1].cumsum() - third).argmin() + 1
@@ -143,13 +148,25 @@ def _describe(stage: pd.Series) -> str:
     return ", ".join(names) if len(names) <= 3 else f"{names[0]} to {names[-1]}"
 
 
-def _welch(early: np.ndarray, late: np.ndarray) -> pd.DataFrame:
-    """Test each column of two [donors, types] matrices. A constant share has no p-value."""
+def _welch(
+    early: np.ndarray, late: np.ndarray, n_early: np.ndarray, n_late: np.ndarray
+) -> pd.DataFrame:
+    """Test each column of two [donors, types] matrices. A constant share has no p-value.
+
+    Small donors that all lack a rare type agree perfectly, which misleads the t-test. So where a
+    side expects under five such cells a donor, Fisher's test of the cells must agree.
+    """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)
         t, p = stats.ttest_ind(late, early, equal_var=False)
         change = late.mean(axis=0) / early.mean(axis=0) - 1
     p = np.where(np.isfinite(t), p, np.nan)
+    cells, totals = np.array([n_early @ early, n_late @ late]), [n_early.sum(), n_late.sum()]
+    pooled = cells.sum(axis=0) / sum(totals)
+    expected = np.minimum(pooled, 1 - pooled) * min(n_early.mean(), n_late.mean())
+    for rare in np.flatnonzero(expected < 5):
+        own = cells[:, rare].round().astype(int)
+        p[rare] = np.maximum(p[rare], stats.fisher_exact([own, totals - own]).pvalue)
     return pd.DataFrame(
         {
             "share_early": early.mean(axis=0),

@@ -1,15 +1,12 @@
 """Counts summed over each type in each sample, and the genes that differ between conditions."""
 
-import logging
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
-from joblib import Parallel, delayed
-from scipy import sparse, stats
+from scipy import sparse
 
 from mmidax.analysis.annotations import (
     FALSE_DISCOVERY_RATE,
@@ -18,34 +15,19 @@ from mmidax.analysis.annotations import (
     labels_of,
     types_of,
 )
+from mmidax.analysis.artefacts import Totals
 from mmidax.analysis.expression import first_modality
-from mmidax.analysis.study import (
-    MIN_CELLS,
-    Untestable,
-    cell_counts,
-    comparisons,
-    group_cells,
-    is_shared,
-    q_values,
-    read_study,
-    with_q_values,
-)
+from mmidax.analysis.moderated import count_effects
+from mmidax.analysis.samples import group_cells, is_shared
+from mmidax.analysis.study import NOT_MEASURED, Comparison, Untestable, q_values_by_type, read_study
 from mmidax.data.cells import Modality
+from mmidax.data.counts import Counts
 from mmidax.data.labels import read_column
 from mmidax.data.names import examples
 from mmidax.errors import InputError
 
-logger = logging.getLogger(__name__)
-
 MIN_COUNT = 10
 MIN_GENES = 10
-_TESTS_FOR_A_POOL = 20_000
-_DESEQ_COLUMNS = {
-    "baseMean": "mean_count",
-    "log2FoldChange": "log2_fold_change",
-    "lfcSE": "standard_error",
-    "pvalue": "p_value",
-}
 
 
 def pseudobulk(
@@ -68,7 +50,7 @@ def pseudobulk(
     groups += [] if condition_key is None else [labels_of(adata, condition_key)]
     codes, first = group_cells(*groups)
     modality, rows = first_modality(adata, source, layer)
-    counts = _summed_counts(modality, rows, codes)
+    counts = summed(_counts_of(modality), rows, codes, len(first))
     shared = [name for name, column in adata.obs.items() if is_shared(column, codes, first)]
     obs = adata.obs.iloc[first][shared].copy()
     obs.index = ["|".join(names) for names in zip(*(group[first] for group in groups), strict=True)]
@@ -78,24 +60,29 @@ def pseudobulk(
     return AnnData(sparse.csr_matrix(counts), obs=obs.assign(**own), var=var)
 
 
-def _summed_counts(
-    modality: Modality, rows: np.ndarray, codes: np.ndarray, *, and_squares: bool = False
-) -> sparse.csr_array:
-    """[groups, features] from the cells at `rows`, whose groups are `codes`. Squares go beside."""
-    measured = modality.counts
-    if measured.scale != "counts":
+def _counts_of(modality: Modality) -> Counts:
+    if (scale := modality.counts.scale) != "counts":
         layers = examples(modality.counts_layers)
         raise InputError(
-            f"Pseudobulk sums counts, but these values are on the scale {measured.scale!r}. "
+            f"Pseudobulk sums counts, but these values are on the scale {scale!r}. "
             + (f"Give the layer {layers}." if layers else "Give the raw counts.")
         )
+    return modality.counts
+
+
+def summed(
+    counts: Counts,
+    rows: np.ndarray,
+    codes: np.ndarray,
+    n_groups: int,
+    terms: Callable[[slice, sparse.csr_array], sparse.csr_array] = lambda _, block: block,
+) -> sparse.csr_array:
+    """[groups, terms] the sums over the cells at `rows`, whose groups are `codes`."""
     ones, places = np.ones((codes >= 0).sum()), (codes[codes >= 0], rows[codes >= 0])
-    membership = sparse.csc_array((ones, places), shape=(codes.max() + 1, measured.shape[0]))
+    membership = sparse.csc_array((ones, places), shape=(n_groups, len(counts)))
     sums: list[sparse.csr_array] = []
-    for here, block in measured.blocks():
-        if and_squares:
-            block = sparse.hstack([block, block.astype(float).power(2)], format="csr")
-        sums.append(membership[:, here].tocsr() @ block)
+    for part in counts.map(lambda here, block: membership[:, here].tocsr() @ terms(here, block)):
+        sums.append(part)
         # Only sums of like size are added, so that a large one is not copied for every block.
         while len(sums) > 1 and 2 * sums[-1].nnz >= sums[-2].nnz:
             sums.append(sums.pop() + sums.pop())
@@ -106,7 +93,7 @@ def differential_expression(
     adata: Annotated,
     *,
     condition_key: str,
-    sample_key: str,
+    sample_key: str | None = None,
     reference: object = None,
     pair_key: str | None = None,
     covariates: str | Sequence[str] = (),
@@ -115,98 +102,122 @@ def differential_expression(
     layer: str | None = None,
     key: str = "mmidax",
 ) -> pd.DataFrame:
-    """Test each gene in each type by PyDESeq2, on the summed counts of each sample.
+    """Test each gene in each type, by a Poisson log-normal model of each sample's summed counts.
 
-    Every other condition is compared with `reference`: by default one with a name such as
-    "control", or else the first. Tests are paired by `pair_key`, and by `sample_key` itself if its
-    values occur in several conditions. `covariates` are columns with one value a sample. A type is
-    tested in the samples that have 10 of its cells, and needs two on each side. A p-value is
-    raised where the difference could come from which cells were drawn.
+    Every other condition is compared with `reference`, which may be left out if one has a name
+    such as "control". Tests are paired by `pair_key`, and by `sample_key` itself if its values
+    occur in several conditions. `covariates` are columns with one value a sample. A type is tested
+    in the samples that have 10 of its cells, and needs two on each side.
 
     Returns a row for each `type`, `condition` and `feature`, the surest first within a type, with
     `mean_count`, `log2_fold_change`, `standard_error`, `p_value`, `q_value`, `n_samples` and
-    `paired`. The q-value holds both within one type and over all types.
+    `paired`. The q-value holds both within one type and over all types. `ambient` is true where
+    RNA from other types could explain a finding. `note` says why a row has no p-value: the study
+    has no replicates, or one side did not measure the gene.
     """
-    study = read_study(adata, condition_key, sample_key, reference, pair_key, covariates)
-    types = types_of(adata, key, label_key)
-    sizes, shape = cell_counts(types, study), (len(types.categories), len(study.conditions))
-    tested = list(comparisons(study, types.categories, sizes >= MIN_CELLS, "gene test"))
+    study = read_study(
+        adata, condition_key, sample_key, reference, pair_key, covariates, label_key, key
+    )
+    comparisons = study.comparisons(sizes := study.cell_counts(), "gene test")
     modality, rows = first_modality(adata, source, layer)
-    usable = (types.codes >= 0) & (study.codes >= 0)
-    codes = np.where(usable, types.codes.astype(int) * shape[1] + study.codes, -1)
-    sums = _summed_counts(modality, rows, codes, and_squares=True)
-    headings, tests, n_tests = [], [], 0
-    for code, heading, samples, design in tested:
-        counts, squares = np.hsplit(sums[code * shape[1] + samples].toarray(), 2)
-        genes = _expressed(counts, design[:, -1])
-        if len(genes) < MIN_GENES:
-            logger.warning("The type %r has too few counts for a gene test.", heading["type"])
-            continue
-        headings.append(heading | {"feature": modality.features[genes]})
-        noise = _drawing_noise(counts, squares, sizes[code, samples], design[:, -1] > 0)
-        tests.append(delayed(_test)(counts[:, genes], noise[:, genes], design))
-        n_tests += len(genes)
-    if not tests:
+    sums = summed(_counts_of(modality), rows, study.groups, sizes.size, _products)
+    totals, tables, shallow = Totals.of(sums[:, : len(modality.features)], sizes.shape[1]), [], []
+    for comparison in comparisons:
+        own = sums[comparison.code * sizes.shape[1] + comparison.samples].toarray()
+        n_cells = sizes[comparison.code, comparison.samples]
+        if (table := _genes(comparison, own, n_cells, totals, modality.features)) is None:
+            shallow.append(comparison.heading["type"])
+        else:
+            tables.append(table)
+    if not tables:
         raise Untestable(f"No type has {MIN_GENES} genes with {MIN_COUNT} counts a sample to test.")
-    logger.info("Testing %s genes in types with PyDESeq2", f"{n_tests:,}")
-    results = Parallel(-1 if n_tests > _TESTS_FOR_A_POOL else 1)(tests)
-    tables = [
-        pd.DataFrame(heading | result).sort_values("p_value", kind="stable")
-        for heading, result in zip(headings, results, strict=True)
-    ]
-    table = with_q_values(tables)
-    within = table.groupby(["condition", "type"])["p_value"].transform(q_values)
-    return table.assign(q_value=np.maximum(table["q_value"], within))
+    if shallow:
+        study.note(f"The types {examples(dict.fromkeys(shallow), 8)} have too few counts to test.")
+    lacking = pd.concat([table["feature"][table["note"] == NOT_MEASURED] for table in tables])
+    if len(lacking := lacking.unique()):
+        study.note(
+            f"{len(lacking):,} genes ({examples(lacking, 8)}) have no count in any cell of one "
+            "side, as when tables with different genes are joined. They get no p-value."
+        )
+    table = study.result(tables)
+    # Many ambient findings would lower the bar for the others, and let false ones through.
+    among_the_rest = q_values_by_type(table, np.maximum(table["p_value"], table["ambient"]))
+    table["q_value"] = np.where(table["ambient"], table["q_value"], among_the_rest)
+    table["ambient"] &= ~(table["q_value"] >= FALSE_DISCOVERY_RATE)
+    return table
 
 
-def _expressed(counts: np.ndarray, is_case: np.ndarray) -> np.ndarray:
-    """The genes with enough counts in any samples, as many as the smaller side has."""
-    totals = np.maximum(counts.sum(axis=1, keepdims=True), 1)
-    enough = counts * (np.median(totals) / totals) >= MIN_COUNT
-    return np.flatnonzero(enough.sum(axis=0) >= min(is_case.sum(), (1 - is_case).sum()))
+def _products(_: slice, block: sparse.csr_array) -> sparse.csr_array:
+    """Each cell's counts, their squares, their products with its depth, and its squared depth."""
+    depth = (block := block.astype(float)).sum(axis=1)
+    scaled, squared = sparse.diags_array(depth) @ block, sparse.csr_array(depth[:, None] ** 2)
+    return sparse.hstack([block, block.power(2), scaled.tocsr(), squared], format="csr")
 
 
-def _drawing_noise(
-    counts: np.ndarray, squares: np.ndarray, n_cells: np.ndarray, is_case: np.ndarray
-) -> np.ndarray:
-    """[2, genes] the relative variance that each side's total has from the choice of its cells."""
-    within = (squares - counts**2 / n_cells[:, None]) * (n_cells / (n_cells - 1))[:, None]
-    sides = np.array([~is_case, is_case], float)
-    return (sides @ within).clip(0) / np.maximum(sides @ counts, 1) ** 2
+def _genes(
+    comparison: Comparison,
+    sums: np.ndarray,
+    n_cells: np.ndarray,
+    totals: Totals,
+    features: pd.Index,
+) -> pd.DataFrame | None:
+    """One comparison's table, from each sample's summed `_products`."""
+    counts, lacking = sums[:, : len(features)], totals.unmeasured(comparison)
+    depths = counts[:, ~lacking].sum(axis=1, keepdims=True).clip(1)
+    enough = (counts * (np.median(depths) / depths) >= MIN_COUNT).sum(axis=0)
+    is_expressed = enough >= comparison.sides.sum(axis=1).min()
+    if len(genes := np.flatnonzero(is_expressed & ~lacking)) < MIN_GENES:
+        return None
+    sizes, others = _size_factors(counts[:, genes]), comparison.design[:, :-1]
+    # Each sample's count a cell if the condition did nothing, as a burst must not explain itself.
+    rates = others @ np.linalg.pinv(others) @ np.log((counts[:, genes] + 0.5) / sizes[:, None])
+    clumps = _clump_sizes(sums, genes, np.exp(rates) * (sizes / n_cells)[:, None]).T
+    effect, error, p = count_effects(comparison.design, counts.T[genes] / clumps, sizes / clumps)
+    tested = comparison.table(
+        feature=features[genes],
+        mean_count=(counts[:, genes] / sizes[:, None]).mean(axis=0),
+        log2_fold_change=effect / np.log(2),
+        standard_error=error / np.log(2),
+        p_value=p,
+        ambient=totals.ambient(comparison, genes, effect / error),
+    ).sort_values("p_value", kind="stable")
+    if not len(untested := features[is_expressed & lacking]):
+        return tested
+    return pd.concat([tested, comparison.table(feature=untested, ambient=False, note=NOT_MEASURED)])
 
 
-def _test(counts: np.ndarray, noise: np.ndarray, design: np.ndarray) -> dict[str, np.ndarray]:
-    """PyDESeq2's results, but never surer than the drawing of the cells allows.
+def _size_factors(counts: np.ndarray) -> np.ndarray:
+    """[samples] the mean ratio to the pooled profile, over the steadier half of the genes.
 
-    It takes a gene to vary about as others of its mean do. One that comes in bursts from a few
-    cells varies far more, and with few samples is called different in cells dealt at random.
+    A median of ratios, or a mean of their logarithms, would be too low in a sample with few counts.
     """
-    result = _deseq2(counts, design)
-    ratio = 2 ** result["log2_fold_change"]
-    z = np.abs(ratio - 1) / np.sqrt(noise[0] + ratio**2 * noise[1]).clip(1e-30)
-    return result | {"p_value": np.maximum(result["p_value"], 2 * stats.norm.sf(z))}
+    ratios, steady = counts / counts.mean(axis=0), np.ones(counts.shape[1], bool)
+    for _ in range(10):
+        sizes = ratios[:, steady].mean(axis=1)
+        distance = np.abs(ratios - sizes[:, None]).sum(axis=0)
+        steady = distance <= np.median(distance)
+    return sizes.clip(1e-6)
 
 
-def _deseq2(counts: np.ndarray, design: np.ndarray) -> dict[str, np.ndarray]:
-    # PyDESeq2 changes the warning filters on import, and warns of each of its own remedies.
-    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-        from pydeseq2.dds import DeseqDataSet
-        from pydeseq2.ds import DeseqStats
+def _clump_sizes(sums: np.ndarray, genes: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    """[samples, genes] how many counts are worth one independent count, as cells express in bursts.
 
-        samples = AnnData(counts.round())
-        matrix = pd.DataFrame(design, index=samples.obs_names).add_prefix("term_")
-        options: dict[str, Any] = {"quiet": True, "n_cpus": 1}
-        fit = DeseqDataSet(adata=samples, design=matrix, **options)
-        fit.deseq2()
-        test = DeseqStats(fit, np.eye(design.shape[1])[-1], independent_filter=False, **options)
-        test.summary()
-    return {ours: test.results_df[theirs].to_numpy() for theirs, ours in _DESEQ_COLUMNS.items()}
+    It is the variance over the mean, of the cells' counts about their depth times the sample's
+    share of the gene. Its excess over one is pooled, and shared out in proportion to `levels`.
+    """
+    depth = np.hsplit(sums[:, :-1], 3)[0].sum(axis=1, keepdims=True).clip(1e-30)
+    counts, squares, products = (part[:, genes] for part in np.hsplit(sums[:, :-1], 3))
+    share, squared_depth = counts / depth, sums[:, -1:]
+    residuals = squares - 2 * share * products + share**2 * squared_depth
+    excess = (residuals / (1 - squared_depth / depth**2).clip(0.1) - counts).sum(axis=0).clip(0)
+    return 1 + levels * excess / (levels * counts).sum(axis=0)
 
 
 def volcano_points(genes: pd.DataFrame, n_names: int = 10) -> pd.DataFrame:
     """One type's tests with `x`, `y`, whether each is `found`, and which can be `named`."""
+    genes = genes.dropna(subset="p_value")
     x, y = genes["log2_fold_change"], -np.log10(genes["p_value"].clip(lower=1e-300))
-    found = genes["q_value"] < FALSE_DISCOVERY_RATE
+    found = (genes["q_value"] < FALSE_DISCOVERY_RATE) & np.logical_not(genes.get("ambient", False))
     named: list[int] = []
     width, height = (x.max() - x.min()) / 8, y.max() / 25
     for row in y[found].nlargest(3 * n_names).index:

@@ -1,16 +1,16 @@
-"""The samples of a study, and the design matrices that compare their conditions."""
+"""The design of a study, and the comparisons of conditions that it allows."""
 
 import logging
-import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy import stats
 
-from mmidax.analysis.annotations import Annotated, as_labels, labels_of
+from mmidax.analysis.annotations import Annotated, as_labels, labels_of, types_of
+from mmidax.analysis.samples import controls, doubts, group_cells, is_shared, repeats
 from mmidax.data.labels import read_column
 from mmidax.data.names import examples
 from mmidax.errors import InputError
@@ -19,17 +19,39 @@ logger = logging.getLogger(__name__)
 
 MIN_SAMPLES = 2
 MIN_CELLS = 10
-_CONTROL = re.compile(r"control|ctrl|healthy|normal|untreated|unstim\w*|vehicle|mock|wt", re.I)
+NO_REPLICATES = "no replicates"
+NOT_MEASURED = "not measured on one side"
 
 
 class Untestable(InputError):
     """The samples at hand cannot show a difference between the conditions."""
 
 
+class Comparison(NamedTuple):
+    """Of one condition with the reference, in one type."""
+
+    code: int
+    samples: np.ndarray
+    design: np.ndarray
+    """[samples, terms] of full rank. The last term marks the condition."""
+    heading: dict[str, Any]
+    """The columns that all the rows of its result share."""
+
+    @property
+    def sides(self) -> np.ndarray:
+        """[2, samples] marks those of the reference, and those of the condition."""
+        return self.design[:, -1] == [[0], [1]]
+
+    def table(self, **columns: Any) -> pd.DataFrame:
+        return pd.DataFrame(self.heading | columns)
+
+
 @dataclass(frozen=True)
 class Study:
     """Which cells form each sample. A donor seen in two conditions gives two, which are a pair."""
 
+    types: pd.Categorical
+    """[cells]"""
     codes: np.ndarray
     """[cells] each cell's sample, or -1."""
     conditions: pd.Categorical
@@ -39,97 +61,163 @@ class Study:
     """[samples] the donor, or whatever else several conditions share."""
     covariates: pd.DataFrame
     """[samples, covariates]"""
+    notes: list[str] = field(default_factory=list)
+    """What was left out or inferred."""
+
+    def note(self, *sentences: str) -> None:
+        for sentence in sentences:
+            logger.warning("%s", sentence)
+            self.notes.append(sentence)
 
     @property
-    def others(self) -> list[str]:
-        return [name for name in self.conditions.categories if name != self.reference]
+    def groups(self) -> np.ndarray:
+        """[cells] the place of each cell's type and sample in `cell_counts`, flattened, or -1."""
+        places = self.types.codes.astype(int) * len(self.conditions) + self.codes
+        return np.where((self.types.codes >= 0) & (self.codes >= 0), places, -1)
 
-    def design(self, condition: str, usable: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Those of the `usable` samples that compare `condition`, and their design matrix.
+    def cell_counts(self, usable: np.ndarray | bool = True) -> np.ndarray:
+        """[types, samples]"""
+        sizes = np.zeros((len(self.types.categories) + 1, len(self.conditions) + 1), int)
+        np.add.at(sizes, (self.types.codes, self.codes), usable)
+        return sizes[:-1, :-1]
 
-        The matrix has full rank, and its last column marks the condition.
-        """
+    def comparisons(self, sizes: np.ndarray, test: str) -> list[Comparison]:
+        """Those that can be made. `sizes` counts the cells, by sample or by type and sample."""
+        names = self.types.categories if sizes.ndim > 1 else ["any type"]
+        large, made, refusals = self.cell_counts().sum(axis=0) >= MIN_CELLS, [], []
+        for condition in self.conditions.categories.drop(self.reference):
+            sides = np.array([self.conditions == name for name in (self.reference, condition)])
+            replicated, reasons = (sides & large).sum(axis=1).min() >= MIN_SAMPLES, {}
+            for code, (name, own) in enumerate(zip(names, np.atleast_2d(sizes), strict=True)):
+                try:
+                    samples, design = self._design(condition, own >= MIN_CELLS, replicated)
+                except Untestable as reason:
+                    reasons[name] = reason
+                    continue
+                heading = {"type": name, "condition": condition, "reference": self.reference}
+                heading |= {"n_samples": len(samples)}
+                heading |= {"paired": replicated and self.pairs is not None}
+                heading |= {"note": "" if replicated else NO_REPLICATES}
+                made.append(Comparison(code, samples, design, heading))
+            if not replicated and len(reasons) < len(names):
+                self.note(
+                    f"{condition!r} against {self.reference!r} has no replicates, so its changes "
+                    "are given without p-values. Each side needs two samples, such as donors or "
+                    "animals: any two samples differ, whatever their condition."
+                )
+            if reasons:
+                name, why = next(iter(reasons.items()))
+                which = f" for {len(reasons)} of {len(names)} types ({examples(reasons, 8)})"
+                refusals.append(
+                    f"No {test} of {condition!r}{which * (sizes.ndim > 1)}. "
+                    f"Among the samples {f'in which {name!r} has' if sizes.ndim > 1 else 'with'} "
+                    f"{MIN_CELLS} cells or more, {why}."
+                )
+        if not made:
+            raise Untestable(f"The conditions cannot be compared. {refusals[0]}")
+        self.note(*refusals)
+        return made
+
+    def _design(
+        self, condition: str, usable: np.ndarray, replicated: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
         sides = [usable & (self.conditions == name) for name in (self.reference, condition)]
-        if self.pairs is not None:
-            complete = np.isin(self.pairs, np.intersect1d(*(self.pairs[side] for side in sides)))
+        pairs, fewest = (self.pairs, MIN_SAMPLES) if replicated else (None, 1)
+        if pairs is not None:
+            complete = np.isin(pairs, np.intersect1d(*(pairs[side] for side in sides)))
             sides = [side & complete for side in sides]
-        if min(side.sum() for side in sides) < MIN_SAMPLES:
+        if min(side.sum() for side in sides) < fewest:
             raise Untestable(
                 f"there are {sides[0].sum()} of {self.reference!r} and {sides[1].sum()} of "
-                f"{condition!r}{'' if self.pairs is None else ' in complete pairs'}, and each "
-                f"side needs {MIN_SAMPLES}"
+                f"{condition!r}{'' if pairs is None else ' in complete pairs'}, and each "
+                f"side needs {fewest}"
             )
         samples = np.flatnonzero(sides[0] | sides[1])
         terms = [_encoded(column.iloc[samples]) for _, column in self.covariates.items()]
-        if self.pairs is not None:
-            terms.append(pd.get_dummies(self.pairs[samples]).to_numpy(float))
+        if pairs is not None:
+            terms.append(pd.get_dummies(pairs[samples]).to_numpy(float))
         matrix = np.ones((len(samples), 1))
-        for column in (column for term in terms for column in term.T):
+        for column in (column for term in terms if replicated for column in term.T):
             matrix = _widened(matrix, column)
         full = _widened(matrix, sides[1][samples])
         if full is matrix:
             raise Untestable(f"the covariates alone tell {condition!r} from {self.reference!r}")
-        if len(samples) <= full.shape[1]:
+        if replicated and len(samples) <= full.shape[1]:
             raise Untestable(f"{len(samples)} samples are too few for so many covariates")
         return samples, full
+
+    def result(self, tables: list[pd.DataFrame]) -> pd.DataFrame:
+        """One table with q-values, in which a row that has a `note` has no p-value."""
+        table = pd.concat(tables, ignore_index=True)
+        table.loc[table["note"] != "", table.columns.isin(["p_value", "standard_error"])] = np.nan
+        table["q_value"] = q_values_by_type(table, table["p_value"])
+        table = table.assign(**{name: table.pop(name) for name in ("n_samples", "paired", "note")})
+        table.attrs["notes"] = self.notes
+        return table
 
 
 def read_study(
     adata: Annotated,
     condition_key: str,
-    sample_key: str,
+    sample_key: str | None,
     reference: object,
     pair_key: str | None,
     covariates: str | Sequence[str],
+    label_key: str | None,
+    key: str,
 ) -> Study:
-    """The study that these columns of `obs` describe, unless it has too few samples for a test."""
-    by_cell = labels_of(adata, condition_key)
+    """The study that these columns of `obs` describe."""
+    types, by_cell = types_of(adata, key, label_key), labels_of(adata, condition_key)
+    covariates = [covariates] if isinstance(covariates, str) else list(covariates)
+    sample_key = condition_key if sample_key is None else sample_key
     names = as_labels(read_column(adata.obs, sample_key))
+    notes = [*doubts(label_key or "type", types), *doubts(condition_key, by_cell)]
+    if sample_key != condition_key:
+        notes += doubts(sample_key, names, is_sample=True)
     codes, first = group_cells(names, by_cell)
-    conditions = by_cell[first].remove_unused_categories()
-    pairs = None
-    if pair_key is not None:
-        pairs = pd.factorize(_by_sample(adata, pair_key, codes, first))[0]
-    elif len(np.unique(names.codes[first])) < len(first):
-        pairs = names.codes[first]
-    if pairs is not None:
-        _check_pairs(pairs, conditions, pair_key or sample_key)
-    covariates = [covariates] if isinstance(covariates, str) else covariates
-    columns = {name: _by_sample(adata, name, codes, first).array for name in covariates}
-    reference = _reference(conditions.categories, reference, condition_key)
-    study = Study(codes, conditions, reference, pairs, pd.DataFrame(columns))
-    large, reasons = np.bincount(codes[codes >= 0]) >= MIN_CELLS, []
-    for condition in study.others:
-        try:
-            study.design(condition, large)
-        except Untestable as reason:
-            reasons.append(reason)
-    if len(reasons) == len(study.others):
-        raise Untestable(
-            f"The conditions cannot be compared. Among the samples in obs[{sample_key!r}] with "
-            f"{MIN_CELLS} cells or more, {reasons[0]}. Only samples, such as donors or animals, "
-            "are replicates: a test of cells would call any difference between two samples "
-            "significant."
+    others = adata.obs.loc[:, ~adata.obs.columns.isin([sample_key, pair_key, *covariates])]
+    if np.bincount(codes[codes >= 0]).max() < MIN_CELLS:
+        others = others.iloc[:, :0]  # These are no libraries, and will be refused.
+    donor_key, suspects = repeats(others, codes, first, by_cell[first].remove_unused_categories())
+    if suspects:
+        notes.append(
+            f"Several samples of one condition share their value of {examples(suspects)}. They "
+            "count as independent. If they are repeats of one donor, the p-values are too small: "
+            "give that column as the samples."
         )
+    if donor_key is not None:
+        notes.append(
+            f"Several values of {sample_key!r} are repeats of one {donor_key!r}, and are not "
+            f"independent. Their cells are pooled, so each {donor_key!r} counts once a side."
+        )
+        sample_key, names = donor_key, as_labels(adata.obs[donor_key].where(codes >= 0))
+        codes, first = group_cells(names, by_cell)
+    conditions, pairs = by_cell[first].remove_unused_categories(), None
+    columns = {name: _by_sample(adata, name, codes, first).array for name in covariates}
+    if pair_key is not None:
+        pairs = as_labels(_by_sample(adata, pair_key, codes, first))
+        notes += doubts(pair_key, pairs)
+    elif len(np.unique(names.codes[first])) < len(first):
+        pairs = names[first]
+        notes.append(
+            f"Some values of {sample_key!r} occur in several conditions, so the tests are paired "
+            "by them. If they are different donors with the same name, give each its own name."
+        )
+    if pairs is not None:
+        notes += _incomplete(pairs.codes, conditions, pair_key or sample_key)
+    for name, column in columns.items():
+        notes += doubts(name, as_labels(pd.Series(column)))
+    reference = _reference(conditions.categories, reference, condition_key)
+    pair_codes = None if pairs is None else pairs.codes
+    study = Study(types, codes, conditions, reference, pair_codes, pd.DataFrame(columns))
+    sizes = study.cell_counts().sum(axis=0)
+    if (small := sizes < MIN_CELLS).any():
+        notes.append(
+            f"{sizes[small].sum():,} cells are left out, since their samples have fewer than "
+            f"{MIN_CELLS} cells each: {examples(names[first][small], 8)}."
+        )
+    study.note(*notes)
     return study
-
-
-def group_cells(*columns: pd.Categorical) -> tuple[np.ndarray, np.ndarray]:
-    """Each cell's combination of the columns, or -1 if one is missing, and a cell of each."""
-    rows = np.flatnonzero(np.all([column.codes >= 0 for column in columns], axis=0))
-    if not len(rows):
-        raise InputError("No cell has a value in all the columns given. Check that they are right.")
-    shape = [len(column.categories) for column in columns]
-    flat = np.ravel_multi_index([column.codes[rows] for column in columns], shape)
-    codes = np.full(len(columns[0]), -1)
-    _, first, codes[rows] = np.unique(flat, return_index=True, return_inverse=True)
-    return codes, rows[first]
-
-
-def is_shared(values: pd.Series, codes: np.ndarray, first: np.ndarray) -> bool:
-    """Whether all the cells of each group have the same value."""
-    numbered = pd.factorize(values)[0]
-    return bool((numbered == numbered[first][codes])[codes >= 0].all())
 
 
 def _by_sample(adata: Annotated, name: str, codes: np.ndarray, first: np.ndarray) -> pd.Series:
@@ -142,7 +230,7 @@ def _by_sample(adata: Annotated, name: str, codes: np.ndarray, first: np.ndarray
     return column.iloc[first]
 
 
-def _check_pairs(pairs: np.ndarray, conditions: pd.Categorical, name: str) -> None:
+def _incomplete(pairs: np.ndarray, conditions: pd.Categorical, name: str) -> Iterator[str]:
     counts = pd.crosstab(pairs, conditions)
     if counts.max(axis=None) > 1:
         raise InputError(
@@ -151,9 +239,9 @@ def _check_pairs(pairs: np.ndarray, conditions: pd.Categorical, name: str) -> No
             "covariate."
         )
     if n_alone := int((counts.sum(axis=1) == 1).sum()):
-        logger.warning(
-            "%d of %d values of %r have one condition only, and are left out of the paired tests.",
-            *(n_alone, len(counts), name),
+        yield (
+            f"{n_alone} of {len(counts)} values of {name!r} have one condition only, and are left "
+            "out of the paired tests."
         )
 
 
@@ -161,9 +249,12 @@ def _reference(conditions: pd.Index, given: object, name: str) -> str:
     if len(conditions) < 2:
         raise InputError(f"obs[{name!r}] has only the condition {examples(conditions)}. Give two.")
     if given is None:
-        chosen = next(filter(_CONTROL.fullmatch, conditions), conditions[0])
-        logger.info("Taking %r as the reference condition.", chosen)
-        return chosen
+        if len(named := controls(conditions)) != 1:
+            raise InputError(
+                f"The names in obs[{name!r}] do not say which condition is the control. Give one "
+                f"of {examples(conditions, 10)} as `reference`, or with --reference."
+            )
+        logger.info("Taking %r as the reference condition.", given := named[0])
     if (chosen := as_labels(pd.Series([given]))[0]) not in conditions:
         raise InputError(
             f"The reference {given!r} is not in obs[{name!r}]. "
@@ -192,48 +283,13 @@ def q_values(p_values: np.ndarray | pd.Series) -> np.ndarray:
     return q
 
 
-def cell_counts(types: pd.Categorical, study: Study) -> np.ndarray:
-    """[types, samples] the number of cells."""
-    sizes = np.zeros((len(types.categories) + 1, len(study.conditions) + 1), int)
-    np.add.at(sizes, (types.codes, study.codes), 1)
-    return sizes[:-1, :-1]
+def q_values_by_type(table: pd.DataFrame, p_values: pd.Series) -> pd.Series:
+    """The larger of those within a row's type, and over all the types of its condition.
 
-
-def comparisons(
-    study: Study, names: Sequence[str], usable: np.ndarray, test: str
-) -> Iterator[tuple[int, dict[str, Any], np.ndarray, np.ndarray]]:
-    """The type's code, first columns, samples and design of each test that can be run."""
-    refusals = []
-    for condition in study.others:
-        reasons = {}
-        for code, name in enumerate(names):
-            try:
-                samples, design = study.design(condition, usable[code])
-            except Untestable as reason:
-                reasons[name] = reason
-                continue
-            heading = {"type": name, "condition": condition, "reference": study.reference}
-            yield (
-                code,
-                heading | {"n_samples": len(samples), "paired": study.pairs is not None},
-                samples,
-                design,
-            )
-        if reasons:
-            name, why = next(iter(reasons.items()))
-            message = (
-                f"No {test} of {condition!r} for {len(reasons)} of {len(names)} types "
-                f"({examples(reasons, 8)}). Among the samples with {MIN_CELLS} cells of "
-                f"{name!r}, {why}."
-            )
-            refusals.append((len(reasons), message))
-    if sum(n for n, _ in refusals) == len(names) * len(study.others):
-        raise Untestable(refusals[0][1])
-    for _, message in refusals:
-        logger.warning("%s", message)
-
-
-def with_q_values(tables: list[pd.DataFrame]) -> pd.DataFrame:
-    table = pd.concat(tables, ignore_index=True)
-    q = table.groupby("condition")["p_value"].transform(q_values)
-    return table.assign(q_value=q, n_samples=table.pop("n_samples"), paired=table.pop("paired"))
+    Every type has the same weight, or a small type would pay for a large one's many genes.
+    """
+    by_type = p_values.groupby([table["condition"], table["type"]])
+    n_tests = by_type.transform("count").where(p_values.notna())
+    weighted = p_values * n_tests * (1 / n_tests).groupby(table["condition"]).transform("mean")
+    overall = weighted.clip(upper=1).groupby(table["condition"]).transform(q_values)
+    return overall.clip(lower=by_type.transform(q_values))

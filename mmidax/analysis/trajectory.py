@@ -34,6 +34,10 @@ logger = logging.getLogger(__name__)
 N_PCS = 30
 N_COMPONENTS = 10
 _CELLS_FOR_PCA = 5_000
+_LONGEST_GAP = 0.2
+"""The share of the scale that one neighbourhood of cells may span, beyond its own share."""
+_MOST_LEAK = 0.25
+"""The share of a group's links that may leave it, if it is to count as apart."""
 
 
 def connectivity(
@@ -94,7 +98,7 @@ def pseudotime(
     """The `type` and diffusion `pseudotime` of every cell, from 0 at the root to 1, by cell name.
 
     `root` names a cell, or a type, whose cell farthest from the other types is then taken. `types`
-    keeps the path to those. A cell outside them, or with no chain of neighbours to the root, has
+    keeps the path to those. A cell outside them, or beyond a break in the path from the root, has
     NaN. Cells beyond a sample of `max_cells` take the mean of their nearest neighbours in it.
     """
     labels, root, rng = types_of(adata, key), str(root), np.random.default_rng(seed)
@@ -144,17 +148,48 @@ def _components(
 
 
 def _diffusion_pseudotime(points: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    """Haghverdi et al. (2016), over the piece of the graph that has most of the `starts`."""
+    """Haghverdi et al. (2016), over the cells that a path joins to most of the `starts`."""
     if len(points) <= N_NEIGHBOURS:
         raise InputError(f"An order needs over {N_NEIGHBOURS} cells, not {len(points)}.")
     graph = fuzzy_graph(points)
     graph.eliminate_zeros()
-    pieces = connected_components(graph)[1]
-    joined = np.flatnonzero(pieces == np.bincount(pieces[starts]).argmax())
-    time = np.full(len(points), np.nan)
-    diffused = diffusion_map(graph[joined][:, joined])
-    time[joined] = np.linalg.norm(diffused - diffused[far_end(diffused, starts[joined])], axis=1)
-    return time / np.nanmax(time)
+    joined, pieces = np.arange(len(points)), connected_components(graph)[1]
+    while True:
+        joined = joined[pieces == np.bincount(pieces[starts[joined]]).argmax()]
+        if (pieces := connected_components(own := graph[joined][:, joined])[1]).any():
+            continue
+        if len(joined) <= N_NEIGHBOURS:
+            raise InputError(
+                f"The root is one of only {len(joined)} cells that lie far from all others, so no "
+                "path starts there. Choose another root."
+            )
+        diffused = diffusion_map(own)
+        distance = np.linalg.norm(diffused - diffused[far_end(diffused, starts[joined])], axis=1)
+        breaks = (_beyond_a_gap(axis / distance.max(), own) for axis in diffused.T)
+        if not (pieces := next(filter(np.any, breaks), pieces)).any():
+            time = np.full(len(points), np.nan)
+            time[joined] = distance / distance.max()
+            return time
+
+
+def _beyond_a_gap(places: np.ndarray, graph: sparse.csr_array) -> np.ndarray:
+    """[cells] true past a break along one axis of the diffusion map, if it has one.
+
+    A few chance links join far cells to the graph, and diffusion crosses them so slowly that they
+    take most of the scale. A break is a long stretch with hardly a cell, crossed by few links.
+    """
+    order = np.argsort(places)
+    stretches = places[order[N_NEIGHBOURS:]] - places[order[:-N_NEIGHBOURS]]
+    if stretches.max() > _LONGEST_GAP + 2 * N_NEIGHBOURS / len(places):
+        links, start = graph[order][:, order], stretches.argmax()
+        volume = np.cumsum(links.sum(axis=1))
+        crossing = volume - 2 * np.cumsum(sparse.tril(links).sum(axis=1))
+        leaks = (crossing / np.minimum(volume, volume[-1] - volume).clip(1e-30))[start:][
+            :N_NEIGHBOURS
+        ]
+        if leaks.min() < _MOST_LEAK:
+            return places > places[order[start + leaks.argmin()]]
+    return np.zeros(len(places), bool)
 
 
 def diffusion_map(graph: sparse.csr_array) -> np.ndarray:

@@ -25,6 +25,10 @@ def differential_expression(
     """A volcano plot of `analysis.differential_expression` in one type, by default the first."""
     table = _of_condition(table, condition)
     genes = style.rows_of(table, table["type"].iloc[0] if type_name is None else type_name)
+    if genes["p_value"].isna().all():
+        raise InputError(
+            f"A volcano plot needs p-values, which these genes lack ({genes['note'].iloc[0]})."
+        )
     genes, ax = volcano_points(genes, n_names), style.panel(ax, 4.5, 3.6)
     colours = np.where(genes["found"], np.where(genes["x"] > 0, RED, BLUE), GREY).tolist()
     ax.scatter(genes["x"], genes["y"], c=colours, s=10, lw=0, rasterized=True)

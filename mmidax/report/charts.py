@@ -120,7 +120,7 @@ def volcano(genes: pd.DataFrame) -> Figure:
     """From `analysis.pseudobulk.volcano_points`."""
     x, y, found = genes["x"], genes["y"], genes["found"]
     hover = genes["feature"].astype(str) + genes["q_value"].map(", q = {:.2g}".format)
-    groups = {"Not significant": (~found, GREY), "Higher": (found & (x > 0), RED)}
+    groups = {"No finding": (~found, GREY), "Higher": (found & (x > 0), RED)}
     groups["Lower"] = found & (x < 0), BLUE
     data = [
         _points(x[rows], y[rows], hover[rows], name=name, marker={"color": colour, "size": 6})

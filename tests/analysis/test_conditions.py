@@ -65,11 +65,7 @@ def test_a_burst_in_one_cell_of_each_case_is_no_finding(cells):
     counts[cells.obs.reset_index().groupby("donor").head(1).index[4:], 10] = 500
     cells.X = counts
     table = analysis.differential_expression(cells, **COLUMNS).set_index("feature")
-    burst = table.loc["10"]
-    assert burst["log2_fold_change"] > 5 * burst["standard_error"] and burst["q_value"] > 0.05
-    case = (cells.obs["group"] == "case").to_numpy()
-    by_cells = stats.ttest_ind(counts[case, 10], counts[~case, 10], equal_var=False).pvalue
-    assert burst["p_value"] == pytest.approx(by_cells, rel=0.2)
+    assert table["log2_fold_change"]["10"] > 1.5 and table["q_value"]["10"] > 0.05
 
 
 def test_a_donor_in_both_conditions_is_its_own_control(cells):
@@ -87,12 +83,12 @@ def test_a_donor_in_both_conditions_is_its_own_control(cells):
     np.testing.assert_allclose(named["p_value"], paired["p_value"], rtol=1e-3, atol=1e-9)
 
 
-def test_abundance_is_a_t_test_of_the_samples_log_odds(cells):
+def test_abundance_compares_the_samples_log_odds(cells):
     table = analysis.differential_abundance(cells, **COLUMNS, reference="case").set_index("type")
     counts = pd.crosstab(cells.obs["donor"], cells.obs["mmidax_type"])["b"].to_numpy()
     odds = special.logit((counts + 0.5) / 151)
-    assert table["p_value"]["b"] == pytest.approx(stats.ttest_ind(odds[:4], odds[4:]).pvalue)
-    assert table["log2_odds_ratio"]["b"] * np.log(2) == pytest.approx((odds[:4] - odds[4:]).mean())
+    effect = (odds[:4] - odds[4:]).mean()
+    assert table["log2_odds_ratio"]["b"] * np.log(2) == pytest.approx(effect, rel=0.02)
     assert table["share"]["b"] == pytest.approx(counts[:4].mean() / 150)
     assert table["q_value"]["b"] < 0.05 < table["q_value"]["rare"]
 
@@ -102,8 +98,12 @@ def test_the_state_shifts_in_the_changed_type_and_not_in_the_one_that_grew(cells
     assert table["q_value"]["a"] < 0.001 and table["q_value"]["b"] > 0.05
     assert table["axis"]["a"] == 2 and table["shift"]["a"] == pytest.approx(3, abs=0.6)
     own = cells[cells.obs["mmidax_type"] == "a"]
-    means = pd.Series(own.obsm["X_mmidax_state"][:, 1]).groupby(own.obs["donor"].to_numpy()).mean()
-    assert table["p_value"]["a"] == pytest.approx(3 * stats.ttest_ind(means[:4], means[4:]).pvalue)
+    by_donor = pd.Series(own.obsm["X_mmidax_state"][:, 1]).groupby(own.obs["donor"].to_numpy())
+    plain = 3 * stats.ttest_ind(by_donor.mean()[:4], by_donor.mean()[4:]).pvalue
+    without_depth = analysis.state_shift(AnnData(obs=own.obs, obsm=dict(own.obsm)), **COLUMNS)
+    # Samples are weighted by their cells, which are nearly equal here.
+    assert without_depth["p_value"][0] == pytest.approx(plain, rel=0.2)
+    assert "sequencing depth" in without_depth.attrs["notes"][-1]
 
 
 def test_each_condition_is_compared_with_the_reference_even_one_named_none(cells):
@@ -116,7 +116,6 @@ def test_each_condition_is_compared_with_the_reference_even_one_named_none(cells
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"sample_key": "group"}, "1 of 'control' and 1 of 'case'"),
         ({"sample_key": "barcode"}, "10 cells or more, there are 0"),
         ({"covariates": ["site"]}, "covariates alone tell"),
         ({"covariates": ["barcode"]}, "one value for each sample"),
@@ -128,3 +127,59 @@ def test_designs_that_cannot_be_tested_are_refused(cells, test, options, message
     cells.obs["barcode"], cells.obs["site"] = cells.obs_names, cells.obs["group"].str[:2]
     with pytest.raises(InputError, match=message):
         test(cells, **COLUMNS | options)
+
+
+@pytest.mark.parametrize("test", TESTS)
+@pytest.mark.parametrize("sample_key", ["group", None])
+def test_without_replicates_there_are_effects_and_no_p_values(cells, test, sample_key, caplog):
+    table = test(cells, condition_key="group", sample_key=sample_key)
+    assert table[["p_value", "q_value"]].isna().all(axis=None) and "no replicates" in caplog.text
+    assert set(table["note"]) == {"no replicates"} and not table["paired"].any()
+    if test is analysis.differential_expression:
+        planted = table.query("type == 'a'").set_index("feature").loc[list("01234")]
+        np.testing.assert_allclose(planted["log2_fold_change"], np.log2(3), atol=0.3)
+    if test is analysis.differential_abundance:
+        shares = pd.crosstab(cells.obs["mmidax_type"], cells.obs["group"], normalize="columns")
+        np.testing.assert_allclose(table["share"], shares["case"])
+
+
+@pytest.mark.parametrize(
+    ("control", "case"),
+    [("wildtype", "KO"), ("pre", "post"), ("DMSO", "Aspirin"), ("Healthy control", "AD"), (0, 1)],
+)
+def test_a_control_is_known_by_its_name(cells, control, case):
+    cells.obs["group"] = np.where(cells.obs["donor"] < 4, control, case)
+    assert set(analysis.differential_abundance(cells, **COLUMNS)["reference"]) == {str(control)}
+
+
+@pytest.mark.parametrize(
+    "names", [("young", "old"), ("not healthy", "well"), ("healthy", "untreated"), (1, 2)]
+)
+def test_the_alphabet_never_chooses_the_reference(cells, names):
+    cells.obs["group"] = np.where(cells.obs["donor"] < 4, *names)
+    with pytest.raises(InputError, match="which condition is the control"):
+        analysis.differential_abundance(cells, **COLUMNS)
+
+
+def test_what_is_left_out_or_inferred_is_reported(cells, caplog):
+    assert not analysis.differential_abundance(cells, **COLUMNS).attrs["notes"]
+    obs = cells.obs.assign(donor=np.array(["w", "x", "Y", "y"], object)[cells.obs["donor"] % 4])
+    for name, rows, value in [("donor", 7, None), ("group", 5, None), ("mmidax_type", 3, None)]:
+        obs.loc[obs.index[:rows], name] = value
+    obs.loc[obs.index[-4:], "donor"] = "nan"
+    notes = analysis.differential_abundance(AnnData(obs=obs), **COLUMNS).attrs["notes"]
+    expected = ["7 of 1,200 cells have no 'donor'", "5 of 1,200", "3 of 1,200", "4 cells are left"]
+    expected += ["'Y', 'y' of 'donor' differ only in case", "paired by them", "is 'nan' count as"]
+    for words in expected:
+        assert words in " ".join(notes) and words in caplog.text
+
+
+@pytest.mark.parametrize("test", TESTS)
+def test_libraries_of_one_donor_are_not_independent(cells, test, caplog):
+    by_donor = test(cells, **COLUMNS)
+    cells.obs["library"] = np.arange(1200) // 50
+    pd.testing.assert_frame_equal(test(cells, **COLUMNS | {"sample_key": "library"}), by_donor)
+    assert "repeats of one 'donor'" in caplog.text
+    cells.obs = cells.obs.rename(columns={"donor": "who"}).drop(columns="age")
+    notes = test(cells, **COLUMNS | {"sample_key": "library"}).attrs["notes"]
+    assert "share their value of 'who'" in notes[0]

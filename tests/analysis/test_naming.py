@@ -4,7 +4,7 @@ import pytest
 from anndata import AnnData
 
 from mmidax import analysis
-from mmidax.analysis.naming import read_marker_lists
+from mmidax.analysis.marker_lists import read_marker_lists
 from mmidax.errors import InputError
 
 GENES = ["CD3D", "CD8A", "MS4A1", "CD79A", "LYZ", "HBB", "HLA-DRA", *(f"g{i}" for i in range(30))]
@@ -52,7 +52,46 @@ def test_a_type_gets_the_list_that_fits_it_or_none(cells, caplog):
 )
 def test_lists_as_people_write_them(tmp_path, name, text):
     (tmp_path / name).write_text(text)
-    assert read_marker_lists(tmp_path / name, pd.Index(GENES)) == LISTS
+    lists = read_marker_lists(tmp_path / name, pd.Index(GENES))
+    assert {name: own.positive for name, own in lists.items()} == LISTS
+    assert not any(own.negative for own in lists.values())
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "p_val,avg_log2FC,pct.1,cluster,gene\n0,2.5,0.9,B,MS4A1\n0,-1.5e0,0.1,B,CD3D\n",
+        "group,names,scores,logfoldchanges\nB,MS4A1,9,2\nB,CD3D,-9,-2\n",
+        "type;gene;fold change\nB;MS4A1;4,5\nB;CD3D;0,2\n",
+        "type,gene,log2FC,direction\nB,MS4A1,2,Up\nB,CD3D,2,down-regulated\n",
+        "type,gene,marker type\nB,MS4A1,positive\nB,CD3D,Negative\n",
+        "type,gene,sign\nB,MS4A1,1\nB,CD3D,-1\n",
+        "type,gene,expression\nB,MS4A1,+\nB,CD3D,−\n",
+        "type,gene,is_negative\nB,MS4A1,FALSE\nB,CD3D,TRUE\n",
+        "type,gene,pct.1,pct.2\nB,MS4A1,0.9,0.1\nB,CD3D,0.1,0.6\n",
+        "type,positive_markers,negative_markers\nB,MS4A1,CD3D\n",
+        "cellName,geneSymbolmore1,geneSymbolmore2\nB,MS4A1,CD3D\n",
+        "type,markers\nB,MS4A1+ CD3D-\n",
+    ],
+)
+def test_signs_as_people_write_them(tmp_path, text):
+    (tmp_path / "lists.csv").write_text(text, "utf-8")
+    lists = read_marker_lists(tmp_path / "lists.csv", pd.Index(GENES))
+    assert lists == {"B": (["MS4A1"], ["CD3D"], 1)}
+
+
+def test_negative_markers_count_against_a_name(cells):
+    rows = [("B", "MS4A1", 2), ("B", "CD79A", 2), ("B", "CD3D", -2), ("B", "CD8A", -2)]
+    rows += [("CD4 T", "CD3D", 2), ("CD4 T", "CD8A", -2), ("not T", "CD3D", -1)]
+    table = analysis.suggest_names(cells, pd.DataFrame(rows, columns=["cluster", "gene", "logFC"]))
+    assert list(table["name"]) == ["CD4 T", "CD4 T", "", "B", ""]
+    alone = analysis.suggest_names(cells, {"CD4 T": ["CD3D", "CD8A-"]})
+    assert list(alone["genes_against"]) == ["", "", "CD8A", "", ""]
+
+
+def test_one_gene_left_of_a_list_names_nothing(cells, caplog):
+    table = analysis.suggest_names(cells, {"neutrophil": ["LYZ", "FCGR3B", "CSF3R"]})
+    assert set(table["name"]) == {""} and "left of 'neutrophil'" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -63,6 +102,9 @@ def test_lists_as_people_write_them(tmp_path, name, text):
         ("Zelltyp,Gen\nT,CD3D\nB,MS4A1\n", "Head the names"),
         ("cell_type,gene\nT,CD3D\n,CD8A\n", "'CD8A' has no name"),
         ("cell_type,gene\nT,ENSG00000167286\n", "share no gene"),
+        ("type,gene,sign\nT,CD3D,+\nT,CD8A,maybe\n", "'sign' has 'maybe'"),
+        ("type,gene,mine\nT,CD3D,2\nT,CD8A,-2\n", "'mine' has both signs"),
+        ("type,gene,logFC\nT,CD3D,2\nT,CD3D,-2\n", "both a positive and a negative"),
     ],
 )
 def test_unclear_tables_are_refused(tmp_path, text, message):

@@ -61,6 +61,22 @@ def test_named_stages_need_an_order(cells):
     assert abundance(cells, **COLUMNS)["t"].equals(expected)
 
 
+def test_two_stages_are_not_ordered_by_the_alphabet(cells):
+    cells.obs["stage"] = np.where(cells.obs["donor"] < 4, "mild", "bad")
+    with pytest.raises(InputError, match="no order"):
+        abundance(cells, **COLUMNS)
+    cells.obs["stage"] = np.where(cells.obs["donor"] < 4, "healthy", "bad")
+    assert set(abundance(cells, **COLUMNS)["early"]) == {"healthy"}
+
+
+def test_small_donors_that_lack_a_rare_type_are_no_finding():
+    donor = np.repeat(range(8), [2000] * 4 + [50] * 4)
+    rare = (donor < 4) & (np.arange(len(donor)) % 2000 < 10 + donor)
+    obs = pd.DataFrame({"donor": donor, "stage": donor // 4, "mmidax_type": rare})
+    table = abundance(anndata.AnnData(obs=obs.rename(index=str)), **COLUMNS).set_index("type")
+    assert table["t"]["True"] < -10 and table["q_value"].min() > 0.05
+
+
 def test_designs_that_cannot_be_tested_are_refused(cells):
     with pytest.raises(InputError, match="1 are early"):
         abundance(cells, early=[0], late=[0.875, 1], **COLUMNS)

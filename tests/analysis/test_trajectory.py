@@ -49,6 +49,21 @@ def test_cells_are_ordered_from_the_root(cells, root, sign, max_cells, caplog):
     assert sign * stats.spearmanr(time[100:], cells.obs["time"][100:]).statistic > 0.99
 
 
+@pytest.mark.parametrize(("n_strays", "label"), [(8, "a"), (8, "c"), (12, "stray"), (100, "far")])
+def test_far_cells_that_a_few_links_join_do_not_take_the_scale(cells, n_strays, label, caplog):
+    rng, path = np.random.default_rng(1), cells[100:]
+    noisy = path.X + rng.normal(0, 8, path.shape)
+    start, away = noisy[path.obs["time"].argsort().iloc[300]], 20 * rng.normal(size=40)
+    strays = start + away + rng.normal(size=(n_strays, 40))
+    strays[:2] = start + np.outer([0.3, 0.6], away)
+    types = [*path.obs["mmidax_type"], *[label] * n_strays]
+    joined = AnnData(np.vstack([noisy, strays]), {"mmidax_type": types})
+    time = analysis.pseudotime(joined, "a")["pseudotime"].to_numpy()
+    assert np.isnan(time[602:]).all() and f"{label!r}" in caplog.text
+    assert stats.pearsonr(time[:600], path.obs["time"]).statistic > 0.95
+    assert time[:600].max() > 0.9
+
+
 def test_distance_on_the_diffusion_map_is_scanpys_pseudotime():
     cloud = AnnData(np.random.default_rng(0).normal(size=(200, 3)) * [3, 2, 1])
     graph = fuzzy_graph(cloud.X)

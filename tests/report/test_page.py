@@ -95,6 +95,17 @@ def test_conditions_without_counts_say_that_genes_were_not_tested(fitted, tmp_pa
     assert any("Genes were not tested" in text for text in Page(path).texts)
 
 
+def test_conditions_without_replicates_are_marked_and_said_once(fitted, tmp_path, caplog):
+    cells, _ = fitted(["a", "b"], n_cells=400)
+    cells.obs["group"] = np.where(cells.obs["donor"] < 4, "control", "treated")
+    markers, path = analysis.markers(cells, cells.obs["mmidax_type"]), tmp_path / "report.html"
+    write_report(path, cells, markers, condition_key="group", sample_key="group")
+    texts = Page(path).texts
+    assert {"not tested: no replicates", "Largest changes, not tested"} <= set(texts)
+    assert "Volcano plots" not in texts and caplog.text.count("has no replicates") == 1
+    assert any("given without p-values" in text for text in texts)
+
+
 def test_a_run_that_kept_only_its_markers_profiles(fitted, tmp_path):
     adata, _ = fitted(["1", "2", "3"], n_cells=60)
     adata.obs.loc["cell_0", "mmidax_type"] = np.nan
@@ -144,7 +155,7 @@ def test_one_type(fitted, tmp_path):
         ({"reference_key": "typo"}, "no column 'typo'"),
         ({"progression_key": "stage"}, "donors"),
         ({"condition_key": "stage"}, "column of samples"),
-        ({"condition_key": "stage", "sample_key": "donor"}, "cannot be compared"),
+        ({"condition_key": "stage", "sample_key": "gradient"}, "cannot be compared"),
     ],
 )
 def test_a_mistake_leaves_the_earlier_report(fitted, tmp_path, options, message):
