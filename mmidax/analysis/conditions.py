@@ -13,6 +13,7 @@ from mmidax.analysis.expression import source_of
 from mmidax.analysis.moderated import count_effects, linear_effects
 from mmidax.analysis.pseudobulk import summed
 from mmidax.analysis.study import NOT_MEASURED, Comparison, Study, q_values, read_study
+from mmidax.data.cells import N_GENES
 from mmidax.data.matching import locate
 from mmidax.data.names import examples
 from mmidax.data.unlog import as_counts
@@ -116,7 +117,7 @@ def state_shift(
 def _sequencing(
     adata: Annotated, source: Any, layer: str | None, modality: str | None, study: Study
 ) -> tuple[np.ndarray, Totals | None]:
-    """Each cell's log depth and the summed counts, if there is expression to read them from."""
+    """Each cell's log depth, or else its log number of genes, and the summed counts if any."""
     measured = None
     if (source := source_of(adata, source)) is not None:
         cells, rows = locate(source, adata.obs, layer)
@@ -124,6 +125,8 @@ def _sequencing(
             modality or "", next(iter(cells.modalities.values()))
         ).counts
     if measured is None or not measured.is_expression:
+        if N_GENES in adata.obs and adata.obs[N_GENES].notna().all():
+            return np.log1p(adata.obs[N_GENES].to_numpy(float)), None
         study.note(
             "There are no counts to read, so a shift of the state could come from sequencing depth "
             "alone. If there are any, give them as `source`, or with --input."

@@ -108,7 +108,7 @@ class Conditions:
     sample_key: str | None = None
     """The column of donors or animals, which are the replicates. --condition-key needs it."""
     reference: str | None = None
-    """The condition to compare the others with. By default one like control, or else the first."""
+    """The condition to compare the others with. Needed unless one is named like control."""
     pair_key: str | None = None
     """A column that pairs samples across conditions, such as their donor."""
     covariates: Annotated[tuple[str, ...], Parameter(name=["--covariate", "--covariates"])] = ()

@@ -32,6 +32,7 @@ def names_section(cells: AnnData, marker_lists: GeneSets, source: Any, key: str)
         "Score": (names["score"], ".2f"),
         "Its genes that are high": (names["genes_high"], ""),
         "Those that are not": (names["genes_low"], ""),
+        "Negative markers that are high": (names["genes_against"], ""),
         "Runner-up": (names["runner_up"], ""),
         "Its score": (names["runner_up_score"], ".2f"),
     }

@@ -155,3 +155,12 @@ def test_a_twofold_change_in_three_donors_a_side_is_found_half_the_time():
         weights[3:, seed % 10] *= 2
         n_found += str(seed % 10) in set(found(shares([2000] * 6, weights, rng))["type"])
     assert n_found >= 30
+
+
+def test_cells_without_expression_judge_depth_by_their_numbers_of_genes():
+    donors, rng = np.repeat(range(8), 150), np.random.default_rng(0)
+    depth = rng.normal(0, 0.4, 1200) - (donors >= 4)
+    cells = study(np.empty((1200, 0)), donors, "T", rng.normal(size=(1200, 2)) + depth[:, None])
+    assert len(found(analysis.state_shift(cells, **COLUMNS))) == 1
+    cells.obs["mmidax_n_genes"] = (1000 * np.exp(depth)).astype(int)
+    assert found(analysis.state_shift(cells, **COLUMNS)).empty
