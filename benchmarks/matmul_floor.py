@@ -41,6 +41,9 @@ def large_products(workload: Workload) -> list[Product]:
     outputs = [a.hidden] * m.likelihood.n_outputs
     outputs[0] += a.categories if a.profiles else 0
     inputs = [a.hidden if a.encoder_layers else a.embedding] + [a.categories] * a.own_genes
+    if m.arm.has_programmes:  # The dictionary both reads a cell and decodes it.
+        n_programmes = min(a.programmes, a.categories * a.state, genes)
+        outputs, inputs = [n_programmes + a.categories], [n_programmes, a.categories]
     layers = inputs + outputs
     products = [Product(m.n_arms * outputs.count(w), cells, w, genes) for w in set(outputs)]
     for width in set(layers):

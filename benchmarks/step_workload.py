@@ -1,7 +1,7 @@
 """What the step benchmarks train on, and the engine's step set up as a fit sets it up."""
 
 import tomllib
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from mmidax.engine import Devices, Run, Trainer
 from mmidax.engine.batches import CellArrays, Draws, Inputs, SampleSource
 from mmidax.mmidas.algorithm import Algorithm
 from mmidax.mmidas.augmenters import swap_with_neighbour
-from mmidax.mmidas.objective import Context, Modality, Weights, init
+from mmidax.mmidas.objective import Context, Modality, init
 from mmidax.mmidas.settings import Loss, Settings
 from mmidax.nn.arm import MARKER_SCALE, Architecture, with_markers
 from mmidax.nn.layers import Tree
@@ -86,15 +86,14 @@ def simulate_cells(workload: Workload) -> np.ndarray:
 
 
 def loss_context(workload: Workload) -> Context:
-    weights = asdict(workload.loss)
-    floor = weights.pop("variance_floor")
+    weights, floor = workload.loss.weights(), workload.loss.variance_floor
     normaliser = Normaliser(total=MILLION if workload.on_counts else None)
     augmenter = None
     if not workload.is_paper:
         ones = np.ones(workload.modality.n_features, np.float32)
         normaliser, augmenter = Normaliser(0.5 * ones, ones, 1e3), Partial(swap_with_neighbour)
     active = np.ones(workload.modality.architecture.categories, bool)
-    return Context(active, Weights(**weights), {"rna": normaliser}, {"rna": augmenter}, None, floor)
+    return Context(active, weights, {"rna": normaliser}, {"rna": augmenter}, None, floor)
 
 
 class EngineStep:

@@ -16,7 +16,7 @@ from mmidax.inclust.method import inclust_method
 from mmidax.mmidas import model as mmidas_model
 from mmidax.mmidas import settings as mmidas_settings
 from mmidax.mmidas.method import mmidas_method
-from mmidax.mmidas.objective import Distance, ExtraLoss
+from mmidax.mmidas.objective import Distance, ExtraLoss, StatePrior
 from mmidax.mmidas.parts import Parts
 from mmidax.nn.likelihoods import Likelihood
 from mmidax.run.fit import Reading, run_fit
@@ -47,6 +47,7 @@ def fit(
     decoder: nn.Module | None = None,
     distance: Distance | None = None,
     extra_loss: ExtraLoss | None = None,
+    state_prior: StatePrior | None = None,
     optimiser: optax.GradientTransformation | None = None,
     devices: int | None = None,
     **reading: Unpack[Reading],
@@ -77,7 +78,7 @@ def fit(
         learning_rate: Adam's learning rate.
         label_key: A column of `obs` with the known types of some or all cells.
         batch_key: A column of `obs` whose differences are taken out before types are found.
-        encoder, decoder, distance, extra_loss, optimiser: Parts of your own, as for
+        encoder, decoder, distance, extra_loss, state_prior, optimiser: Parts of your own, as for
             `mmidas.algorithm`. Code is not saved: give `load` the encoder, decoder and likelihood.
         layer: The layer to read in place of X, or "raw" for `.raw`.
         scale: "counts", "log", "real" or "units", if that should not be judged from the values.
@@ -96,7 +97,7 @@ def fit(
     """
     either: dict[str, Any] = without_none(likelihood=likelihood, augmenter=augmenter)
     own = {keyword: part for keyword, part in either.items() if not isinstance(part, str)}
-    parts = Parts(encoder, decoder, distance=distance, extra_loss=extra_loss, optimiser=optimiser)
+    parts = Parts(encoder, decoder, None, None, distance, extra_loss, optimiser, state_prior)
     if optimiser is not None and learning_rate is not None:
         raise InputError("An optimiser has its own learning rate. Leave out learning_rate.")
     chosen = without_none(seed=seed, max_types=max_types, n_types=n_types, arms=arms)

@@ -102,6 +102,8 @@ def test_the_functional_cores_experiments_learn():
     labels = np.where(np.arange(256) < 60, truth, -1)
     names = run("core.md", counts=counts, labels=labels, batches=np.eye(2)[batches])
     assert names["penalty"][-1] < 0.2 * names["penalty"][0]
+    assert adjusted_rand_score(truth[names["seen"]], names["first"][names["seen"]]) > 0.9
+    assert 0 < abs(names["gain"]) < 10
     for found in ("types", "spread_types", "transferred"):
         assert adjusted_rand_score(truth, names[found]) > 0.9, found
 

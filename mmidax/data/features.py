@@ -1,7 +1,7 @@
 """The features that a model was trained on, and how to put other cells on them."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import zip_longest
 from typing import Any
@@ -78,14 +78,6 @@ class FeatureSpace:
     def to_dict(self) -> dict[str, Any]:
         """Plain values that JSON can hold."""
         return asdict(self)
-
-    @classmethod
-    def from_dict(cls, values: Mapping[str, Any]) -> "FeatureSpace":
-        """The inverse of `to_dict`."""
-        # Format 1 took any positive fractions for logs, and its model may have learnt them so.
-        unmarked = values["scale"] == "log" and not values.get("log_total")
-        prefer = "X" if unmarked or values.get("given_scale") else "unscaled"
-        return cls(**{"prefer": prefer, **values})
 
     def expectations(self) -> dict[str, Any]:
         """The keywords with which `open_cells` reads a query for these features."""

@@ -184,7 +184,7 @@ class Model(FittedModel):
         cls, description: dict[str, Any], arrays: dict[str, Any], results: dict[str, Any]
     ) -> Self:
         settings = load_settings(None, description["settings"])
-        space = FeatureSpace.from_dict(description["space"])
+        space = FeatureSpace(**description["space"])
         objective = build_objective(settings, space.scale, Sizes(**description["sizes"]))
         scalers: dict[str, Any] = {name: Normaliser(**arrays[name]) for name in _NORMALISERS}
         network = Network(

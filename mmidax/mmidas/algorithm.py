@@ -8,6 +8,7 @@ import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
@@ -15,6 +16,7 @@ from jax.typing import ArrayLike
 from mmidax.batch import Batch, View
 from mmidax.engine.step import batch_slots, descend, strongly_typed
 from mmidax.errors import InputError
+from mmidax.mmidas.first_weights import from_types
 from mmidax.mmidas.objective import (
     Augmenter,
     Context,
@@ -22,35 +24,24 @@ from mmidax.mmidas.objective import (
     ExtraLoss,
     Metrics,
     Modality,
+    StatePrior,
     Weights,
     init,
+    kl_of,
     loss,
 )
-from mmidax.nn.arm import Architecture, Encoding, infer
-from mmidax.nn.layers import Tree
-from mmidax.nn.likelihoods import LIKELIHOODS, Likelihood
-from mmidax.nn.normalise import Normaliser
+from mmidax.mmidas.settings import ARCHITECTURE, Loss
+from mmidax.nn import noise
+from mmidax.nn.arm import Architecture, Encoding, Pass, infer
+from mmidax.nn.layers import STATISTICS, Tree
+from mmidax.nn.likelihoods import LIKELIHOODS, Likelihood, Target
+from mmidax.nn.normalise import Normaliser, fill_missing
 from mmidax.nn.simplex import category_consensus
 
 VIEW = "rna"
 """The name of the modality that `algorithm` builds."""
 
-ARCHITECTURE = Architecture(
-    hidden=128,
-    encoder_layers=0,
-    decoder_layers=1,
-    embedding=64,
-    input_dropout=0.5,
-    state_dropout=0.0,
-    tau=None,
-    straight_through=True,
-    linear_embedding=True,
-    profiles=True,
-    norm_momentum=0.05,
-    norm_epsilon=1e-5,
-)
-WEIGHTS = Weights(distance=3e-3, agreement=50.0, labels=100.0)
-"""These two are for learning types from random weights."""
+WEIGHTS = Loss().weights()
 
 _LOG_NORMALISE = Normaliser(total=1e4)
 
@@ -76,10 +67,23 @@ class Algorithm:
     distance: Distance | None = None
     extra_loss: ExtraLoss | None = None
     axis_name: str | None = None
+    state_prior: StatePrior | None = None
 
     def init(self, key: jax.Array) -> State:
         """Random weights, with every category active."""
         return self.init_from(*init(key, self.modalities))
+
+    def init_from_types(self, key: jax.Array, cells: ArrayLike, labels: ArrayLike) -> State:
+        """The first modality's decoder begins at the profiles and programmes of these types.
+
+        It runs on the host. Give the `labels` [cells] to `step` too, to teach the encoders.
+        """
+        params, statistics = jax.device_get(init(key, self.modalities))
+        name, modality = next(iter(self.modalities.items()))
+        known = self.context.normalisers[name], np.asarray(cells), np.asarray(labels)
+        return self.init_from(
+            params | {name: from_types(params[name], modality, *known)}, statistics
+        )
 
     def init_from(self, params: Tree, statistics: Tree) -> State:
         """The state before the first step from these weights."""
@@ -100,6 +104,7 @@ class Algorithm:
             batch = batch._replace(labels=jnp.asarray(labels))
         parts: Tree = {"distance": self.distance, "extra_loss": self.extra_loss}
         parts |= {"modalities": self.modalities, "axis_name": self.axis_name}
+        parts |= {"state_prior": self.state_prior}
         params, moments, (_, (statistics, metrics)) = descend(
             lambda params: loss(params, state.statistics, batch, state.context, key, **parts),
             state.params,
@@ -111,11 +116,25 @@ class Algorithm:
 
     def encode(self, state: State, cells: ArrayLike) -> Encoding:
         """Each arm's z, q and state, [arms, cells, n], of the first modality. It has no noise."""
-        name, modality = next(iter(self.modalities.items()))
-        chex.assert_shape(cells, (None, modality.n_features))
-        x = state.context.normalisers[name](jnp.asarray(cells))
-        variables = state.params[name], state.statistics[name]
-        return infer(modality.arm, *variables, x, state.context.active)
+        modality, variables, target = self._first(state, cells)
+        x, active = fill_missing(target.normalised), state.context.active
+        return infer(modality.arm, *variables.values(), x, active, None, target)
+
+    def log_likelihood(self, state: State, cells: ArrayLike, key: jax.Array) -> jax.Array:
+        """[cells] a lower bound on each one's log-likelihood given its type, as a mean over arms.
+
+        It takes one draw of the state. On cells that were not trained on, higher is better.
+        """
+        modality, variables, target = self._first(state, cells)
+        x, category = fill_missing(target.normalised), self.assign(state, cells)
+        arguments = x, target, state.context.active, None, None, category
+
+        def of_arm(variables: Tree) -> Pass:
+            keys = noise.derive(key, jnp.arange(len(x)))
+            return modality.arm.apply(variables, *arguments, keys)  # type: ignore[return-value]
+
+        result = jax.vmap(of_arm)(variables)
+        return (result.log_likelihood - kl_of(result, self.state_prior)).mean(0)
 
     def assign(self, state: State, cells: ArrayLike) -> jax.Array:
         """[cells] the category with the highest mean posterior over the arms."""
@@ -133,6 +152,13 @@ class Algorithm:
         drops = (scores.min() < min_consensus) & (active.sum() > 1)
         active &= ~(drops & (jnp.arange(len(active)) == scores.argmin()))
         return state._replace(context=state.context._replace(active=active))
+
+    def _first(self, state: State, cells: ArrayLike) -> tuple[Modality, Tree, Target]:
+        name, modality = next(iter(self.modalities.items()))
+        chex.assert_shape(cells, (None, modality.n_features))
+        values = jnp.asarray(cells, float)
+        target = Target(values, state.context.normalisers[name].standardise(values))
+        return modality, {"params": state.params[name], STATISTICS: state.statistics[name]}, target
 
     def _batch_of(self, cells: jax.Array) -> Batch:
         chex.assert_rank(cells, 2)
@@ -152,10 +178,11 @@ def algorithm(
     augmenter: Augmenter | None = None,
     distance: Distance | None = None,
     extra_loss: ExtraLoss | None = None,
+    state_prior: StatePrior | None = None,
     architecture: Architecture = ARCHITECTURE,
     weights: Weights = WEIGHTS,
     normaliser: Normaliser = _LOG_NORMALISE,
-    variance_floor: float = 1e-2,
+    variance_floor: float = Loss.variance_floor,
     axis_name: str | None = None,
 ) -> Algorithm:
     """Coupled mixture VAEs that learn up to `n_categories` types from raw counts.
@@ -174,7 +201,9 @@ def algorithm(
         distance: `(q_a, q_b, active) -> [pairs, cells]`, in place of the paper's perturbed one.
         extra_loss: `(params, encoding, batch) -> [arms, cells]`, or what broadcasts to it. Each
             arm's mean over the batch is added to the loss.
-        architecture: The widths, noise and temperatures of an arm.
+        state_prior: `(state, c) -> [arms, cells]`, a log density in place of the standard normal.
+        architecture: The widths, noise and temperatures of an arm, by default those of `mx.fit`.
+            The arms share their genes here, since only a fit has types to deal them out by.
         weights: The weight of each term of the loss.
         normaliser: From the cells as given to the encoder's input. By default, log1p of counts
             per 10,000; `Normaliser()` leaves them as they are.
@@ -187,7 +216,7 @@ def algorithm(
         if likelihood not in LIKELIHOODS:
             raise InputError(f"The likelihood {likelihood!r} is not one of {list(LIKELIHOODS)}.")
         likelihood = LIKELIHOODS[likelihood]
-    architecture = replace(architecture, categories=n_categories)
+    architecture = replace(architecture, categories=n_categories, own_genes=False)
     modality = Modality(architecture, arms, n_features, likelihood, encoder, decoder=decoder)
     context = Context(
         jnp.ones(n_categories, bool),
@@ -196,4 +225,5 @@ def algorithm(
         {VIEW: None if augmenter is None else Partial(augmenter)},
         variance_floor=variance_floor,
     )
-    return Algorithm({VIEW: modality}, optimiser, context, distance, extra_loss, axis_name)
+    parts = distance, extra_loss, axis_name, state_prior
+    return Algorithm({VIEW: modality}, optimiser, context, *parts)

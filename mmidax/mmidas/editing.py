@@ -7,6 +7,7 @@ from itertools import islice
 from numbers import Integral
 from typing import Any, Protocol
 
+import jax
 import numpy as np
 import pandas as pd
 
@@ -23,7 +24,7 @@ from mmidax.mmidas.network import Assignment, Network
 from mmidax.mmidas.settings import Settings
 from mmidax.mmidas.splitting import Parting, agreement_within, partings
 from mmidax.mmidas.subtypes import Subtypes
-from mmidax.mmidas.type_states import Members, leaf_corrections, with_offsets
+from mmidax.mmidas.type_states import TypeStates
 from mmidax.mmidas.type_tables import Tables, whole_numbers
 from mmidax.preprocess.expression import Expression
 from mmidax.preprocess.programmes import programme_genes
@@ -85,7 +86,7 @@ def renamed(model: Fitted, names: list[str]) -> Changes:
     tables, leaves = Tables.of(model.results).joined(to_new, _bar(model)), model.leaves
     leaves = leaves._replace(types=to_new[leaves.types])
     joined = np.flatnonzero(np.bincount(to_new) > 1)
-    leaves = with_offsets(model.network, model.categories, model.spreads, leaves, joined)
+    leaves = _with_states(model, leaves, joined)
     results, leaves = tables.results(model.results, list(distinct), model.subtypes, leaves)
     return {"results": results, "edits": leaves}
 
@@ -121,15 +122,14 @@ def split(model: Fitted, whole: int, n_parts: int, found: Assignment, inputs: In
         leaves = _recounted(leaves, inside, leaf[members])
     corrections = _corrections(model, whole, leaves, inside, leaf, rows[own], found, inputs)
     leaves = leaves._replace(corrections=corrections)
-    leaves = with_offsets(model.network, model.categories, model.spreads, leaves, parts)
+    leaves = _with_states(model, leaves, parts)
 
     labels, sizes = types[rows], np.bincount(groups, leaves.sizes)
     labels[own] = groups[sampled]
     clusters = dict(
         zip(np.unique(labels).tolist(), summarise(judge.cells, to_groups(labels)), strict=True)
     )
-    judged = parts.tolist() if "supported" in model.results["types"] else clusters
-    gaps = rival_gaps(judge, clusters, np.bincount(groups[leaf[types >= 0]]), judged)
+    gaps = rival_gaps(judge, clusters, np.bincount(groups[leaf[types >= 0]]), parts.tolist())
     within = agreement_within(x, parts.searchsorted(groups[sampled]), n_parts)
     tables = Tables.of(model.results).split(parts, sizes[parts], within, gaps, _bar(model))
 
@@ -138,6 +138,14 @@ def split(model: Fitted, whole: int, n_parts: int, found: Assignment, inputs: In
     names = np.array(numbered(names[k] for k in by_size), object)[np.argsort(by_size)].tolist()
     results, leaves = tables.results(model.results, names, subtypes, leaves)
     return {"results": results, "edits": leaves, "subtypes": subtypes}
+
+
+def _with_states(model: Fitted, leaves: Leaves, changed: np.ndarray) -> Leaves:
+    states = {
+        name: TypeStates(model.network, name, model.categories, leaves).placed(changed, spread)
+        for name, spread in model.spreads.items()
+    }
+    return leaves._replace(states=states)
 
 
 def _bar(model: Fitted) -> float:
@@ -188,7 +196,9 @@ def _grown(old: Leaves, subtypes: Subtypes, groups: np.ndarray) -> Leaves:
         types=groups,
         roots=subtypes.types_of_groups(len(old.fitted["type"]), len(groups)),
         sizes=np.pad(old.sizes, more),
-        offsets={name: np.pad(table, [more, (0, 0)]) for name, table in old.offsets.items()},
+        states=jax.tree.map(
+            lambda table: np.resize(table, (len(groups), *table.shape[1:])), old.states
+        ),
     )
 
 
@@ -216,7 +226,8 @@ def _corrections(
     """The model's, with those of the leaves `inside` measured on a `sample` of their cells."""
     corrections = {}
     for name in model.spaces:
-        measured, more = inputs.data.get(name), {}
+        measured, more = inputs.data.get(name), dict[int, np.ndarray]()
+        states = TypeStates(model.network, name, model.categories, model.leaves)
         if measured is not None and len(rows := sample[measured.present[sample]]):
             batches = 0 * rows if inputs.batches is None else inputs.batches[rows]
             cells = (
@@ -224,8 +235,8 @@ def _corrections(
                 found.category[rows],
                 found.states[name][rows],
             )
-            more = leaf_corrections(model.network, name, *cells, batches, leaf[rows])
-        before = Members.of(model.network, name, model.leaves, whole)
+            more = states.corrections(*cells, batches, leaf[rows])
+        before = states.members(whole)
         corrections[name] = dict(model.leaves.corrections.get(name, {}))
         for k in np.flatnonzero(inside).tolist():
             inherited = before.corrections[before.roots.searchsorted(leaves.roots[k])]

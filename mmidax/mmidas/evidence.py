@@ -16,13 +16,18 @@ from mmidax.cluster.joining import Judge
 from mmidax.cluster.tree import divide_into_subtypes, type_tree
 from mmidax.data.groups import to_groups, to_labels
 from mmidax.mmidas import objective
-from mmidax.mmidas.network import Network
+from mmidax.mmidas.first_weights import branches_of
+from mmidax.mmidas.network import Assignment, Network
 from mmidax.mmidas.objective import Augmenter
 from mmidax.mmidas.pruning import Agreement, agreement
+from mmidax.mmidas.state_axes import StateAxes, fit_state_axes
 from mmidax.mmidas.subtypes import Subtypes, fit_subtypes
 from mmidax.mmidas.training_set import TrainingSet
 from mmidax.nn import noise
+from mmidax.nn.likelihoods import Gaussian
+from mmidax.preprocess.batch_shifts import log_ratios
 from mmidax.preprocess.expression import Expression
+from mmidax.preprocess.residuals import TypedCells
 from mmidax.preprocess.sampling import thinned
 
 _CELLS_PER_TYPE, _CELLS_IN_ALL = (60, 2000), 40_000
@@ -94,35 +99,46 @@ def _agreement(choices: np.ndarray, network: Network) -> Agreement:
     return agreement(choices, everywhere[:, 0], everywhere[0], len(network.variables.active))
 
 
-def with_ordered_state(network: Network, training_set: TrainingSet) -> Network:
-    """Turn and scale each modality's state so that its first axis explains most within types."""
-    sample, axes = training_set.sample, {}
-    for name, values in sample.values.items():
-        rows = thinned(np.flatnonzero(sample.present[name]), _CELLS_FOR_MOMENTS)
-        batches = None if sample.batches is None else sample.batches[rows]
-        cells = training_set.data[name].cells(sample.rows[rows])
-        found = network.assign({name: cells}, batches=batches)
-        types, x = found.category, network.inputs(name, values[rows], batches)
-        within = (
-            y - class_means(y, types, types.max() + 1)[0][types] for y in (found.states[name], x)
-        )
-        axes[name] = _explaining_axes(*within)
-    variables = network.variables._replace(state_axes=training_set.devices.broadcast(axes))
-    return replace(network, variables=variables)
+def with_state_axes(
+    network: Network,
+    training_set: TrainingSet,
+    found: Assignment,
+    technical: Mapping[str, np.ndarray],
+) -> Network:
+    """From some cells of each category. `technical` marks the first modality's modelled genes."""
+    variables = network.variables
+    axes: dict[str, StateAxes] = {}
+    shares = {}
+    for name, measured in training_set.data.items():
+        modality, types = network.modalities[name], np.where(measured.present, found.category, -1)
+        rows = _some_of_each(types, training_set.settings.seed)
+        gaussian = measured.scale != "counts" or isinstance(modality.likelihood, Gaussian)
+        normaliser = variables.normalisers[name] if gaussian else None
+        cells = TypedCells(measured.dense(rows), to_groups(types[rows]), normaliser)
+        if training_set.batches is not None:
+            batches = training_set.batches[rows]
+            effects = variables.effects.get(name, variables.shifts[name] if gaussian else None)
+            if effects is None:
+                effects = log_ratios(cells.values, types[rows], batches, training_set.n_batches)
+            cells = replace(cells, batches=batches, effects=effects)
+        means, states = np.array([cells.profile(own) for own in cells.types]), found.states[name]
+        own = {} if axes else technical
+        fitted = fit_state_axes(cells, states[rows], branches_of(cells, means), own)
+        axes[name] = StateAxes.untested(len(variables.active), modality.architecture.state)
+        table = np.tile(means.mean(0), (len(variables.active), 1))
+        for whole, known in zip([*axes[name], table], [*fitted, means], strict=True):
+            whole[np.unique(types[rows])] = known
+        if modality.arm.has_programmes and not gaussian:
+            shares[name] = table
+    axes, shares = training_set.devices.broadcast((axes, shares))
+    return replace(network, variables=variables._replace(state_axes=axes, profiles=shares))
 
 
-def _explaining_axes(states: np.ndarray, x: np.ndarray) -> np.ndarray:
-    """[S, S] Each axis's variance is what it explains of `x` beyond noise, the first's being 1."""
-    variances, directions = np.linalg.eigh(states.T.astype(float) @ states / len(states))
-    whiten = directions / np.sqrt(variances + 0.01 * variances.max() + 1e-12)
-    effects = (states @ whiten).T @ x / len(x)
-    explained, turn = np.linalg.eigh(effects @ effects.T)
-    # The Marchenko-Pastur edge, which an axis reaches by fitting noise alone.
-    noise_edge = x.var(0).mean() * (1 + np.sqrt(x.shape[1] / len(x))) ** 2
-    explained = np.maximum(explained - noise_edge, 0.05 * explained)
-    sizes = np.sqrt((explained / (explained.max() + 1e-12)).clip(1e-4))
-    axes = (whiten @ turn * sizes)[:, ::-1]
-    return (axes * np.where(((states @ axes) ** 3).sum(0) < 0, -1, 1)).astype(np.float32)
+def _some_of_each(types: np.ndarray, seed: int) -> np.ndarray:
+    """The sorted rows of a bounded number of the cells of each of the `types` [cells] >= 0."""
+    rng, groups = np.random.default_rng(seed), to_groups(types)
+    most = np.clip(_CELLS_IN_ALL // len(groups), *_CELLS_PER_TYPE)
+    return np.sort(np.concatenate([rng.permutation(rows)[:most] for rows in groups]))
 
 
 def type_layout(
@@ -133,8 +149,7 @@ def type_layout(
     rng, types = np.random.default_rng(training_set.settings.seed), types.copy()
     types[~measured.present] = -1
     sizes, known = np.bincount(types + 1, minlength=n_types + 1)[1:], np.unique(types[types >= 0])
-    most = np.clip(_CELLS_IN_ALL // n_types, *_CELLS_PER_TYPE)
-    rows = np.sort(np.concatenate([rng.permutation(rows)[:most] for rows in to_groups(types)]))
+    rows = _some_of_each(types, training_set.settings.seed)
     groups = to_groups(types[rows])
     batches = None if training_set.batches is None else training_set.batches[rows]
     cells = Expression.of(measured.cells(rows), batches, training_set.start.state_genes)

@@ -12,20 +12,21 @@ from mmidax.cluster.discriminant import (
     fit_discriminant,
     within_covariance,
 )
-from mmidax.data.groups import group_sums, to_groups
+from mmidax.data.groups import to_groups
 from mmidax.data.scale import Scale
 from mmidax.errors import InputError
 from mmidax.mmidas import objective
+from mmidax.mmidas.first_weights import from_types
 from mmidax.mmidas.network import Network, Variables, standardised_cells
 from mmidax.mmidas.objective import Modality
 from mmidax.mmidas.parts import BUILT_IN, Parts
 from mmidax.mmidas.settings import OPEN_CATEGORIES, Settings
 from mmidax.mmidas.training_set import TrainingSet
-from mmidax.nn.arm import with_markers, with_start
+from mmidax.nn.arm import with_markers
 from mmidax.nn.layers import Tree
-from mmidax.nn.likelihoods import LIKELIHOODS, Gaussian, Likelihood, NegativeBinomial
+from mmidax.nn.likelihoods import LIKELIHOODS, Gaussian, Likelihood
 from mmidax.nn.normalise import LOG_TOTAL, Normaliser, log_normalised
-from mmidax.preprocess.batch_shifts import batch_shifts
+from mmidax.preprocess.batch_shifts import batch_shifts, log_ratios
 from mmidax.preprocess.pca import type_axes
 from mmidax.preprocess.sampling import thinned
 
@@ -94,26 +95,28 @@ def build_network(
         values, used = sample.values[name], _trained(training_set, name)
         some = thinned(used, _CELLS_FOR_MOMENTS)
         normalisers[name] = _normaliser(values[some], labels[some], shapes[name][0], settings)
-        if modality.architecture.profiles:
-            params[name] = _started(params[name], modality, normalisers[name], values, labels, used)
+        effects = None
         if sample.batches is not None:
             known = values[used], labels[used], sample.batches[used], training_set.n_batches
             shifts[name] = batch_shifts(normalisers[name](known[0]), *known[1:])
             gaussian = isinstance(modality.likelihood, Gaussian)
-            effects = shifts[name] if gaussian else _log_ratios(*known)
-            if not modality.decoder and isinstance(
-                modality.likelihood, Gaussian | NegativeBinomial
-            ):
-                params[name] = with_start(params[name], covariate_profiles=effects)
-        if modality.architecture.own_genes:
+            effects = shifts[name] if gaussian else log_ratios(*known)
+        batches = None if sample.batches is None else sample.batches[used]
+        known_cells = normalisers[name], values[used], labels[used], batches, effects
+        params[name] = from_types(params[name], modality, *known_cells)
+        architecture = modality.architecture
+        linear = modality.encoder is None and not architecture.encoder_layers
+        if architecture.own_genes or (linear and modality.arm.has_programmes):
             x = standardised_cells(values, normalisers[name], shifts.get(name), sample.batches)
+            typed = np.where(sample.present[name], labels * settings.start.enabled, -1)
+            axes[name] = type_axes(x, typed, architecture.embedding)
+        if architecture.own_genes:
             seen = np.where(~training_set.hidden & (labels >= 0)[:, None], labels[:, None], -1)
             params[name], statistics[name] = _with_markers(
                 params[name], statistics[name], x, seen.T, training_set
             )
-            axes[name] = type_axes(x, labels, modality.architecture.embedding)
     active = np.ones(n_categories, bool)
-    return Network(modalities, Variables(params, statistics, normalisers, active, shifts, axes, {}))
+    return Network(modalities, Variables(params, statistics, normalisers, active, shifts, axes))
 
 
 def _with_markers(
@@ -164,49 +167,3 @@ def _normaliser(
     ) / len(x)
     spread = unit * (np.sqrt(within) or 1)
     return Normaliser(centre.astype(np.float32), spread.astype(np.float32), total)
-
-
-def _log_ratios(
-    counts: np.ndarray, types: np.ndarray, batches: np.ndarray, n_batches: int
-) -> np.ndarray:
-    """[batches, genes] each batch's counts over those that its mix of types would give."""
-    types = np.unique(types, return_inverse=True)[1]
-    depths = np.zeros((n_batches, types.max() + 1))
-    np.add.at(depths, (batches, types), counts.sum(1))
-    expected = depths / (depths.sum(0) + 1e-6) @ group_sums(counts, types, depths.shape[1])
-    return np.log((group_sums(counts, batches, n_batches) + 1) / (expected + 1))
-
-
-def _started(
-    params: Tree,
-    modality: Modality,
-    normaliser: Normaliser,
-    values: np.ndarray,
-    labels: np.ndarray,
-    used: np.ndarray,
-) -> Tree:
-    """Each category begins by decoding to its mean. The encoders learn from scratch."""
-    members = [used[labels[used] == k] for k in range(modality.architecture.categories)]
-    start = {}
-    if modality.encoder is None:
-        start["encoder_kernel"] = 0.1 * params["encoder"]["dense0"]["kernel"]
-    if modality.decoder is not None:
-        return with_start(params, **start)
-    if isinstance(modality.likelihood, Gaussian):
-        standard = (normaliser(values[rows]) for rows in members)
-        start["profiles"] = np.array([x.sum(0) / (len(x) + 1) for x in standard])
-    elif isinstance(modality.likelihood, NegativeBinomial):
-        sums = np.array([values[rows].sum(0) for rows in members])
-        overall = values.sum(0, where=np.isin(np.arange(len(values)), used)[:, None]) + 1
-        # One average cell is added to each type, so that no gene is impossible in it.
-        shares = sums + overall / len(used)
-        start["output_bias"] = np.log(overall / overall.sum())
-        start["profiles"] = np.log(shares / shares.sum(1, keepdims=True)) - start["output_bias"]
-        start["log_shape"] = np.float32(1.5)
-    started = jax.tree.map(np.array, with_start(params, **start))
-    if modality.architecture.decoder_layers:
-        # The state begins by meaning the same in all types, so rare ones borrow from the rest.
-        kernel = started["decoder"]["dense0"]["kernel"]
-        kernel[:, : len(members) + modality.n_covariates] = 0
-        kernel *= np.sqrt(kernel.shape[1] / modality.architecture.state)
-    return started

@@ -32,8 +32,8 @@ class Leaves(NamedTuple):
     fitted: Mapping[str, np.ndarray]
     """The columns of the types' table, as the fit left them."""
     fitted_tree: np.ndarray
-    offsets: Mapping[str, np.ndarray]
-    """By modality, [leaves, S] added to the network's state. Zero but in a joined type."""
+    states: Mapping[str, Mapping[str, np.ndarray]]
+    """By modality, the `LeafStates`, once a type has been joined or split."""
     corrections: Mapping[str, Mapping[str, np.ndarray]]
     """By modality and the number of a leaf, [features] what it has beyond the decoder's values."""
 

@@ -12,7 +12,7 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
-from mmidax.cluster.tree import branches, count_classes, type_tree
+from mmidax.cluster.tree import branches
 from mmidax.confidence.screening import Screening
 from mmidax.confidence.unmeasured import Coverage
 from mmidax.data.cells import Cells, Modality, open_cells
@@ -21,17 +21,20 @@ from mmidax.data.features import FeatureSpace
 from mmidax.data.names import examples
 from mmidax.errors import InputError
 from mmidax.mmidas import editing
+from mmidax.mmidas.adapting import with_new_batches
 from mmidax.mmidas.batches import Batches, read_batches
 from mmidax.mmidas.initialise import build_modalities
 from mmidax.mmidas.leaves import Inputs, Leaves, finer_level, place, pooled
-from mmidax.mmidas.network import Assignment, Network, Variables, with_new_batches
+from mmidax.mmidas.network import Assignment, Network, Variables
 from mmidax.mmidas.panels import Part, assign_parts, by_features
 from mmidax.mmidas.parts import Parts, require_parts
+from mmidax.mmidas.programme_table import programme_table
 from mmidax.mmidas.recipe import places
-from mmidax.mmidas.screening import note_new_cells, screening_from_means
+from mmidax.mmidas.screening import note_new_cells
 from mmidax.mmidas.settings import Settings, load_settings, to_dict
+from mmidax.mmidas.state_axes import StateAxes
 from mmidax.mmidas.subtypes import Subtypes
-from mmidax.mmidas.type_states import decode_types
+from mmidax.mmidas.type_states import TypeStates
 from mmidax.nn.layers import Tree
 from mmidax.nn.normalise import Normaliser
 from mmidax.run.model import FittedModel, Saved
@@ -75,6 +78,32 @@ class Model(FittedModel):
     @property
     def _fitted_names(self) -> list[str]:
         return self.leaves.fitted["type"].tolist()
+
+    @property
+    def programmes(self) -> pd.DataFrame:
+        """The hundred features that lead each axis of each type's state, the strongest first.
+
+        - `axis`: the column of the state, from 1.
+        - `loading`: the change in the feature, on the scale of `decode`, for one sd along the axis.
+        - `supported`: whether two halves of the genes agree on the axis in unseen cells.
+        - `programme`: a supported axis's name, which is the same in all the `n_types` that have it.
+        - `technical`: whether it is the ribosomal or the mitochondrial share.
+        """
+        return self.programme_table(only_supported=False)
+
+    def programme_table(self, only_supported: bool) -> pd.DataFrame:
+        """`programmes`, which is far smaller without the axes that are not supported."""
+        tables = {
+            name: programme_table(self.states(name), self.type_names, space.names, only_supported)
+            for name, space in self.spaces.items()
+        }
+        joined = pd.concat(
+            [x.assign(modality=name) for name, x in tables.items()], ignore_index=True
+        )
+        return joined.astype(dict.fromkeys(["feature", "programme", "modality"], "category"))
+
+    def states(self, name: str) -> TypeStates:
+        return TypeStates(self.network, name, self.categories, self.leaves)
 
     def features(self, modality: str | None = None) -> list[str]:
         """The genes or other features that the model uses."""
@@ -190,7 +219,7 @@ class Model(FittedModel):
         shape = len(index), self.network.modalities[name].architecture.state
         if states.shape != shape:
             raise InputError(f"The states must have the shape {shape}, not {states.shape}.")
-        return decode_types(self.network, name, self.categories, self.leaves, index, states)
+        return self.states(name).decode(index, states)
 
     def describe(
         self,
@@ -230,9 +259,9 @@ class Model(FittedModel):
             f"{key}_agree": agree & (codes >= 0),
         }
         moved = {
-            name: found.states[name] + x[leaf]
-            for name, x in leaves.offsets.items()
-            if name in found.states
+            name: self.states(name).of_leaves.moved(states, leaf)
+            for name, states in found.states.items()
+            if name in leaves.states
         }
         obsm = {f"{key}_probabilities": sparse.csr_matrix(probabilities)}
         obsm |= self._coordinates(found._replace(states=found.states | moved), key)
@@ -265,6 +294,7 @@ class Model(FittedModel):
         if self.edits is not None:
             arrays["edits"] = self.edits._asdict()
         plain = {"normalisers": normalisers, "screening": variables.screening.to_arrays()}
+        plain["state_axes"] = {name: axes._asdict() for name, axes in variables.state_axes.items()}
         return description, {
             "variables": variables._asdict() | plain,
             "subtypes": self.subtypes._asdict(),
@@ -279,17 +309,14 @@ class Model(FittedModel):
         results: dict[str, Any],
         **parts: Any,
     ) -> Self:
-        if description["format"] == 1:
-            _from_format_1(description, arrays, results)
         settings, saved = load_settings(None, description["settings"]), arrays["variables"]
-        spaces = {name: FeatureSpace.from_dict(s) for name, s in description["modalities"].items()}
+        spaces = {name: FeatureSpace(**s) for name, s in description["modalities"].items()}
         normalisers = {name: Normaliser(**n) for name, n in saved["normalisers"].items()}
-        if "screening" in saved:
-            screening = Screening.from_arrays(saved["screening"])
-        else:
-            scales = {name: space.scale for name, space in spaces.items()}
-            screening = screening_from_means(arrays["type_means"], normalisers, scales)
-        variables = Variables(**saved)._replace(normalisers=normalisers, screening=screening)
+        variables = Variables(**saved)._replace(
+            normalisers=normalisers,
+            screening=Screening.from_arrays(saved["screening"]),
+            state_axes={name: StateAxes(**axes) for name, axes in saved["state_axes"].items()},
+        )
         shapes = {name: (space.scale, len(space.names)) for name, space in spaces.items()}
         n_batches, batches = description["n_trained_batches"], description["batches"]
         modalities = build_modalities(
@@ -357,17 +384,3 @@ def _coverage(space: FeatureSpace, query: Modality) -> Coverage:
     stretched = query.counts.scale == "counts" or bool(space.log_total and query.log_total)
     found = query.features.get_indexer(list(space.names)) >= 0
     return Coverage(found, space.scale == "log" and stretched)
-
-
-def _from_format_1(
-    description: dict[str, Any], arrays: dict[str, Any], results: dict[str, Any]
-) -> None:
-    """Its arms read the category off z, and it has no classes or subtypes."""
-    for table in ("architecture", "other_architecture"):
-        description["settings"][table]["own_genes"] = False
-    arrays["variables"] |= {"axes": {}, "state_axes": {}}
-    means = arrays["type_means"][next(iter(description["modalities"]))]
-    arrays["subtypes"] = Subtypes.none(means.shape[1])._asdict()
-    n_classes, types = count_classes(type_tree(means)), results["types"]
-    types["class"] = branches(results["tree"], n_classes, types["n_cells"].to_numpy())
-    types["flag"] = ""

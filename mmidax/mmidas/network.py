@@ -1,6 +1,6 @@
 """Trained arms, applied to cells a block at a time, and adapted to new batches."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from typing import Any, NamedTuple
@@ -11,23 +11,24 @@ import numpy as np
 from scipy import sparse
 
 from mmidax.confidence.screening import Screening, Verdict
-from mmidax.data.counts import Counts
+from mmidax.data.counts import Counts, padded
 from mmidax.data.groups import to_groups
 from mmidax.engine.blocks import on_cells
 from mmidax.mmidas.objective import Modality
+from mmidax.mmidas.state_axes import StateAxes, turned_states
 from mmidax.nn.arm import Encoding, decode, infer
 from mmidax.nn.layers import Tree
-from mmidax.nn.likelihoods import Gaussian
+from mmidax.nn.likelihoods import Gaussian, Target
 from mmidax.nn.normalise import LOG_TOTAL, Normaliser, fill_missing, log_normalised
-from mmidax.preprocess.batch_shifts import new_shift
 from mmidax.threads import in_order
 
 _NEGLIGIBLE = 1e-3
+_DECODED = 32
+"""States at a time, so that one program serves any number."""
 _CHOICES = 17
 """One more than pruning drops in a round by default."""
 _Modalities = tuple[tuple[str, Modality], ...]
 _CELLS_PER_TYPE, _CELLS_FOR_MEANS = (60, 300), 60_000
-_CELLS_PER_BATCH = 5000
 
 
 class Variables(NamedTuple):
@@ -42,8 +43,11 @@ class Variables(NamedTuple):
     """[batches, features] taken off the normalised cells. Empty if there are no batches."""
     axes: Mapping[str, np.ndarray]
     """[features, n] gives the embedding in place of z, where z does not decide the category."""
-    state_axes: Mapping[str, np.ndarray]
-    """[S, S] from the first arm's state to axes that explain less and less."""
+    state_axes: Mapping[str, StateAxes] = {}
+    effects: Mapping[str, np.ndarray] = {}
+    """[batches, features] added to the decoder's output, where that has programmes."""
+    profiles: Mapping[str, np.ndarray] = {}
+    """[K, features] each gene's share of a category's counts, for the effects of new batches."""
     screening: Screening = Screening()
 
 
@@ -88,24 +92,27 @@ class Network:
 
         def shrunk(part: Assignment) -> Assignment:
             rest = jax.tree.map(np.array, part._replace(probabilities=None))  # type: ignore[arg-type]
-            return rest._replace(probabilities=_without_zeros(part.probabilities))
+            return self.turned(rest._replace(probabilities=_without_zeros(part.probabilities)))
 
-        # Identities stand in for a state that is not yet turned, so that one program serves both.
-        unturned = {
-            name: np.eye(m.architecture.state, dtype="f4") for name, m in self.modalities.items()
-        }
-        variables = self.variables._replace(state_axes=unturned | dict(self.variables.state_axes))
+        variables = self.variables._replace(state_axes={}, profiles={})
         parts = on_cells(_assign, cells, variables, allowed, static=(modalities,), then=shrunk)
         return jax.tree.map(joined, *parts)
+
+    def turned(self, found: Assignment) -> Assignment:
+        """With the arm's own states put on the reported axes."""
+        turned = {
+            name: turned_states(found.states[name], found.category, axes.turns)
+            for name, axes in self.variables.state_axes.items()
+            if name in found.states
+        }
+        return found._replace(states=found.states | turned)
 
     def ranked_choices(
         self, values: Mapping[str, np.ndarray], batches: np.ndarray | None = None
     ) -> np.ndarray:
         """[modalities, arms, cells, a few] the likeliest categories first."""
-        variables, static = (
-            self.variables._replace(state_axes={}),
-            (tuple(self.modalities.items()),),
-        )
+        variables = self.variables._replace(state_axes={}, profiles={})
+        static = (tuple(self.modalities.items()),)
         ranked = on_cells(_ranked_choices, (dict(values), batches), variables, static=static)
         return np.moveaxis(np.concatenate(list(ranked)), 0, 2)
 
@@ -123,13 +130,18 @@ class Network:
     def decode(self, name: str, category: np.ndarray, state: np.ndarray) -> np.ndarray:
         """[cells, features] the first arm's expectation. Counts come back log-normalised."""
         modality, normaliser = self.modalities[name], self.variables.normalisers[name]
-        if name in self.variables.state_axes:
-            state = state @ np.linalg.inv(self.variables.state_axes[name])
-        expected = decode(modality.arm, self._first_arms[name], category, state)
-        expected = np.asarray(expected)[0]
+        known, rows = np.unique(category, return_inverse=True)
+        back = np.linalg.inv(self.variables.state_axes[name].turns[known])
+        state = turned_states(np.asarray(state, np.float32), rows, back)
+        ends = range(_DECODED, len(state), _DECODED)
+        blocks = [
+            decode(modality.arm, self._first_arms[name], *(padded(x, _DECODED) for x in block))
+            for block in zip(*(np.split(x, ends) for x in (category, state)), strict=True)
+        ]
+        expected = np.concatenate([np.asarray(block)[0] for block in blocks])[: len(state)]
         if isinstance(modality.likelihood, Gaussian):
-            expected = normaliser.invert(expected, LOG_TOTAL)
-        return log_normalised(np.asarray(expected), None if normaliser.total is None else LOG_TOTAL)
+            expected = np.asarray(normaliser.invert(jnp.asarray(expected), LOG_TOTAL))
+        return log_normalised(np.array(expected), None if normaliser.total is None else LOG_TOTAL)
 
     @cached_property
     def _first_arms(self) -> Tree:
@@ -154,10 +166,19 @@ def standardised_cells(
 
 
 def _input(name: str, v: Variables, values: jax.Array, batches: Any) -> jax.Array:
-    normaliser, panel = v.normalisers[name], v.screening.panels.get(name)
-    x = normaliser.standardise(values) if panel is None else panel.standardise(values, normaliser)
+    x, panel = _target(name, v, values, None)[0].normalised, v.screening.panels.get(name)
     x = fill_missing(x if batches is None else x - v.shifts[name][batches])
     return x if panel is None else panel.fill(x)
+
+
+def _target(name: str, v: Variables, values: jax.Array, batches: Any) -> tuple[Target, Any]:
+    """The cells with NaN for what was not measured, and their batches' effects on the decoder."""
+    normaliser, panel = v.normalisers[name], v.screening.panels.get(name)
+    shift = v.effects[name][batches] if batches is not None and name in v.effects else 0.0
+    if panel is None:
+        return Target(values, normaliser.standardise(values)), shift
+    whole = values, panel.standardise(values, normaliser)
+    return Target(*(jnp.where(panel.measured, x, jnp.nan) for x in whole)), shift
 
 
 def _encode(
@@ -168,7 +189,8 @@ def _encode(
     batches: jax.Array | None,
 ) -> Encoding:
     x = _input(name, v, values, batches)
-    return infer(modality.arm, v.params[name], v.statistics[name], x, v.active)
+    cells = _target(name, v, values, batches)
+    return infer(modality.arm, v.params[name], v.statistics[name], x, v.active, None, *cells)
 
 
 def _ranked_choices(block: tuple, variables: Variables, modalities: _Modalities) -> jax.Array:
@@ -206,11 +228,11 @@ def _assign(
     embeddings, states = {}, {}
     for name, modality in modalities:
         first = jax.tree.map(lambda x: x[:1], (variables.params[name], variables.statistics[name]))
-        encoding = infer(modality.arm, *first, inputs[name], variables.active, category)
+        cells = _target(name, variables, values[name], batches)
+        encoding = infer(modality.arm, *first, inputs[name], variables.active, category, *cells)
         embedding, state = encoding.z[0], encoding.state_mean[0]
         if name in variables.axes:
             embedding = inputs[name] @ variables.axes[name]
-        state = state @ variables.state_axes[name]
         embeddings[name] = jnp.where(present[name][:, None], embedding, jnp.nan)
         states[name] = jnp.where(present[name][:, None], state, jnp.nan)
     return Assignment(category, q, choices, embeddings, states, verdict)  # type: ignore[arg-type]
@@ -241,7 +263,7 @@ def type_means(
     means, n_types = {}, types.max() + 1
     for name, measured in data.items():
         most = int(np.clip(_CELLS_FOR_MEANS // n_types, *_CELLS_PER_TYPE))
-        rows = np.sort(np.concatenate(_members(types, n_types, measured, most)))
+        rows = np.sort(np.concatenate(some_members(types, n_types, measured, most)))
         values = measured.take(rows)  # In one pass, however the types lie in a file.
         means[name] = np.stack(
             [
@@ -254,34 +276,10 @@ def type_means(
     return means
 
 
-def with_new_batches(
-    network: Network,
-    means: Mapping[str, np.ndarray],
-    parts: Sequence[tuple[np.ndarray, Mapping[str, Counts], Network]],
-    batches: np.ndarray,
-    n_kept: int,
-) -> Network:
-    """Keep the first `n_kept` shifts, and add one for each of the `batches` [cells] >= 0.
-
-    Each of the `parts` holds whole batches: their rows, their data and a network that reads it.
-    """
-    shifts = {}
-    for name, modality in network.modalities.items():
-        added = np.zeros((batches.max() + 1, modality.n_features), np.float32)
-        for cells, data, reader in (part for part in parts if name in part[1]):
-            members = _members(batches[cells], len(added), data[name], _CELLS_PER_BATCH)
-            for i, rows in (pair for pair in enumerate(members) if len(pair[1])):
-                added[i] = new_shift(_encoder_input(reader, name, data[name], rows), means[name])
-        shifts[name] = np.concatenate([network.variables.shifts.get(name, added)[:n_kept], added])
-    return replace(network, variables=network.variables._replace(shifts=shifts))
-
-
-def _members(groups: np.ndarray, n_groups: int, measured: Counts, most: int) -> list[np.ndarray]:
+def some_members(
+    groups: np.ndarray, n_groups: int, measured: Counts, most: int
+) -> list[np.ndarray]:
     """The rows of each group, thinned evenly to at most `most`."""
     found = {groups[rows[0]]: rows for rows in to_groups(np.where(measured.present, groups, -1))}
     members = (found.get(k, np.zeros(0, int)) for k in range(n_groups))
     return [rows[:: len(rows) // most + 1] for rows in members]
-
-
-def _encoder_input(network: Network, name: str, measured: Counts, rows: np.ndarray) -> np.ndarray:
-    return network.inputs(name, measured.take(rows).toarray(), None)

@@ -33,6 +33,8 @@ Distance = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 """`(q_a, q_b, active) -> [pairs, cells]`, of posteriors [pairs, cells, K]."""
 ExtraLoss = Callable[[Tree, Encoding, Batch], jax.Array]
 """`(params, encoding, batch) -> [arms, cells]`, or what broadcasts to it, for each modality."""
+StatePrior = Callable[[jax.Array, jax.Array], jax.Array]
+"""`(state, c) -> [arms, cells]`, the log density of a state [arms, cells, S] given its category."""
 Metrics = dict[str, jax.Array]
 
 
@@ -107,6 +109,17 @@ def state_kl(mean: jax.Array, log_variance: jax.Array) -> jax.Array:
     return 0.5 * (mean**2 + jnp.exp(log_variance) - log_variance - 1).sum(-1)
 
 
+def kl_of(result: Pass, prior: StatePrior | None) -> jax.Array:
+    """[arms, cells] the state's divergence: exact from N(0, I), and by one draw from a `prior`."""
+    encoding = result.encoding
+    if prior is None:
+        return state_kl(encoding.state_mean, encoding.state_log_variance)
+    entropy = 0.5 * (encoding.state_log_variance + jnp.log(2 * jnp.pi * jnp.e)).sum(-1)
+    log_prior = prior(result.state, encoding.c)
+    chex.assert_shape(log_prior, entropy.shape, custom_message="The prior must give [arms, cells].")
+    return -entropy - log_prior
+
+
 def negative_elbo(weights: Weights, reconstruction: jax.Array, kl: jax.Array) -> jax.Array:
     """Minus an arm's evidence lower bound, apart from its category's entropy, which pairs hold."""
     return weights.reconstruction * reconstruction + weights.kl * kl
@@ -172,6 +185,7 @@ def loss(
     axis_name: str | None = None,
     distance: Distance | None = None,
     extra_loss: ExtraLoss | None = None,
+    state_prior: StatePrior | None = None,
 ) -> tuple[jax.Array, tuple[Tree, Metrics]]:
     """The loss of the global batch, the new running statistics, and the terms unweighted.
 
@@ -187,12 +201,14 @@ def loss(
         target = _target(name, view, context, noise.derive(keys, 0))
         training = Training(noise.derive(keys, 1), mask, axis_name)
         x = target.normalised
+        if modality.arm.has_programmes:  # A copy steadies the category, but has no one state.
+            target = _target(name, view, context._replace(augmenters=None), keys)
         if batch.covariates is not None and context.shifts:
             x -= batch.covariates @ context.shifts[name]
         result, statistics[name] = _run_arms(
             modality.arm, variables, x, target, context.active, training, batch.covariates
         )
-        passes.append(_per_cell(result))
+        passes.append((result.encoding.log_q, -result.log_likelihood, kl_of(result, state_prior)))
         masks.append(mask)
         scales.append(jnp.full(len(arms), (context.scales or {}).get(name, 1.0)))
         if extra_loss is not None:
@@ -259,14 +275,8 @@ def _run_arms(
         result, updated = arm.apply(variables, *inputs, covariates, mutable=[STATISTICS])
         return result, dict(updated.get(STATISTICS, {}))
 
-    axis = 0 if x.ndim == 3 else None
-    return jax.vmap(run, (0, axis, axis, 0, 0))(variables, x, target, training.keys, training.mask)
-
-
-def _per_cell(result: Pass) -> tuple[jax.Array, jax.Array, jax.Array]:
-    encoding = result.encoding
-    kl = state_kl(encoding.state_mean, encoding.state_log_variance)
-    return encoding.log_q, -result.log_likelihood, kl
+    axes = (0 if each.ndim == 3 else None for each in (x, target.values))
+    return jax.vmap(run, (0, *axes, 0, 0))(variables, x, target, training.keys, training.mask)
 
 
 def _weigh(

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 
 from mmidax.errors import InputError
-from mmidax.mmidas.objective import Augmenter, Distance, ExtraLoss, Modality, init
+from mmidax.mmidas.objective import Augmenter, Distance, ExtraLoss, Modality, StatePrior, init
 from mmidax.nn.layers import Tree
 from mmidax.nn.likelihoods import LIKELIHOODS, Likelihood
 
@@ -24,6 +24,7 @@ class Parts(NamedTuple):
     distance: Distance | None = None
     extra_loss: ExtraLoss | None = None
     optimiser: optax.GradientTransformation | None = None
+    state_prior: StatePrior | None = None
 
     @classmethod
     def of_model(cls, modality: Modality) -> "Parts":

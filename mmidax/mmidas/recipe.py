@@ -22,7 +22,7 @@ from mmidax.mmidas.evidence import (
     held_out_agreement,
     type_layout,
     view_agreement,
-    with_ordered_state,
+    with_state_axes,
 )
 from mmidax.mmidas.initialise import build_network, choose_likelihood, feature_spread
 from mmidax.mmidas.network import Assignment, Network, type_means
@@ -33,6 +33,7 @@ from mmidax.mmidas.pruning import Agreement
 from mmidax.mmidas.screening import with_screening
 from mmidax.mmidas.settings import OPEN_CATEGORIES, Settings
 from mmidax.mmidas.start import Milestones, StartingPoint, find_start
+from mmidax.mmidas.state_axes import TECHNICAL
 from mmidax.mmidas.training import Record, Stages
 from mmidax.mmidas.training_set import TrainingSet
 from mmidax.nn.layers import Tree
@@ -100,7 +101,8 @@ def fit_arrays(
         batches = np.asarray(batches, np.int32)
         if batches.shape != given.shape or batches.min() < 0:
             raise InputError("The batches must be one number from 0 up for each cell.")
-    programmes = None if genes is None else np.any([*programme_genes(genes).values()], axis=0)
+    known = {} if genes is None else programme_genes(genes)
+    programmes = np.any([*known.values()], axis=0) if known else None
     choices = settings, parts.names(), hash_arrays([given, batches, programmes])
     fingerprint = quick_fingerprint(data, *choices) if checkpoint_folder else ""
     checkpoints = Checkpoints(checkpoint_folder, fingerprint)
@@ -145,10 +147,9 @@ def fit_arrays(
             )
             with checkpoints:
                 network = stages.run(resuming=bool(saved))
-        mitochondrial = None if genes is None else programme_genes(genes)["mitochondrial"]
-        return _finish(
-            network, training_set, augmenters, record, generators, progress, mitochondrial
-        )
+        columns = next(iter(start.columns.values()))
+        technical = {name: known[name][columns] for name in TECHNICAL if name in known}
+        return _finish(network, training_set, augmenters, record, generators, progress, technical)
 
 
 def _start_on_shared_genes(
@@ -172,15 +173,14 @@ def _finish(
     record: Record,
     generators: dict[str, Tree],
     progress: Progress,
-    mitochondrial: np.ndarray | None,
+    technical: Mapping[str, np.ndarray],
 ) -> Fit:
     progress.stage("Calibrating")
     seed, n_categories = training_set.settings.seed, len(network.variables.active)
-    network = with_ordered_state(network, training_set)
     held_out = held_out_agreement(network, training_set)
     across_views = view_agreement(network, training_set, augmenters, jax.random.key(seed))
     spreads = {name: feature_spread(training_set, name) for name in training_set.data}
-    network, flags = with_screening(network, training_set, mitochondrial)
+    network, flags = with_screening(network, training_set, technical.get("mitochondrial"))
     progress.stage("Assigning cells")
     del training_set.sample  # Make room for the results of every cell.
     assignment = network.assign(
@@ -193,10 +193,12 @@ def _finish(
     with one_thread(), ThreadPoolExecutor(1) as aside:  # The host is idle while the devices test.
         means = aside.submit(type_means, network, training_set.data, types, training_set.batches)
         layout = type_layout(network, training_set, types, len(categories))
+        progress.stage("Testing the programmes")
+        network = with_state_axes(network, training_set, assignment, technical)
     return Fit(
         network,
         categories,
-        assignment,
+        network.turned(assignment),
         training_set.start,
         record,
         held_out,

@@ -1,7 +1,6 @@
 """After training: what a network needs to judge its own calls, and which types are artefacts."""
 
 import logging
-from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -19,7 +18,7 @@ from mmidax.data.counts import Counts
 from mmidax.data.unlog import as_counts
 from mmidax.mmidas.network import Assignment, Network
 from mmidax.mmidas.training_set import TrainingSet
-from mmidax.nn.normalise import Normaliser, log_normalised
+from mmidax.nn.normalise import log_normalised
 from mmidax.preprocess.normalise import is_expression
 from mmidax.preprocess.sampling import stratified_sample, thinned
 
@@ -40,7 +39,7 @@ def with_screening(
 ) -> tuple[Network, np.ndarray]:
     """The network, and [categories] each one's flag.
 
-    `mitochondrial` marks those genes among all the first modality's features.
+    `mitochondrial` marks those genes among the first modality's.
     """
     cells = _Cells(network, training_set, mitochondrial)
     flags = cells.flags()
@@ -75,8 +74,7 @@ class _Cells:
         }
         self.mitochondrial = {name: np.zeros(x.shape[1]) for name, x in self.values.items()}
         if mitochondrial is not None:
-            first = next(iter(training_set.data))
-            self.mitochondrial[first] += mitochondrial[start.columns[first]]
+            self.mitochondrial[next(iter(training_set.data))] += mitochondrial
         self.present = {name: has[self.rows] for name, has in sample.present.items()}
         self.batches = None if sample.batches is None else sample.batches[self.rows]
         self.given = training_set.given[start.rows[self.rows]]
@@ -176,20 +174,6 @@ class _Cells:
         }
         batches = None if self.batches is None else self.batches[rows]
         return network.assign(data, fixed=fixed, batches=batches)
-
-
-def screening_from_means(
-    means: dict[str, np.ndarray], normalisers: dict[str, Normaliser], scales: Mapping[str, str]
-) -> Screening:
-    """What the types' means alone allow: filling in absent genes, but no novelty or calibration."""
-    factors = {}
-    for name, own in means.items():
-        centre, spread, _ = normalisers[name]
-        ones = np.ones(own.shape[1], np.float32)
-        logs = (own * spread + centre).clip(0)
-        abundance = np.expm1(logs).mean(0) if is_expression(scales[name]) else ones
-        factors[name] = Factors(own.mean(0), loadings_of(own), ones, abundance, 0 * ones)
-    return Screening(factors=factors)
 
 
 def note_new_cells(novelty: np.ndarray, key: str) -> None:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from mmidax.cluster.discovery import Start
 from mmidax.errors import InputError
+from mmidax.mmidas.objective import Weights
 from mmidax.nn.arm import Architecture
 from mmidax.nn.gan import GanSettings
 from mmidax.run.settings import (
@@ -20,10 +21,10 @@ from mmidax.run.settings import (
 
 OPEN_CATEGORIES = 256
 LikelihoodName = Literal["auto", "gaussian", "nb", "zinb"]
-DEFAULT_ARCHITECTURE = Architecture(
+ARCHITECTURE = Architecture(
     hidden=128,
     encoder_layers=0,  # A linear encoder generalises best from the few cells of a rare type.
-    decoder_layers=1,
+    decoder_layers=0,
     embedding=64,
     state=10,
     input_dropout=0.0,
@@ -33,6 +34,7 @@ DEFAULT_ARCHITECTURE = Architecture(
     straight_through=True,
     linear_embedding=True,
     profiles=True,
+    programmes=128,
     own_genes=True,
     norm_momentum=0.05,
     norm_epsilon=1e-5,
@@ -60,6 +62,9 @@ class Loss:
     """On the start's types, and on labels that the user gave."""
     variance_floor: float = 1e-2
     """Added to each category's variance in the perturbed distance."""
+
+    def weights(self) -> Weights:
+        return Weights(*(getattr(self, term) for term in Weights._fields))
 
 
 @dataclass(frozen=True)
@@ -122,8 +127,8 @@ class Settings:
     """Use the paper's input, log(CPM + 1), and its forms of the likelihoods."""
     augmenter: Literal["neighbour", "gan", "none"] = "neighbour"
     start: Start = field(default_factory=Start)
-    architecture: Architecture = DEFAULT_ARCHITECTURE
-    other_architecture: Architecture = DEFAULT_ARCHITECTURE
+    architecture: Architecture = ARCHITECTURE
+    other_architecture: Architecture = ARCHITECTURE
     """For every modality after the first."""
     loss: Loss = field(default_factory=Loss)
     training: Training = field(default_factory=Training)

@@ -15,11 +15,12 @@ from mmidax.cluster.neighbours import neighbours_within
 from mmidax.cluster.tree import resize
 from mmidax.data.counts import Counts
 from mmidax.data.groups import to_groups, to_labels
+from mmidax.data.survey import measure
 from mmidax.engine import Progress
 from mmidax.mmidas.settings import Settings
 from mmidax.preprocess.batch_shifts import batch_shifts
 from mmidax.preprocess.expression import Expression
-from mmidax.preprocess.pca import principal_axes, type_axes
+from mmidax.preprocess.pca import one_thread, principal_axes, type_axes
 from mmidax.preprocess.sampling import sample_and_hold_out
 from mmidax.preprocess.variable_genes import candidate_genes, modelled_genes
 
@@ -109,6 +110,15 @@ def find_start(
         used = seen & ~held_out
         labels = _with_given(points[trained], labels, given[rows], used, held_out, settings)
     return StartingPoint(rows, held_out, labels, everyone, columns, states[columns[name]])
+
+
+def first_types(counts: Any, settings: Settings | None = None) -> np.ndarray:
+    """[cells] the search's type for each row of a matrix, or -1 outside the cells it trains on."""
+    data, labels = measure(counts), np.full(counts.shape[0], -1, np.int32)
+    with one_thread():
+        start = find_start({"rna": data}, labels, settings or Settings())
+    labels[start.rows] = np.where(start.held_out, -1, start.labels)
+    return labels
 
 
 def _read(

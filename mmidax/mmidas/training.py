@@ -13,14 +13,17 @@ from mmidax.engine import Checkpoints, Devices, Progress, Run, Trainer
 from mmidax.engine.batches import Inputs
 from mmidax.mmidas.algorithm import Algorithm
 from mmidax.mmidas.network import Network
-from mmidax.mmidas.objective import Augmenter, Context, Weights
+from mmidax.mmidas.objective import Augmenter, Context
 from mmidax.mmidas.parts import Parts
 from mmidax.mmidas.pruning import prune
 from mmidax.mmidas.settings import Settings
 from mmidax.mmidas.training_set import TrainingSet
+from mmidax.nn.layers import Tree
 
 _CHUNK = 100
 """Steps between looks at the clock, the learning rate and the history."""
+_SET_BY_THE_START, _SLOWER = {"profiles", "dictionary", "mixing"}, 0.15
+"""These weights begin near their best. At the full rate they would learn the cells' noise."""
 _MOST_ROUNDS = 4
 """Of pruning after a start, which leaves few categories to drop."""
 
@@ -64,18 +67,19 @@ class Stages:
         )
         self.progress, self.checkpoints, self.extras = progress, checkpoints, extras
         self.devices: Devices = training_set.devices
-        weights = asdict(settings.loss)
-        floor = weights.pop("variance_floor")
         variables = network.variables
         active = jax.numpy.asarray(variables.active)
-        context = Context(active, Weights(**weights), variables.normalisers, augmenters)
+        context = Context(active, settings.loss.weights(), variables.normalisers, augmenters)
         self.algorithm = Algorithm(
             network.modalities,
-            _adjustable(parts.optimiser, settings.training.learning_rate),
-            context._replace(variance_floor=floor, shifts=variables.shifts),
+            _adjustable(
+                parts.optimiser, settings.training.learning_rate, _rates(network, settings)
+            ),
+            context._replace(variance_floor=settings.loss.variance_floor, shifts=variables.shifts),
             parts.distance,
             parts.extra_loss,
             AXIS,
+            parts.state_prior,
         )
         self._trainer = Trainer(self.algorithm.step, training_set.source, self.devices)
 
@@ -154,8 +158,16 @@ class Stages:
 
     def _network_of(self, run: Run) -> Network:
         params, statistics = self.devices.to_host((run.params, run.state.statistics))
+        effects = {
+            name: params[name]["decoder"]["covariate_profiles"][0]
+            for name, modality in self.network.modalities.items()
+            if modality.arm.has_programmes and modality.n_covariates
+        }
         variables = self.network.variables._replace(
-            params=params, statistics=statistics, active=np.array(self.record.active)
+            params=params,
+            statistics=statistics,
+            active=np.array(self.record.active),
+            effects=effects,
         )
         return replace(self.network, variables=variables)
 
@@ -163,15 +175,28 @@ class Stages:
         self.checkpoints.save(run, self.extras, asdict(self.record))
 
 
+def _rates(network: Network, settings: Settings) -> Tree:
+    """Each weight's share of the learning rate."""
+
+    def rate(path: tuple, _: object) -> float:
+        started = settings.start.enabled and network.modalities[path[0].key].arm.has_programmes
+        return _SLOWER if started and path[-1].key in _SET_BY_THE_START else 1.0
+
+    return jax.tree.map_with_path(rate, network.variables.params)
+
+
 def _adjustable(
-    own: optax.GradientTransformation | None, first_rate: float
+    own: optax.GradientTransformation | None, first_rate: float, rates: Tree
 ) -> optax.GradientTransformation:
     """Adam, with its learning rate in its state. Another's updates shrink along with it."""
 
     def at(learning_rate: float) -> optax.GradientTransformation:
-        return optax.chain(own, optax.scale(learning_rate / first_rate))
+        def scaled(updates: Tree, _: object) -> Tree:
+            return jax.tree.map(lambda x, r: x * (r * learning_rate / first_rate), updates, rates)
 
-    return optax.inject_hyperparams(optax.adam if own is None else at)(first_rate)
+        return optax.chain(own or optax.adam(first_rate), optax.stateless(scaled))
+
+    return optax.inject_hyperparams(at)(first_rate)
 
 
 def _with_learning_rate(run: Run, rate: float) -> Run:

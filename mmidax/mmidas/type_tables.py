@@ -26,10 +26,7 @@ class Tables(NamedTuple):
     def of(cls, results: Mapping[str, Any]) -> "Tables":
         types = results["types"]
         types = types.assign(nearest=pd.Index(types["type"]).get_indexer(types["nearest"]))
-        # Format 1 kept only the gap to the nearest, and no verdict.
-        near = types.reset_index().assign(parted=0)[types["nearest"] >= 0]
-        nearest = near[["index", "nearest", "separation", "valley", "parted"]].to_numpy(float)
-        return cls(types, results["consensus_matrix"], results.get("gaps", nearest))
+        return cls(types, results["consensus_matrix"], results["gaps"])
 
     def joined(self, to_new: np.ndarray, bar: float) -> "Tables":
         """`to_new` [types] is each one's new number."""
@@ -52,7 +49,7 @@ class Tables(NamedTuple):
                     after / before if before else len(types) > 1
                 )
             _judge(types, k, rivals, bar)
-            if "supported" in types and not len(rivals) and len(types) > 1:
+            if not len(rivals) and len(types) > 1:
                 types.loc[k, "supported"] = members["supported"].all()
         return Tables(types, matrix, gaps)
 
@@ -61,7 +58,7 @@ class Tables(NamedTuple):
     ) -> "Tables":
         """The type `parts[0]` becomes the `parts` of these `sizes`, the others being new rows.
 
-        `within` is the agreement among them, and `gaps` are measured for them or for every type.
+        `within` is the agreement among them, and `gaps` are measured for them.
         """
         whole, n_old = parts[0], len(self.types)
         source = np.append(np.arange(n_old), parts[1:] * 0 + whole)
@@ -71,8 +68,6 @@ class Tables(NamedTuple):
         matrix[np.ix_(parts, parts)] = self.matrix[whole, whole] * within / within.sum()
         types.loc[parts, "n_held_out"] = whole_numbers(types["n_held_out"][whole] * shares)
         types.loc[parts, "consensus"] *= Agreement(within, sizes).by_category
-        if "supported" not in types:
-            types.insert(types.columns.get_loc("n_cells") + 1, "supported", False)
         for k in (measured := np.unique(gaps[:, 0]).astype(int)):
             _judge(types, k, gaps[gaps[:, 0] == k], bar)
         # A type that was nearest to the whole is nearest to the part that it lies closest to.
@@ -99,9 +94,8 @@ class Tables(NamedTuple):
             "n_classes": int(types["class"].nunique()),
             "n_subtypes": len(leaves.types),
             "consensus": Agreement(matrix, sizes).overall,
+            "n_supported": int(types["supported"].sum()),
         }
-        if "supported" in types:
-            summary["n_supported"] = int(types["supported"].sum())
         tree = _tree(subtypes, leaves, chief)
         tables = {"types": types, "tree": tree, "consensus_matrix": matrix, "gaps": gaps}
         return {**old, "summary": summary, **tables}, leaves
@@ -127,8 +121,7 @@ def _judge(types: pd.DataFrame, k: int, gaps: np.ndarray, bar: float) -> None:
     """Fill in the evidence for a type from its gaps. Its nearest is the least separated."""
     nearest, *gap = gaps[gaps[:, 2].argmin(), 1:4] if len(gaps) else (-1, np.nan, np.nan)
     types.loc[k, "nearest"], types.loc[k, ["separation", "valley"]] = int(nearest), gap
-    if "supported" in types:
-        types.loc[k, "supported"] = bool(gaps[:, 4].all() and not types["consensus"][k] < bar)
+    types.loc[k, "supported"] = bool(gaps[:, 4].all() and not types["consensus"][k] < bar)
 
 
 def _restore(types: pd.DataFrame, leaves: Leaves, roots: np.ndarray) -> None:
@@ -136,9 +129,9 @@ def _restore(types: pd.DataFrame, leaves: Leaves, roots: np.ndarray) -> None:
     as_fitted = np.array(
         [np.array_equal(leaves.types == k, leaves.roots == root) for k, root in enumerate(roots)]
     )
-    for name in {"class", "flag"} & leaves.fitted.keys():
+    for name in ("class", "flag"):
         types[name] = leaves.fitted[name][roots].tolist()
-    for name in {"supported", "consensus", "n_held_out"} & leaves.fitted.keys():
+    for name in ("supported", "consensus", "n_held_out"):
         types[name] = np.where(as_fitted, leaves.fitted[name][roots], types[name])
 
 

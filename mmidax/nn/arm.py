@@ -24,7 +24,8 @@ from mmidax.nn.layers import (
     product,
     wide_affine,
 )
-from mmidax.nn.likelihoods import Likelihood, Outputs, Target
+from mmidax.nn.likelihoods import Gaussian, Likelihood, NegativeBinomial, Outputs, Target
+from mmidax.nn.programmes import Programmes
 from mmidax.nn.simplex import gumbel_softmax, masked_log_softmax
 
 # Each use of noise derives its own stream from a cell's key.
@@ -37,6 +38,10 @@ _STARTS = {
     "profiles": "decoder/profiles",
     "covariate_profiles": "decoder/covariate_profiles",
     "output_bias": "decoder/bias0",
+    "dictionary": "decoder/dictionary",
+    "mixing": "decoder/mixing",
+    "posterior": "decoder/posterior",
+    "information": "decoder/information",
     "encoder_kernel": "encoder/dense0/kernel",
     "encoder_bias": "encoder/dense0/bias",
     "category_kernel": "category/kernel",
@@ -69,6 +74,9 @@ class Architecture:
     """No ReLU on the embedding, and no layer of its width at the start of the decoder."""
     profiles: bool = False
     """Add a learned profile of each category to the decoder's first output."""
+    programmes: int = 0
+    """The size of the dictionary from which each category mixes its own linear decoder. It takes
+    the place of the paper's decoder and state heads if there are `profiles` and no layers."""
     own_genes: bool = False
     """Read the category straight off this arm's own share of the features, and not off z."""
     norm_momentum: float = 0.01
@@ -82,6 +90,7 @@ class Encoding(NamedTuple):
     """What an arm infers about cells. Each field is [cells, n]."""
 
     z: jax.Array
+    """The embedding. An arm that needs none gives its category's logits."""
     q: jax.Array
     log_q: jax.Array
     c: jax.Array
@@ -94,6 +103,8 @@ class Pass(NamedTuple):
     """An arm's work on a batch."""
 
     encoding: Encoding
+    state: jax.Array
+    """[cells, S] a draw from the posterior."""
     log_likelihood: jax.Array
     """[cells]"""
 
@@ -186,14 +197,24 @@ class Arm(nn.Module):
     n_covariates: int = 0
     """Only the decoder sees them. Where none are given, each is 1 / n: the average batch."""
     decoder: nn.Module = None  # type: ignore[assignment]
-    """Called as `decoder(c, state, covariates, n_features)`. Left out, it is a `Decoder`."""
+    """Called as `decoder(c, state, covariates, n_features)`. Left out, it is the architecture's."""
 
     def __post_init__(self) -> None:
+        a, likelihood = self.architecture, self.likelihood
         if self.encoder is None:
-            self.encoder = Encoder(self.architecture, parent=None)
-        if self.decoder is None:
-            self.decoder = Decoder(self.architecture, self.likelihood.n_outputs, parent=None)
+            self.encoder = Encoder(a, parent=None)
+        linear = a.programmes and a.profiles and not a.decoder_layers
+        if self.decoder is None and linear and isinstance(likelihood, Gaussian | NegativeBinomial):
+            sizes = a.categories, a.state, a.programmes, self.n_features, self.n_covariates
+            of_counts = isinstance(likelihood, NegativeBinomial)
+            self.decoder = Programmes(*sizes, likelihood.n_outputs, of_counts, a.dtype, parent=None)
+        elif self.decoder is None:
+            self.decoder = Decoder(a, likelihood.n_outputs, parent=None)
         super().__post_init__()
+
+    @property
+    def has_programmes(self) -> bool:
+        return isinstance(self.decoder, Programmes)
 
     def setup(self) -> None:
         a = self.architecture
@@ -213,19 +234,29 @@ class Arm(nn.Module):
         active: ArrayLike,
         training: Training | None = None,
         covariates: jax.Array | None = None,
+        category: jax.Array | None = None,
+        keys: jax.Array | None = None,
     ) -> Pass:
-        """Encode `x` [cells, features], and score the decoded cells against `target`."""
-        encoding = self.encode(x, active, training)
+        """Encode `x` [cells, features], and score the decoded cells against `target`.
+
+        Outside training, the state is its mean, unless `keys` [cells] are given to draw it.
+        """
+        a, covariates = self.architecture, self._or_average(covariates, len(x))
+        shift = self.decoder.shift(covariates) if self.has_programmes else 0.0
+        encoding = self.encode(x, active, training, category, target, shift)
         state = encoding.state_mean
-        if training is not None:
-            draw = noise.normal(noise.derive(training.keys, _STATE), state.shape[-1])
+        if (keys := keys if training is None else training.keys) is not None:
+            draw = noise.normal(noise.derive(keys, _STATE), state.shape[-1])
             state += jnp.exp(0.5 * encoding.state_log_variance) * draw
-            keys = noise.derive(training.keys, _STATE_DROPOUT)
-            state = noise.dropout(keys, state, self.architecture.state_dropout)
-        outputs = self._outputs(encoding.c, state, covariates, self.architecture.straight_through)
+        kept = state
+        if training is not None:
+            kept = noise.dropout(
+                noise.derive(training.keys, _STATE_DROPOUT), state, a.state_dropout
+            )
+        outputs = self._outputs(encoding.c, kept, covariates, a.straight_through)
         log_likelihood = self.likelihood.log_prob(dict(self.own), outputs, target)
         chex.assert_shape(log_likelihood, (len(x),), custom_message="log_prob must be by cell.")
-        return Pass(encoding, log_likelihood)
+        return Pass(encoding, state, log_likelihood)
 
     def encode(
         self,
@@ -233,32 +264,52 @@ class Arm(nn.Module):
         active: ArrayLike = True,
         training: Training | None = None,
         category: jax.Array | None = None,
+        target: Target | None = None,
+        shift: jax.Array | float = 0.0,
     ) -> Encoding:
-        """The state is that within `category` [cells]; by default a sample or the likeliest."""
+        """The state is that within `category` [cells]; by default a sample or the likeliest.
+
+        Programmes read it from `target`, given the batch's `shift` of the decoder's output.
+        """
         a = self.architecture
-        x, z = self._embed(x, training)
-        chex.assert_shape(z, (len(x), None), custom_message="The encoder must give [cells, n].")
-        logits = self.markers(x) if a.own_genes else self.category(z)
+        x = self._with_noise(x, training)
+        if a.own_genes and self.has_programmes:
+            z = logits = self.markers(x)
+        else:
+            own = training and training._replace(keys=noise.derive(training.keys, _ENCODER))
+            z = self.encoder(x, own)
+            chex.assert_shape(z, (len(x), None), custom_message="The encoder must give [cells, n].")
+            logits = self.markers(x) if a.own_genes else self.category(z)
         log_q = masked_log_softmax(logits if a.tau is None else nn.softmax(logits) / a.tau, active)
         q = jnp.exp(log_q)
         if category is None and training is not None:
             keys = noise.derive(training.keys, _CATEGORY)
             c = gumbel_softmax(keys, q, active, a.temperature, a.straight_through)
+            category = c.argmax(-1)
         else:
-            c = nn.one_hot(q.argmax(-1) if category is None else category, a.categories)
+            category = q.argmax(-1) if category is None else category
+            c = nn.one_hot(category, a.categories)
+        if self.has_programmes:
+            return Encoding(z, q, log_q, c, *self.decoder.infer(category, target, shift))
         both = jnp.concatenate([z, c], axis=-1)
         log_variance = nn.log_sigmoid(self.state_variance(both))
         return Encoding(z, q, log_q, c, self.state_mean(both), log_variance)
 
     def decode(self, c: jax.Array, state: jax.Array, library: ArrayLike = 1.0) -> jax.Array:
         """[cells, features] the likelihood's mean at `c` [cells, K] and `state` [cells, S]."""
-        return self.likelihood.mean(dict(self.own), self._outputs(c, state, None), library)
+        outputs = self._outputs(c, state, self._or_average(None, len(c)), True)
+        return self.likelihood.mean(dict(self.own), outputs, library)
+
+    def _or_average(self, covariates: jax.Array | None, n_cells: int) -> jax.Array:
+        if covariates is not None:
+            return covariates
+        return jnp.full((n_cells, self.n_covariates), 1 / max(self.n_covariates, 1))
 
     def _outputs(
-        self, c: jax.Array, state: jax.Array, covariates: jax.Array | None, one_hot: bool = False
+        self, c: jax.Array, state: jax.Array, covariates: jax.Array, one_hot: bool
     ) -> Outputs:
-        if covariates is None:
-            covariates = jnp.full((len(c), self.n_covariates), 1 / max(self.n_covariates, 1))
+        if self.has_programmes:
+            return self.decoder(c, state, self.decoder.shift(covariates), one_hot)
         hint = {"one_hot": one_hot} if type(self.decoder) is Decoder else {}
         outputs = self.decoder(c, state, covariates, self.n_features, **hint)
         outputs = outputs if isinstance(outputs, tuple) else (outputs,)
@@ -269,15 +320,14 @@ class Arm(nn.Module):
         )
         return outputs
 
-    def _embed(self, x: jax.Array, training: Training | None) -> tuple[jax.Array, jax.Array]:
-        """The input with its noise, and z."""
+    def _with_noise(self, x: jax.Array, training: Training | None) -> jax.Array:
         if training is None:
-            return x, self.encoder(x, None)
+            return x
         a, keys = self.architecture, training.keys
         x = noise.dropout(noise.derive(keys, _INPUT_DROPOUT), x, a.input_dropout)
         if a.input_noise:
             x += a.input_noise * noise.jitter(noise.derive(keys, _INPUT_NOISE), x.shape[-1])
-        return x, self.encoder(x, training._replace(keys=noise.derive(keys, _ENCODER)))
+        return x
 
 
 @partial(jax.jit, static_argnames=("arm", "n_arms"))
@@ -294,7 +344,7 @@ def with_start(params: Tree, **values: ArrayLike) -> Tree:
 
     The keywords are `profiles` [K, G], `covariate_profiles` [C, G], `output_bias` [G],
     `encoder_kernel` [G, width], `encoder_bias` [width], `category_kernel` [L, K], `category_bias`
-    [K] and `log_shape` [G].
+    [K], `log_shape` [G], and the other weights of `Programmes`.
     """
     flat = flatten_dict(params, sep="/", keep_empty_nodes=True)
     for name, value in values.items():
@@ -324,16 +374,18 @@ def infer(
     x: jax.Array,
     active: ArrayLike = True,
     category: jax.Array | None = None,
+    target: Target | None = None,
+    shift: jax.Array | float = 0.0,
 ) -> Encoding:
     """Every arm's encoding, [arms, cells, n], of the normalised cells `x` [cells, features].
 
-    The state is that within `category` [cells], by default each arm's likeliest. Nothing is
-    random, and no cell's result depends on another cell.
+    The other arguments are those of `Arm.encode`. Nothing is random, and no cell's result depends
+    on another cell.
     """
     chex.assert_shape(x, (None, arm.n_features))
 
     def encode(variables: Tree) -> Encoding:
-        return arm.apply(variables, x, active, None, category, method="encode")  # type: ignore[return-value]
+        return arm.apply(variables, x, active, None, category, target, shift, method="encode")  # type: ignore[return-value]
 
     return jax.vmap(encode)({"params": params, STATISTICS: statistics})
 

@@ -15,7 +15,7 @@ from mmidax.pl.conditions import (
     donor_shares,
     state_shift,
 )
-from mmidax.pl.features import decode, gene_set_variation, markers, quality, traversal
+from mmidax.pl.features import decode, gene_set_variation, markers, programmes, quality, traversal
 from mmidax.pl.fit import (
     composition,
     consensus_matrix,
@@ -42,6 +42,7 @@ __all__ = [
     "merged_taxonomy",
     "mutual_information",
     "novelty",
+    "programmes",
     "pruning",
     "pseudotime",
     "quality",

@@ -50,6 +50,45 @@ def markers(
     return ax
 
 
+def programmes(
+    table: pd.DataFrame,
+    *,
+    type_name: str | None = None,
+    modality: str | None = None,
+    n_features: int = 6,
+    ax: Axes | None = None,
+) -> Axes:
+    """Which types run each programme of `model.programmes`, or the genes of one type's."""
+    table = table[table["modality"] == (modality or table["modality"].iloc[0])]
+    table = style.first_types(table) if type_name is None else style.rows_of(table, type_name)
+    if (table := table[table["supported"]].astype({"programme": str, "feature": str})).empty:
+        raise InputError("No axis of this state is supported, so it has no programme to plot.")
+    if type_name is None:
+        strength = table.assign(size=table["loading"] ** 2).pivot_table(
+            "size", "programme", "type", aggfunc="sum", fill_value=0, observed=True
+        )
+        shown = (strength > 0).sum(axis=1).sort_values(ascending=False, kind="stable").index[:40]
+        matrix = strength.loc[shown] ** 0.5
+        ax = style.panel(ax, style.extent(matrix.shape[1], least=2), max(0.2 * len(matrix), 1))
+        style.heat_map(
+            ax, matrix.to_numpy(), shown, matrix.columns, "Strength", matrix.max(axis=None)
+        )
+        ax.set_xlabel("Type")
+        return ax
+    features = table.groupby("axis").head(n_features)["feature"].unique()
+    matrix = table.pivot_table("loading", ["axis", "programme"], "feature", fill_value=0)[features]
+    ax, top = (
+        style.panel(ax, style.extent(len(features)), 0.3 * len(matrix)),
+        matrix.abs().max(axis=None),
+    )
+    image = ax.imshow(matrix, cmap="RdBu_r", vmin=-top, vmax=top, aspect="auto")
+    style.name_ticks(ax.xaxis, features)
+    style.name_ticks(ax.yaxis, [f"{axis}: {name}" for axis, name in matrix.index])
+    style.colour_bar(ax, image, "Loading")
+    ax.set_title(style.plain(type_name))
+    return ax
+
+
 def traversal(
     table: pd.DataFrame,
     *,

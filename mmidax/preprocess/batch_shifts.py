@@ -27,6 +27,17 @@ def batch_shifts(
     return np.linalg.solve(contrasts, sums).astype(np.float32)
 
 
+def log_ratios(
+    counts: np.ndarray, types: np.ndarray, batches: np.ndarray, n_batches: int
+) -> np.ndarray:
+    """[batches, genes] each batch's counts over those that its mix of types would give."""
+    types = np.unique(types, return_inverse=True)[1]
+    depths = np.zeros((n_batches, types.max() + 1))
+    np.add.at(depths, (batches, types), counts.sum(1))
+    expected = depths / (depths.sum(0) + 1e-6) @ group_sums(counts, types, depths.shape[1])
+    return np.log((group_sums(counts, batches, n_batches) + 1) / (expected + 1)).astype(np.float32)
+
+
 def new_shift(x: np.ndarray, type_means: np.ndarray) -> np.ndarray:
     """[features] the shift of one new batch `x`, whose mix of the known types is unknown.
 

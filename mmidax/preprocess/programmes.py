@@ -30,13 +30,30 @@ _PATTERNS = {
     ),
     "sex": r"XIST|TSIX|RPS4Y[12]|DDX3Y|EIF1AY|EIF2S3Y|KDM5D|UTY|USP9Y",
 }
+_RESPONSES = {
+    "interferon": (
+        r"ISG(15|20)|IFI(6|16|27|35|44L?|H1|T[1235]|TM[1-3])|IFI27L2[AB]?|MX[12]|OAS([1-3L]\w?)"
+        r"|RSAD2|IRF7|STAT[12]|BST2|XAF1|LY6E|USP18|HERC5|EIF2AK2|CXCL1[01]|GBP[1-5]|SAMD9L?"
+        r"|PLSCR1|TNFSF10|CMPK2|EPSTI1|DDX58|RIGI|RTP4|NT5C3A"
+    )
+}
+"""These only give an axis of the state its name. Types may differ in them."""
 
 
 def programme_genes(names: Iterable[str]) -> dict[str, np.ndarray]:
     """For each programme, [genes] true where a name belongs to it, in any letter case."""
+    return _matches(_PATTERNS, names)
+
+
+def named_programmes(names: Iterable[str]) -> dict[str, np.ndarray]:
+    """The same with the known responses, under the names that a reader sees."""
+    found = _matches(_PATTERNS | _RESPONSES, names)
+    return {programme.replace("_", " "): genes for programme, genes in found.items()}
+
+
+def _matches(patterns: dict[str, str], names: Iterable[str]) -> dict[str, np.ndarray]:
     symbols = [str(name).upper() for name in names]
-    patterns = {programme: re.compile(pattern) for programme, pattern in _PATTERNS.items()}
     return {
         programme: np.array([pattern.fullmatch(symbol) is not None for symbol in symbols], bool)
-        for programme, pattern in patterns.items()
+        for programme, pattern in zip(patterns, map(re.compile, patterns.values()), strict=True)
     }

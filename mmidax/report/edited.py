@@ -21,7 +21,6 @@ from mmidax.engine import timed, timing_stages
 from mmidax.errors import InputError
 from mmidax.mmidas.leaves import pooled
 from mmidax.mmidas.model import Model
-from mmidax.mmidas.type_states import carried_states
 from mmidax.report.inputs import choose_input, open_input, refuse_other_types
 from mmidax.report.results import read_results, write_results
 from mmidax.run.folder import CELLS, RunFolder, read_summary
@@ -113,9 +112,7 @@ def _renamed(cells: AnnData, old: Model, new: Model, edits: Edits) -> AnnData:
     suffixes = {"": next(iter(new.spaces))} | {f"_{name}": name for name in new.spaces}
     for suffix, name in suffixes.items():
         if (state := f"X_{KEY}_state{suffix}") in obsm:
-            obsm[state] = carried_states(
-                new.network, name, old.leaves, new.leaves, before, obsm[state]
-            )
+            obsm[state] = old.states(name).carried(new.states(name), before, obsm[state])
     record = {
         name: _renamed_table(value, names, name == "markers")
         if isinstance(value, pd.DataFrame) and "type" in value

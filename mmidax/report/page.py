@@ -23,7 +23,7 @@ from mmidax.data.labels import read_column
 from mmidax.data.matching import locate
 from mmidax.data.write import replacing
 from mmidax.errors import InputError
-from mmidax.report import conditions, explorer, extras, sections
+from mmidax.report import conditions, explorer, extras, programmes, sections
 from mmidax.report.headline import headline, is_inclust
 from mmidax.report.parts import Plot, Section, Table
 from mmidax.report.summaries import summaries
@@ -129,20 +129,23 @@ def _page(
 ) -> str:
     if is_other_level(cells, key):
         sizes = types_of(cells, key).value_counts().rename_axis("type").reset_index(name="n_cells")
-        record = record | {"types": sizes, "tree": [], "consensus_matrix": 0}
+        record = record | {"types": sizes, "tree": [], "programmes": None, "consensus_matrix": 0}
     states, links = sections.state_table(record), sections.links_table(record, both_ways=False)
     shown = [
         sections.types_section(record, markers),
         *asked,
         sections.markers_section(cells, record, key),
-        Section("State") if is_inclust(record) else sections.state_section(states),
+        Section("State")
+        if is_inclust(record)
+        else sections.state_section(states, programmes.all_programmes(record)),
         Section("Paths", [links] if links else []),
         sections.batches_section(cells, record, key),
         sections.fit_section(record),
     ]
     shown = [section for section in shown if section.parts or section.text]
     firsts = [section.parts[0] for section in asked if section.title in ("Conditions", "Names")]
-    panel = [sections.evidence(record["types"]), *firsts, sections.marker_table(markers), states]
+    own = sections.marker_table(markers), programmes.programmes_by_type(record), states
+    panel = [sections.evidence(record["types"]), *firsts, *own]
     panel.append(sections.links_table(record, both_ways=True))
     data = explorer.explorer(cells, record, (t for t in panel if isinstance(t, Table)), named, key)
     plots = [part for section in shown for part in section.parts if isinstance(part, Plot)]

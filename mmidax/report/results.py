@@ -19,9 +19,19 @@ from mmidax.data.formats import reading
 from mmidax.data.write import replacing, write_csv, write_h5ad
 from mmidax.engine import timed
 from mmidax.errors import InputError, MmidaxError
+from mmidax.mmidas.model import Model
 from mmidax.report.page import write_report
 from mmidax.report.summaries import summaries
-from mmidax.run.folder import CELL_TABLE, CELLS, MARKER_TABLE, REPORT, SUMMARY, TABLES, RunFolder
+from mmidax.run.folder import (
+    CELL_TABLE,
+    CELLS,
+    MARKER_TABLE,
+    PROGRAMME_TABLE,
+    REPORT,
+    SUMMARY,
+    TABLES,
+    RunFolder,
+)
 from mmidax.run.model import FittedModel
 from mmidax.run.tables import file_hash
 
@@ -50,12 +60,16 @@ def write_results(
         markers = (
             annotated.uns[key]["markers"] if cells is None else _add_markers(annotated, cells, key)
         )
+    if isinstance(model, Model):
+        annotated.uns[key]["programmes"] = programmes = model.programme_table(only_supported=True)
+        write_csv(programmes, staging / PROGRAMME_TABLE, index=False)
     failure = _draw_report(staging / REPORT, model, annotated, markers, cells)
     annotated.X = np.zeros(annotated.shape, np.float32)  # No genes, but CELLxGENE needs an X.
     write_h5ad(annotated, staging / CELLS)
     write_csv(_cell_table(annotated, key, model.COLUMNS), staging / CELL_TABLE)
     write_csv(markers, staging / MARKER_TABLE, index=False)
-    facts = facts | {"tables": {name: file_hash(staging / name) for name in TABLES}}
+    tables = [staging / name for name in TABLES]
+    facts = facts | {"tables": {path.name: file_hash(path) for path in tables if path.exists()}}
     _write_summary(staging / SUMMARY, model, facts, time.monotonic() - began)
     folder.publish()
     if failure is not None:

@@ -121,6 +121,10 @@ def state_table(record: dict[str, Any]) -> Table | None:
     if "quality" not in record:
         return None
     quality = record["quality"]
+    if (programmes := record.get("programmes")) is not None:  # The other axes may be noise.
+        supported = pd.MultiIndex.from_frame(programmes[["type", "axis"]].astype(str))
+        shown = pd.MultiIndex.from_frame(quality[["type", "axis"]].astype(str)).isin(supported)
+        quality = quality[shown | (quality["axis"] == "main")]
     columns: Columns = {"Type": (quality["type"], ""), "Axis": (quality["axis"], "")}
     if (genes := record.get("leading_genes")) is not None:
         for heading, rows in [("low", genes["change"] < 0), ("high", genes["change"] > 0)]:
@@ -144,10 +148,12 @@ def state_table(record: dict[str, Any]) -> Table | None:
     return replace(found, rows=[r for r in found.rows if r[1] == "main" or set(r[2:]) != {BLANK}])
 
 
-def state_section(states: Table | None) -> Section:
+def state_section(states: Table | None, programmes: Table | None) -> Section:
+    parts: list[Plot | Table] = [programmes] if programmes else []
     if states is None:
         return Section(
             "State",
+            parts,
             text="To see the genes that follow the state, give the expression: mmidax report RUN "
             "--input FILE. They are shown only once the cells confirm them.",
         )
@@ -155,7 +161,7 @@ def state_section(states: Table | None) -> Section:
     header = ["Type", *states.header[2:]]
     caption = f"{states.caption} Choose a type to see its other axes."
     title = "Genes that follow the state"
-    return Section("State", [Table(title, header, states.numeric[1:], rows, caption)])
+    return Section("State", [*parts, Table(title, header, states.numeric[1:], rows, caption)])
 
 
 def links_table(record: dict[str, Any], both_ways: bool) -> Table | None:

@@ -14,11 +14,13 @@ from mmidax.analysis.annotations import fit_record, is_other_level
 from mmidax.analysis.expression import read_features
 from mmidax.data.cells import Cells
 from mmidax.data.matching import locate
+from mmidax.mmidas.model import Model
 from mmidax.threads import in_order
 
 N_LEVELS = 32
 MOST_GENES = 1_200
 MARKERS_ON_THE_MAP = 10
+GENES_OF_A_PROGRAMME = 8
 
 
 def summaries(
@@ -30,6 +32,8 @@ def summaries(
     # The map of a run is of no use for some of its cells, or for them in another order.
     if "umap" in record and not _is_of(record["umap"], cells):
         del record["umap"]
+    if isinstance(model, Model) and not is_other_level(cells, key):
+        jobs["programmes"] = partial(model.programme_table, only_supported=True)
     if source is not None:
         given: dict[str, Any] = {"source": source, "key": key}
         types, has_state = cells.obs[f"{key}_type"], f"X_{key}_state" in cells.obsm
@@ -47,7 +51,7 @@ def summaries(
     # Two at a time, so that the host works on one while the devices find another's neighbours.
     record.update(zip(jobs, in_order(lambda job: job(), jobs.values(), n_threads=2), strict=True))
     if source is not None and "genes" not in record["umap"]:
-        genes = _genes_for_the_map(markers, record.get("leading_genes"))
+        genes = _genes_for_the_map(markers, record.get("leading_genes"), record.get("programmes"))
         record["umap"] = record["umap"] | _levels(cells, record["umap"]["rows"], source, genes)
     return record
 
@@ -66,12 +70,17 @@ def _is_of(umap: dict[str, Any], cells: AnnData) -> bool:
     return rows.max() < cells.n_obs and np.array_equal(cells.obs_names[rows], umap["cells"])
 
 
-def _genes_for_the_map(markers: pd.DataFrame, leading: pd.DataFrame | None) -> pd.Index:
+def _genes_for_the_map(
+    markers: pd.DataFrame, leading: pd.DataFrame | None, programmes: pd.DataFrame | None
+) -> pd.Index:
     """Every type's first gene comes before any type's second."""
     ranked = [markers[["feature", "rank"]][markers["rank"] <= MARKERS_ON_THE_MAP]]
     if leading is not None:
         rank = leading.groupby(["type", "axis"], observed=True).cumcount() + 2
         ranked.append(leading[["feature"]].assign(rank=rank + 4 * (leading["axis"] != "main")))
+    if programmes is not None:
+        rank = programmes.groupby(["type", "axis"], observed=True).cumcount() + 2
+        ranked.append(programmes[["feature"]].assign(rank=rank)[rank < 2 + GENES_OF_A_PROGRAMME])
     ranked = [part for part in ranked if len(part)] or ranked
     genes = pd.concat(ranked).sort_values("rank", kind="stable")["feature"]
     return pd.Index(genes.astype(str).unique()[:MOST_GENES])

@@ -19,7 +19,7 @@ from mmidax.run.tables import discard_report_tables, file_hash, report_tables, s
 SUMMARY = "summary.json"
 REPORT = "report.html"
 CELLS = "cells.h5ad"
-TABLES = CELL_TABLE, MARKER_TABLE = "cells.csv", "markers.csv"
+TABLES = CELL_TABLE, MARKER_TABLE, PROGRAMME_TABLE = "cells.csv", "markers.csv", "programmes.csv"
 RESULTS = ("model/arrays.npz", "model/model.json", CELLS, *TABLES, REPORT)
 
 _LOCK = ".mmidax.lock"

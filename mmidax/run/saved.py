@@ -13,8 +13,9 @@ import numpy as np
 
 from mmidax.data.write import replacing
 from mmidax.errors import InputError
+from mmidax.run.migration import migrate
 
-FORMAT = 2
+FORMAT = 3
 
 _LOADERS = {"mmidas": "mmidax.load", "inclust": "mmidax.inclust.load"}
 _EMPTY = "%"  # Stands inside an empty dict. No quoted key is a bare percent sign.
@@ -55,6 +56,7 @@ def read_model(
             f"The model in {folder} is damaged: model.json has been changed, or arrays.npz is "
             "another model's. Copy both again from where they were saved."
         )
+    migrate(description, arrays)
     return description, arrays
 
 

@@ -22,7 +22,7 @@ from mmidax.mmidas.parts import Parts
 from mmidax.report import results
 from mmidax.run.fit import Reading
 
-FILES = {"cells.csv", "cells.h5ad", "markers.csv", "report.html", "summary.json"}
+FILES = {"cells.csv", "cells.h5ad", "markers.csv", "programmes.csv", "report.html", "summary.json"}
 FILES |= {"model/arrays.npz", "model/model.json"}
 
 

@@ -47,8 +47,7 @@ def test_fine_types_in_families_are_found(scale, seed):
     values = simulation.counts()
     values = log_normalised(values) if scale == "log" else values
     labels = found_labels(values, np.random.default_rng(0), scale)
-    # A type of under 25 cells that differs this slightly may stay with its sibling.
-    assert np.count_nonzero(np.bincount(simulation.types) >= 25) <= labels.max() + 1 <= 10
+    assert labels.max() + 1 == 10
     assert adjusted_rand_score(simulation.types, labels) > 0.95
 
 

@@ -17,7 +17,7 @@ def rna(source, **options):
 
 def space(source):
     saved = json.dumps(FeatureSpace.of(rna(source), COLUMNS).to_dict())
-    return FeatureSpace.from_dict(json.loads(saved))
+    return FeatureSpace(**json.loads(saved))
 
 
 @pytest.mark.parametrize("log", [False, True])

@@ -39,7 +39,7 @@ def test_a_model_of_format_1_that_took_scaled_values_for_logs_still_does(as_quer
     atlas = anndata.AnnData(OVER_DEVIATION.clip(0, 10))
     atlas.raw = anndata.AnnData(COUNTS)
     saved = {"names": list(atlas.var_names), "scale": "log", "log_base": np.e}
-    assert_allclose(as_query(FeatureSpace.from_dict(saved), atlas), atlas.X, rtol=1e-6)
+    assert_allclose(as_query(FeatureSpace(**saved), atlas), atlas.X, rtol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,7 @@ def test_cellxgenes_layout_as_a_query(blood, cellxgene, as_query):
 def test_a_model_of_format_1_reads_the_ids_and_logs_that_it_learnt(cellxgene, as_query):
     saved = {"names": list(cellxgene.var_names), "scale": "log", "log_total": 1e4, "log_base": np.e}
     cellxgene.raw = anndata.AnnData(cellxgene.raw.X[::-1], var=cellxgene.var)
-    assert_allclose(as_query(FeatureSpace.from_dict(saved), cellxgene), cellxgene.X, rtol=1e-6)
+    assert_allclose(as_query(FeatureSpace(**saved), cellxgene), cellxgene.X, rtol=1e-6)
 
 
 def test_files_that_spell_their_genes_differently_are_joined(blood, values):

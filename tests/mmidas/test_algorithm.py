@@ -13,8 +13,8 @@ from sklearn.metrics import adjusted_rand_score
 
 import mmidax as mx
 from mmidax import mmidas
-from mmidax.mmidas.algorithm import ARCHITECTURE
 from mmidax.mmidas.objective import Weights
+from mmidax.mmidas.settings import ARCHITECTURE
 from mmidax.nn.simplex import aitchison_distance
 
 jit = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
@@ -104,6 +104,7 @@ def test_every_part_can_be_swapped_and_each_arm_follows_its_own_labels():
         K,
         optax.chain(optax.adam(0.02), optax.contrib.reduce_on_plateau(patience=1000)),
         arms=3,
+        architecture=replace(ARCHITECTURE, state=2),
         encoder=Encoder(),
         decoder=Decoder(),
         likelihood=Poisson(),

@@ -122,6 +122,14 @@ def test_two_similar_types_that_never_share_a_batch_stay_two(seed):
     assert adjusted_rand_score(adata.obs["truth"], to_labels(groups, len(adata))) > 0.9
 
 
+@pytest.mark.seeds(6)
+def test_four_siblings_that_were_sorted_into_a_batch_each_stay_four(seed):
+    adata = batched(120 * np.eye(4, dtype=int), seed)
+    groups = first_types(adata)
+    assert len(groups) == 4
+    assert adjusted_rand_score(adata.obs["truth"], to_labels(groups, len(adata))) > 0.9
+
+
 @pytest.mark.seeds(6, always=[0, 3])
 @pytest.mark.parametrize(
     "sizes",
@@ -135,5 +143,6 @@ def test_two_similar_types_that_never_share_a_batch_stay_two(seed):
 def test_a_batch_of_one_type_is_joined_only_to_that_type(sizes, seed):
     adata = batched(sizes, seed)
     truth = adata.obs["truth"].to_numpy()
-    majorities = [np.bincount(truth[rows]).argmax() for rows in first_types(adata)]
-    assert sorted(majorities) == sorted(set(truth))
+    groups = first_types(adata)
+    assert sorted(np.bincount(truth[rows]).argmax() for rows in groups) == sorted(set(truth))
+    assert adjusted_rand_score(truth, to_labels(groups, len(adata))) > 0.9

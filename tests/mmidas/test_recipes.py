@@ -111,16 +111,21 @@ def test_arbitrary_categories_are_pruned_even_though_they_can_be_learned_by_hear
     assert adjusted_rand_score(truth, fit.assignment.category) > 0.9
 
 
-def test_the_papers_recipe_trains_its_gan_and_prunes_one_category_a_round(counts, tmp_path):
+def test_the_papers_recipe_trains_its_gan_and_prunes_one_category_a_round(tmp_path):
+    rng, truth = np.random.default_rng(0), np.arange(1500) % 3
+    counts = rng.poisson(np.exp(rng.normal(size=120) + 1.5 * rng.normal(size=(3, 120)))[truth])
+    cells = anndata.AnnData(counts.astype("f4"))
+    lengths = {"unit": "steps", "coupling": 2000, "pruning_round": 2000, "augmenter_steps": 1000}
     config = {
-        "architecture": {"hidden": 8, "encoder_layers": 1, "decoder_layers": 1},
-        "gan": {"wide": 8, "narrow": 8},
-        "training": {"coupling": 10, "pruning_round": 1, "batch_size": 64, "augmenter_steps": 5},
+        "architecture": {"hidden": 32, "encoder_layers": 1, "decoder_layers": 1},
+        "gan": {"wide": 32, "narrow": 16},
+        "training": lengths | {"batch_size": 64},
     }
-    model = mx.fit(counts, preset="paper-10x", max_types=4, n_genes=40, config=config, devices=1)
+    model = mx.fit(cells, preset="paper-10x", max_types=5, config=config, devices=1)
     path, history = model.results["pruning"], model.results["history"]
-    assert list(path["n_types"]) == [4, 3, 2, 1][: len(path)]
+    assert list(path["n_types"]) == [5, 4, 3]
     assert path["min_consensus"].iloc[-1] >= 0.99
+    assert adjusted_rand_score(truth, model.predict(cells).obs["mmidax_type"]) > 0.9
     assert np.isfinite(history["loss"]).all()
     model.save(tmp_path)
     jax.tree.map(np.testing.assert_array_equal, mx.load(tmp_path).generators, model.generators)

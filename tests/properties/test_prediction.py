@@ -1,7 +1,5 @@
 """However the same cells are ordered, cut and stored, each gets the same prediction."""
 
-from pathlib import Path
-
 import anndata
 import loompy
 import numpy as np
@@ -12,25 +10,19 @@ from scipy import sparse
 
 import mmidax as mx
 
-SAVED = Path(__file__).parents[1] / "mmidas" / "saved" / "format-1"
-
 pytestmark = pytest.mark.filterwarnings("ignore:.*zarr", "ignore:.*not unique")
 
 
 @pytest.fixture(scope="module")
-def model():
-    return mx.load(SAVED)
+def model(cells, batches):
+    """A default fit that does not know the last nine genes."""
+    return mx.fit(cells[:, :-9].copy(), obs=batches, batch_key="batch", devices=1)
 
 
 @pytest.fixture(scope="module")
 def cells():
-    """Counts like those the model was fitted to, with further genes that it does not know."""
-    known, rng = anndata.read_h5ad(SAVED / "expected.h5ad"), np.random.default_rng(0)
-    means = sparse.csr_matrix(known.X).toarray()[rng.integers(known.n_obs, size=600)]
-    adata = anndata.AnnData(sparse.csr_matrix(rng.poisson(np.c_[means, means[:, :9]]), dtype="f4"))
-    adata.obs_names = [f"c{i}" for i in range(adata.n_obs)]
-    adata.var_names = [*known.var_names, *(f"other{i}" for i in range(9))]
-    return adata
+    simulated = mx.simulate(600, 129, 6, depth=1000)
+    return anndata.AnnData(simulated.X, simulated.obs[[]], simulated.var[[]])
 
 
 @pytest.fixture(scope="module")
