@@ -127,9 +127,9 @@ def small_samples(
 
 
 def plant(cells: anndata.AnnData, n: int, rng: np.random.Generator) -> set[str]:
-    """Makes `n` genes differ threefold, by keeping a third of their counts on one side."""
-    genes = rng.choice(np.flatnonzero(cells.X.mean(axis=0) >= 1), n, replace=False)
-    thinned = (cells.obs["group"] == "treated").to_numpy()[:, None] == (np.arange(n) % 2)
+    """Makes up to `n` genes differ threefold, by keeping a third of their counts on one side."""
+    genes = rng.permutation(np.flatnonzero(cells.X.mean(axis=0) >= 1))[:n]
+    thinned = (cells.obs["group"] == "treated").to_numpy()[:, None] == (np.arange(len(genes)) % 2)
     cells.X[:, genes] = rng.binomial(cells.X[:, genes].astype(int), np.where(thinned, 1 / 3, 1))
     return set(cells.var_names[genes])
 
@@ -190,7 +190,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", default=["shuffles", "genes", "abundance"])
     parser.set_defaults(seeds=20)
     options = parser.parse_args()
-    logging.getLogger("mmidax.analysis").setLevel(logging.ERROR)
+    logging.getLogger("mmidax").setLevel(logging.ERROR)
     if "shuffles" in options.only:
         shuffles(options.data, options.runs, options.seeds)
     if "genes" in options.only:

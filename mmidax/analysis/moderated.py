@@ -20,7 +20,8 @@ _SPREADS = np.exp(np.linspace(-10, 6, 129))
 _PRIOR_FREEDOMS = 2 ** np.arange(1, 7.5, 0.5)
 _PRIOR_COUNT = 0.125
 """As in edgeR. It keeps the fold change finite where a side has no counts."""
-_COLUMNS_OF_A_PRIOR = 1000
+_COLUMNS_OF_A_PRIOR = 150
+_MOST_PRIORS = 30
 
 
 class Effects(NamedTuple):
@@ -74,7 +75,8 @@ def count_effects(
     sizes = np.broadcast_to(sizes / sizes.mean(axis=-1, keepdims=True), counts.shape)
     counts = counts + _PRIOR_COUNT * sizes
     means, results = counts.mean(axis=1), np.empty((3, len(counts)))
-    for alike in np.array_split(np.argsort(means), max(len(means) // _COLUMNS_OF_A_PRIOR, 1)):
+    n_priors = np.clip(len(means) // _COLUMNS_OF_A_PRIOR, 1, _MOST_PRIORS)
+    for alike in np.array_split(np.argsort(means), n_priors):
         fits = _count_fits(design, counts[alike], sizes[alike])
         results[:, alike] = _averaged(fits, 1 / means[alike], borrow)
     return Effects(*results)

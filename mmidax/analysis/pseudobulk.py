@@ -203,14 +203,16 @@ def _clump_sizes(sums: np.ndarray, genes: np.ndarray, levels: np.ndarray) -> np.
     """[samples, genes] how many counts are worth one independent count, as cells express in bursts.
 
     It is the variance over the mean, of the cells' counts about their depth times the sample's
-    share of the gene. Its excess over one is pooled, and shared out in proportion to `levels`.
+    share of the gene. The steadiest genes show what one molecule counts for, which is not 1 in
+    reads or in corrected counts. A gene's excess over that is shared out by its `levels`.
     """
     depth = np.hsplit(sums[:, :-1], 3)[0].sum(axis=1, keepdims=True).clip(1e-30)
     counts, squares, products = (part[:, genes] for part in np.hsplit(sums[:, :-1], 3))
     share, squared_depth = counts / depth, sums[:, -1:]
     residuals = squares - 2 * share * products + share**2 * squared_depth
-    excess = (residuals / (1 - squared_depth / depth**2).clip(0.1) - counts).sum(axis=0).clip(0)
-    return 1 + levels * excess / (levels * counts).sum(axis=0)
+    variance, total = (residuals / (1 - squared_depth / depth**2).clip(0.1)).sum(0), counts.sum(0)
+    unit = max(np.quantile(variance / total, 0.1), 0.01)
+    return unit + levels * (variance - unit * total).clip(0) / (levels * counts).sum(axis=0)
 
 
 def volcano_points(genes: pd.DataFrame, n_names: int = 10) -> pd.DataFrame:

@@ -53,6 +53,13 @@ def test_p_values_of_genes_are_uniform_whatever_one_sides_size_and_depth(n_cells
     assert 0.03 < (pd.concat(tables)["p_value"] < 0.05).mean() < 0.07
 
 
+def test_p_values_do_not_depend_on_how_many_reads_a_molecule_gave():
+    donors, rng = np.repeat(range(6), 60), np.random.default_rng(0)
+    counts = rng.poisson(2 + rates_of(donors, rng))
+    once, often = (genes(counts * n, donors).set_index("feature")["p_value"] for n in (1, 50))
+    np.testing.assert_allclose(once, often[once.index], rtol=0.02)
+
+
 def test_small_samples_of_cells_with_unequal_depths_keep_their_power():
     donors, rng = np.repeat(range(6), 20), np.random.default_rng(0)
     rates = rates_of(donors, rng)

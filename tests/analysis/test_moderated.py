@@ -15,7 +15,8 @@ def test_with_no_noise_and_nothing_to_borrow_it_is_students_test():
     np.testing.assert_allclose(p, student, rtol=0.02)
 
 
-def test_with_many_deep_columns_it_is_smyths_test_under_the_true_prior():
+def test_with_many_deep_columns_it_is_smyths_test_under_the_true_prior(monkeypatch):
+    monkeypatch.setattr(moderated, "_MOST_PRIORS", 1)  # His has one prior for all columns.
     rng = np.random.default_rng(0)
     variances = 0.05 * 6 / rng.chisquare(6, (1500, 1))
     logs = np.sqrt(variances) * rng.normal(size=(1500, 8))
