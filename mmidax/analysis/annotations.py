@@ -15,12 +15,12 @@ FALSE_DISCOVERY_RATE = 0.05
 LOSS_TERMS = {
     "loss": "Total loss",
     "reconstruction": "Reconstruction error",
-    "kl": "Divergence (KL)",
-    "distance": "Distance between arms",
-    "entropy": "Entropy of the type",
-    "agreement": "Agreement loss",
+    "kl": "Information in the state (KL)",
+    "distance": "Distance between the two networks",
+    "entropy": "Uncertainty of the type",
+    "agreement": "Penalty for different types",
     "labels": "Loss on labels",
-    "view_consensus": "Consensus between views",
+    "view_consensus": "Agreement on noisy copies of cells",
 }
 
 
@@ -112,6 +112,14 @@ def is_other_level(adata: Annotated, key: str) -> bool:
         "group" in table
         or not types_of(adata, key).categories.isin(table["type"].astype(str)).all()
     )
+
+
+def programmes_of(record: dict[str, Any], modality: str | None = None) -> pd.DataFrame | None:
+    """The supported programmes of a modality, by default the first, if the record has them."""
+    if (genes := record.get("programmes")) is None:
+        return None
+    genes = genes[genes["modality"].isin([modality] if modality else genes["modality"][:1])]
+    return genes.astype(dict.fromkeys(["type", "axis", "programme"], str))
 
 
 def tree_order(record: dict[str, Any]) -> list[str]:

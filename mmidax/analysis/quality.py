@@ -1,5 +1,6 @@
 """How far the state follows what is seldom the biology in question: depth, damage and batch."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,15 @@ from mmidax.preprocess.programmes import programme_genes
 
 PROGRAMMES = ("mitochondrial", "ribosomal", "cell_cycle", "stress")
 METRICS = ("depth", *PROGRAMMES)
+_FEWEST_GENES = {"mitochondrial": 1, "ribosomal": 5, "cell_cycle": 5, "stress": 5}
+"""A few genes do not speak for a programme, though any mitochondrial gene does."""
+_OF_DIVISION = re.compile(
+    r"MKI67|TOP2A|CDK1|UBE2C|BIRC5|CCNA2|CCNB[12]|CDC(6|20|45)|CENP[AEF]|NUSAP1|TPX2|PLK1|AURKB"
+    r"|RRM2|TYMS|TK1|PCLAF|KIAA0101|2810417H13RIK|GINS2|MCM[25]|PCNA|CDT1|UHRF1",
+    re.IGNORECASE,
+)
+"""Many genes of the cycle, such as STMN1 and the tubulins, also serve cells that never divide."""
+_GENES_OF_A_DIVIDING_CELL, _FEWEST_DIVIDING = 4, 0.01
 _CHANCE = 0.003
 """Three standard errors. Among many batches of few cells, a lesser ratio is luck."""
 
@@ -33,7 +43,8 @@ def quality(
     each column of the state from "1". `depth` is Spearman's correlation with a cell's total count,
     or for logs with its number of genes. `mitochondrial`, `ribosomal`, `cell_cycle` and `stress`
     are those with the share of such genes. `batch` is the correlation ratio, or 0 if it could be
-    chance, for `batch_key` or else the fit's own. What the data cannot tell is NaN.
+    chance, for `batch_key` or else the fit's own. What the data cannot tell is NaN: a programme of
+    which it has under five genes, or the cell cycle in a type that has no dividing cells.
     """
     states, groups = states_by_type(adata, key, modality)
     batch_key = batch_key or next(iter(batch_keys(adata, key)), None)
@@ -44,7 +55,9 @@ def quality(
     metrics, parts = _metrics(expression, places[read]), []
     for name, rows in sample.items():
         along = standard_ranks(states[rows] @ directions(states[groups[name]], axes).T)
-        ranks = standard_ranks(metrics[read.searchsorted(rows)])
+        own, dividing = np.hsplit(metrics[read.searchsorted(rows)], [-1])
+        ranks = standard_ranks(own)
+        ranks[:, METRICS.index("cell_cycle")] *= dividing.mean() >= _FEWEST_DIVIDING
         correlation = np.where(ranks.any(axis=0), along.T @ ranks / len(rows), np.nan)
         parts.append(np.column_stack([correlation, _correlation_ratio(along, batches[rows])]))
     index = pd.MultiIndex.from_product([sample, map(str, axes)], names=["type", "axis"])
@@ -53,18 +66,24 @@ def quality(
 
 
 def _metrics(modality: Modality, rows: np.ndarray) -> np.ndarray:
-    """[cells, METRICS], all zero for values that are not expression."""
+    """[cells, METRICS and whether it divides], all zero for values that are not expression."""
     measured = modality.counts
     if not measured.is_expression:
-        return np.zeros((len(rows), len(METRICS)))
+        return np.zeros((len(rows), len(METRICS) + 1))
     genes = programme_genes(modality.features)
     masks = np.column_stack([genes[name] for name in PROGRAMMES]).astype(float)
+    masks *= masks.sum(axis=0) >= [_FEWEST_GENES[name] for name in PROGRAMMES]
+    hallmarks = np.flatnonzero(
+        [_OF_DIVISION.fullmatch(str(name)) is not None for name in modality.features]
+    )
     parts = []
     for _, block in measured.cells(rows).blocks():
         amounts = block if measured.scale == "counts" else block.expm1()
         totals = amounts.astype(float).sum(axis=1)
         depth = totals if measured.scale == "counts" else np.diff(block.indptr)
-        parts.append(np.column_stack([depth, amounts @ masks / totals.clip(1e-30)[:, None]]))
+        dividing = (block[:, hallmarks] > 0).sum(axis=1) >= _GENES_OF_A_DIVIDING_CELL
+        shares = amounts @ masks / totals.clip(1e-30)[:, None]
+        parts.append(np.column_stack([depth, shares, dividing]))
     return np.concatenate(parts)
 
 

@@ -61,6 +61,8 @@ class Study:
     """[samples] the donor, or whatever else several conditions share."""
     covariates: pd.DataFrame
     """[samples, covariates]"""
+    names: pd.Categorical
+    """[samples]"""
     notes: list[str] = field(default_factory=list)
     """What was left out or inferred."""
 
@@ -209,7 +211,8 @@ def read_study(
         notes += doubts(name, as_labels(pd.Series(column)))
     reference = _reference(conditions.categories, reference, condition_key)
     pair_codes = None if pairs is None else pairs.codes
-    study = Study(types, codes, conditions, reference, pair_codes, pd.DataFrame(columns))
+    design = pair_codes, pd.DataFrame(columns), names[first]
+    study = Study(types, codes, conditions, reference, *design)
     sizes = study.cell_counts().sum(axis=0)
     if (small := sizes < MIN_CELLS).any():
         notes.append(

@@ -180,7 +180,14 @@ def report(
     options = {name: value for name, value in asdict(reading).items() if value and name != "obs"}
     start_jax()
     model, (cells, markers, key), source = mx.load(run), read_results(run), None
-    need_expression = ("condition_key", "marker_lists", "root", "gene_sets", "reference_key")
+    need_expression = (
+        "condition_key",
+        "marker_lists",
+        "root",
+        "gene_sets",
+        "gene",
+        "reference_key",
+    )
     if inputs or options or any(map(chosen.get, need_expression)) or "umap" not in cells.uns[key]:
         files, how = choose_input(run, inputs, options)
         if files:
@@ -188,7 +195,7 @@ def report(
     if reading.obs is not None:
         cells.obs = with_metadata(cells.obs, reading.obs)
         source = source and replace(source, obs=cells.obs)
-    chosen["metadata_keys"] = chosen.pop("metadata_key")
+    chosen["metadata_keys"], chosen["genes"] = chosen.pop("metadata_key"), chosen.pop("gene")
     tables = write_report(
         run / REPORT, cells, markers, model=model, source=source, key=key, **chosen
     )

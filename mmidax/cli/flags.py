@@ -134,3 +134,5 @@ class Sections:
     """A column of stages or scores to test abundance against. Needs --donor-key."""
     gene_sets: Path | None = None
     """A GMT file of gene sets to follow along the state."""
+    gene: tuple[str, ...] = ()
+    """A gene to colour the map by, if the page lacks it. Repeat the flag for more."""

@@ -1,5 +1,7 @@
 """Plots with a point for each cell."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -8,13 +10,14 @@ from matplotlib.patches import Patch, Rectangle
 from mmidax.analysis.annotations import (
     Annotated,
     embedding_of,
+    is_other_level,
     largest,
     members,
+    programmes_of,
     states_by_type,
     types_of,
 )
 from mmidax.analysis.sampling import at_most
-from mmidax.analysis.traversal import principal_axes
 from mmidax.analysis.umap import embedding_map
 from mmidax.pl.style import INK, MOST_TYPES, extent, legend, name_ticks, panel, plain, type_colours
 
@@ -98,50 +101,69 @@ def spatial(
 
 def states(
     adata: Annotated,
+    model: Any = None,
     *,
     key: str = "mmidax",
     modality: str | None = None,
     seed: int = 0,
     ax: Axes | None = None,
 ) -> Axes:
-    """A tile for each larger type with its cells' states, main axis across, all on one scale."""
+    """A tile for each larger type with its first two axes, named by their genes, on one scale.
+
+    The genes come from `model`, which the cells of a run do not need.
+    """
     values, groups = states_by_type(adata, key, modality)
     types = types_of(adata, key)
     names, shown = types.categories, largest(types, MOST_TYPES)
     colours = dict(zip(names, type_colours(len(names)), strict=True))
     rng = np.random.default_rng(seed)
     clouds = {
-        name: _turned(values[rows], rng)[at_most(np.arange(len(rows)), CELLS_PER_TILE, rng)]
+        name: _two_axes(values[at_most(rows, CELLS_PER_TILE, rng)], rng)
         for name, rows in groups.items()
         if name in shown
     }
+    record = adata.uns.get(key, {})
+    if model is not None:
+        record = {"programmes": model.programme_table(only_supported=True)}
+        modality = modality or next(iter(model.spaces))
+    genes = None if is_other_level(adata, key) else programmes_of(record, modality)
+    leading = {} if genes is None else _leading_genes(genes)
     reach = np.quantile(np.abs(np.concatenate(list(clouds.values()))), 0.998) or 1.0
     across = min(len(clouds), 5 if len(clouds) <= 20 else 10)
     down = -(-len(clouds) // across)
     side = min(12 / across, 2.0)
-    ax = panel(ax, side * across, 1.15 * side * down)
+    ax = panel(ax, side * across, 1.2 * side * down)
     # One axes for all tiles: a hundred separate axes take seconds to lay out.
     points = []
     for index, (name, cloud) in enumerate(clouds.items()):
-        x, y = index % across, -1.15 * (index // across)
+        x, y = 1.1 * (index % across), -1.32 * (index // across)
         points.append((cloud / reach).clip(-1, 1) * 0.45 + [x, y])
         ax.add_artist(Rectangle((x - 0.47, y - 0.47), 0.94, 0.94, fc="#f4f6f8", zorder=0))
         ax.text(x - 0.47, y + 0.5, plain(name, int(side * 13)), fontsize=9 if side > 1.5 else 8)
+        for axis, place in enumerate([(x, y - 0.54), (x - 0.54, y)][: values.shape[1]], 1):
+            label = leading.get(
+                (name, str(axis)), f"axis {axis}" + " (may be noise)" * (genes is not None)
+            )
+            style: dict[str, Any] = {"ha": "center", "va": "center", "rotation": 90 * (axis - 1)}
+            ax.text(*place, plain(label, int(side * 15)), fontsize=7 if side > 1.5 else 6, **style)
     point_colours = np.repeat([colours[name] for name in clouds], list(map(len, points)), axis=0)
     xy = np.concatenate(points)
     ax.scatter(xy[:, 0], xy[:, 1], c=point_colours, s=3 * side, lw=0, alpha=0.7, rasterized=True)
-    ax.set(xlim=(-0.5, across - 0.5), ylim=(0.65 - 1.15 * down, 0.65))
+    ax.set(xlim=(-0.6, 1.1 * across - 0.6), ylim=(0.65 - 1.32 * down, 0.65))
     ax.set_axis_off()
     return ax
 
 
-def _turned(values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """The states on their first two principal axes. A single axis is spread out to be seen."""
-    mean, axes, spread = principal_axes(values)
-    turned = (values - mean) @ axes[:2].T
-    if len(axes) == 1:
-        return np.column_stack([turned, spread[0] * rng.uniform(-0.3, 0.3, len(values))])
-    return turned
+def _two_axes(values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """A single axis is spread out to be seen."""
+    jitter = values[:, 0].std() * rng.uniform(-0.3, 0.3, len(values))
+    return np.column_stack([values - values.mean(axis=0), jitter])[:, :2]
+
+
+def _leading_genes(genes: pd.DataFrame) -> dict[Any, str]:
+    """By type and axis, the two genes that rise most along it."""
+    rising = genes[genes["loading"] > 0].groupby(["type", "axis"]).head(2).astype({"feature": str})
+    return (rising.groupby(["type", "axis"])["feature"].agg(", ".join) + " →").to_dict()
 
 
 def pseudotime(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:

@@ -58,7 +58,7 @@ def tree(adata: Annotated, *, key: str = "mmidax", ax: Axes | None = None) -> Ax
 
 
 def consensus_matrix(adata: Annotated, *, key: str = "mmidax", ax: Axes | None = None) -> Axes:
-    """Where the second arm puts the held-out cells of each of the first arm's types."""
+    """Where a second network puts the cells of each of the first's types, of those held out."""
     order = tree_order(fit_record(adata, key))
     places = pd.Index(fit_record(adata, key)["types"]["type"].astype(str)).get_indexer(order)
     counts = np.asarray(fit_record(adata, key)["consensus_matrix"])[np.ix_(places, places)]
@@ -66,7 +66,7 @@ def consensus_matrix(adata: Annotated, *, key: str = "mmidax", ax: Axes | None =
     ax = style.panel(ax, side, side)
     shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
     style.heat_map(ax, shares, order, order, "Share of the row")
-    ax.set(xlabel="Type chosen by the second arm", ylabel="Type chosen by the first arm")
+    ax.set(xlabel="Type by the second network", ylabel="Type by the first network")
     return ax
 
 
@@ -87,7 +87,7 @@ def pruning(adata: Annotated, *, key: str = "mmidax") -> Figure:
 
 
 def training(adata: Annotated, *, key: str = "mmidax") -> Figure:
-    """Each term of the loss against the step. Dotted lines mark the start of a new stage."""
+    """Each term of the loss against the step. Dotted lines part the stages."""
     history = fit_record(adata, key)["history"]
     drawn = [name for name in LOSS_TERMS if name in history and history[name].notna().any()]
     stages = np.asarray(history.get("stage", np.zeros(len(history))))

@@ -1,6 +1,6 @@
 """Plotly figures as plain dictionaries. Plotly reads tags in its texts, so names are escaped."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from html import escape
 from typing import Any
 
@@ -12,7 +12,7 @@ Figure = dict[str, Any]
 
 BLUE, RED, GREY = "#2f6aa3", "#c2412d", "#9aa3ad"
 MOST_NAMES = 100
-_PIXELS_PER_NAME = 18
+_LOW_TO_HIGH = [[0, BLUE], [0.5, "#e4e4e4"], [1, RED]]
 
 
 def numbers(values: ArrayLike) -> list[Any]:
@@ -28,13 +28,15 @@ def texts(names: Iterable[object]) -> list[str]:
     return [escape(str(name), quote=False) for name in names]
 
 
+def _shortened(names: Iterable[object]) -> list[str]:
+    return [name if len(name) <= 40 else f"{name[:22]}…{name[-17:]}" for name in map(str, names)]
+
+
 def _axis(title: str, names: Iterable[object] | None = None, **options: Any) -> dict[str, Any]:
     """An axis of numbers, or with `names` at 0, 1, 2, ... if they can be read."""
     axis = {"title": {"text": texts([title])[0]}, "automargin": True, "zeroline": False}
     if names is not None:
-        shown = [
-            name if len(name) <= 32 else f"{name[:16]}…{name[-15:]}" for name in map(str, names)
-        ]
+        shown = _shortened(names)
         ticks = texts(shown) if len(shown) <= MOST_NAMES else []
         axis |= {"tickvals": list(range(len(ticks))), "ticktext": ticks, "showgrid": False}
         axis |= {"range": [-0.7, len(shown) - 0.3], "tickfont": {"size": 11}}
@@ -45,8 +47,14 @@ def _rows(title: str, names: pd.Index) -> dict[str, Any]:
     return _axis(title, names, range=[len(names) - 0.3, -0.7])
 
 
-def _room(n_names: int, least: int = 340) -> int:
-    return max(least, 170 + _PIXELS_PER_NAME * min(n_names, MOST_NAMES))
+def _size(columns: Collection[Any], rows: Collection[Any] = (), step: int = 18) -> dict[str, int]:
+    """Room for each name's place, and beyond that for the longest name itself."""
+    across, down = (min(len(names), MOST_NAMES) for names in (columns, rows))
+    below, beside = (7 * max(map(len, _shortened(names)), default=0) for names in (columns, rows))
+    return {
+        "width": max(step * across, 360) + beside + 220,
+        "height": (20 * down or 240) + below + 110,
+    }
 
 
 def _points(x: ArrayLike, y: ArrayLike, hover: Iterable[object], **options: Any) -> dict[str, Any]:
@@ -54,9 +62,11 @@ def _points(x: ArrayLike, y: ArrayLike, hover: Iterable[object], **options: Any)
     return trace | {"mode": "markers", "cliponaxis": False} | options
 
 
-def lines(x: ArrayLike, curves: Mapping[str, ArrayLike], x_title: str, y_title: str) -> Figure:
+def lines(
+    x: ArrayLike, curves: Mapping[str, ArrayLike], x_title: str, y_title: str, **axis: Any
+) -> Figure:
     data = [{"x": numbers(x), "y": numbers(y), "name": name} for name, y in curves.items()]
-    return {"data": data, "layout": {"xaxis": _axis(x_title), "yaxis": _axis(y_title)}}
+    return {"data": data, "layout": {"xaxis": _axis(x_title), "yaxis": _axis(y_title, **axis)}}
 
 
 def dots(
@@ -67,10 +77,33 @@ def dots(
     places, names = pd.factorize(groups)
     data = []
     for name, values in series.items():
-        hover = [f"{g}: {v:.3g}" for g, v in zip(groups, np.asarray(values, float), strict=True)]
+        form, values = axis.get("tickformat", ".3g"), np.asarray(values, float)
+        hover = [f"{group}: {value:{form}}" for group, value in zip(groups, values, strict=True)]
         data.append(_points(places, values, hover, name=texts([name])[0], marker={"size": 8}))
     layout = {"xaxis": _axis("", names, showgrid=True), "yaxis": _axis(title, **axis)}
-    return {"data": data, "layout": layout | {"width": _room(2 * len(names), 560) + 120}}
+    return {"data": data, "layout": layout | _size(names, step=36)}
+
+
+def sample_dots(sides: Mapping[str, pd.DataFrame], title: str) -> Figure:
+    """Each side has shares [types, samples]. Its dots stand beside the other's, with their mean."""
+    data = []
+    for (name, shares), offset, colour in zip(
+        sides.items(), (-0.18, 0.18), (BLUE, RED), strict=True
+    ):
+        places, means = np.arange(len(shares)) + offset, shares.mean(axis=1)
+        hover = [f"{label} in {sample}: {x:.1%}" for (label, sample), x in shares.stack().items()]
+        dot = {"name": texts([name])[0], "marker": {"color": colour, "opacity": 0.6, "size": 7}}
+        data.append(
+            _points(places.repeat(shares.shape[1]), shares.to_numpy().ravel(), hover, **dot)
+        )
+        bar = {"symbol": "line-ew", "size": 14, "line": {"color": colour, "width": 2}}
+        hover = [f"{label}, mean of {name}: {x:.1%}" for label, x in means.items()]
+        data.append(_points(places, means, hover, marker=bar, showlegend=False))
+    y = _axis(title, tickformat=".1%", rangemode="tozero")
+    return {
+        "data": data,
+        "layout": {"xaxis": _axis("", shares.index), "yaxis": y} | _size(shares.index, step=50),
+    }
 
 
 def stacked_bars(shares: pd.DataFrame) -> Figure:
@@ -80,8 +113,7 @@ def stacked_bars(shares: pd.DataFrame) -> Figure:
         for name, (_, column) in zip(texts(shares), shares.items(), strict=True)
     ]
     axes = {"xaxis": _axis("Type", shares.index), "yaxis": _axis("Cells", tickformat=".0%")}
-    width = _room(2 * len(shares), 560) + 120
-    return {"data": data, "layout": axes | {"barmode": "stack", "width": width}}
+    return {"data": data, "layout": axes | {"barmode": "stack"} | _size(shares.index, step=36)}
 
 
 def heat_map(matrix: pd.DataFrame, x_title: str, y_title: str) -> Figure:
@@ -92,8 +124,7 @@ def heat_map(matrix: pd.DataFrame, x_title: str, y_title: str) -> Figure:
     trace["hovertemplate"] = "%{text}: %{z:.2f}<extra></extra>"
     trace |= {"colorscale": [[0, "#f7fafd"], [1, "#123f6d"]], "colorbar": {"thickness": 12}}
     layout = {"xaxis": _axis(x_title, matrix.columns), "yaxis": _rows(y_title, matrix.index)}
-    size = {"height": _room(len(rows)), "width": _room(len(columns)) + 180}
-    return {"data": [trace], "layout": layout | size}
+    return {"data": [trace], "layout": layout | _size(matrix.columns, matrix.index)}
 
 
 def dot_plot(dots: pd.DataFrame, types: pd.Index, features: pd.Index) -> Figure:
@@ -106,14 +137,18 @@ def dot_plot(dots: pd.DataFrame, types: pd.Index, features: pd.Index) -> Figure:
     marker = {
         "size": numbers((12 if len(features) > 60 else 16) * np.sqrt(dots["share"].fillna(1))),
         "color": numbers(dots["level"]),
-        "colorscale": [[0, "#fbe5dc"], [1, "#9c1c12"]],
+        "colorscale": [[0, "#fbe5dc"], [1, "#9c1c12"]]
+        if dots["share"].notna().any()
+        else _LOW_TO_HIGH,
         "opacity": 1,
         "line": {"width": 0},
     }
     places = features.get_indexer(dots["feature"]), types.get_indexer(dots["type"])
     layout = {"xaxis": _axis("", features, tickangle=-90), "yaxis": _rows("Type", types)}
-    size = {"height": _room(len(types), 260), "width": _room(len(features)) + 100}
-    return {"data": [_points(*places, hover, marker=marker)], "layout": layout | size}
+    return {
+        "data": [_points(*places, hover, marker=marker)],
+        "layout": layout | _size(features, types),
+    }
 
 
 def volcano(genes: pd.DataFrame) -> Figure:

@@ -10,19 +10,44 @@ import pandas as pd
 from anndata import AnnData
 
 from mmidax import analysis
-from mmidax.analysis.annotations import FALSE_DISCOVERY_RATE
+from mmidax.analysis.annotations import FALSE_DISCOVERY_RATE, batch_keys, labels_of
 from mmidax.analysis.pseudobulk import volcano_points
-from mmidax.analysis.study import NO_REPLICATES, Untestable
+from mmidax.analysis.study import (
+    MIN_CELLS,
+    MIN_SAMPLES,
+    NO_REPLICATES,
+    Study,
+    Untestable,
+    read_study,
+)
 from mmidax.data.cells import Cells
 from mmidax.report import charts
-from mmidax.report.parts import Columns, Plot, Section, Table, counted, first_names, plot, table
+from mmidax.report.parts import (
+    Columns,
+    Plot,
+    Section,
+    Table,
+    counted,
+    first_names,
+    listed,
+    plot,
+    table,
+)
+from mmidax.report.sections import MOST_TYPES
 
 logger = logging.getLogger(__name__)
 
 MOST_POINTS = 100_000
-MOST_GENES = 2_000
+MOST_FINDINGS = 30_000
+FINDINGS_ON_THE_MAP = 10
 ALL_OR_NONE = 20
 _PAIR = ["type", "condition"]
+_OPTIONAL: dict[str, Any] = {
+    "reference": None,
+    "pair_key": None,
+    "covariates": (),
+    "label_key": None,
+}
 
 
 @contextmanager
@@ -56,17 +81,44 @@ def conditions_section(cells: AnnData, source: Cells | None, study: dict[str, An
         f"(“{study['sample_key']}”), never the cell. A type can change in number, in its cells, "
         "or in both."
     ]
+    sentences += (hidden := [*_hidden_by_the_fit(cells, study["condition_key"], study["key"])])
     for name, test in tests.items():
         try:
             tables[name] = test()
         except Untestable as reason:
             logger.warning("%s", reason)
             sentences.append(str(reason))
-    sentences += [note for each in tables.values() for note in each.attrs["notes"]]
-    parts: list[Plot | Table] = [_overview(tables), _shares(shares)]
+    notes = [note for each in tables.values() for note in each.attrs["notes"]]
+    sentences += [note for note in notes if not (hidden and note.startswith("The fit took out"))]
+    samples = read_study(cells, **_OPTIONAL | study)
+    untested = _untested(tables) if len(tests) > 1 or source is not None else shares[:0]
+    parts: list[Plot | Table] = [_overview(tables, untested)]
+    if len(untested):
+        parts.append(_shortfalls(samples, untested))
+    parts.append(_shares(samples, shares))
+    named: list[str] = []
     if (genes := tables.get("differential_expression")) is not None:
-        parts += [*_gene_parts(genes), *_largest_changes(genes)]
-    return Section("Conditions", parts, " ".join(dict.fromkeys(sentences)), tables)
+        changes = _changes(genes)
+        parts += [*_volcanoes(genes), *_gene_tables(changes)]
+        ranks = pd.concat(
+            [rows.groupby(_PAIR).cumcount() for rows in (changes, changes.sort_index())]
+        )
+        named = list(
+            genes["feature"][ranks[ranks < FINDINGS_ON_THE_MAP].sort_values(kind="stable").index]
+        )
+    return Section("Conditions", parts, "\n".join(dict.fromkeys(sentences)), tables, named)
+
+
+def _hidden_by_the_fit(cells: AnnData, condition_key: str, key: str) -> Iterator[str]:
+    """Taking out groups that each lie in one condition takes out the condition too."""
+    conditions = pd.Series(labels_of(cells, condition_key))
+    for name in batch_keys(cells, key):
+        if conditions.groupby(labels_of(cells, name), observed=True).nunique().max() == 1:
+            yield (
+                f"The fit took out “{name}”, and with it the difference between the conditions. "
+                "The map and the state therefore hide that difference, so a state that does not "
+                "shift is no evidence against an effect. The tests of shares and genes still hold."
+            )
 
 
 def _genes(cells: AnnData, source: Cells | None, study: dict[str, Any]) -> pd.DataFrame:
@@ -75,7 +127,42 @@ def _genes(cells: AnnData, source: Cells | None, study: dict[str, Any]) -> pd.Da
     return analysis.differential_expression(cells, source=source, **study)
 
 
-def _overview(tables: dict[str, pd.DataFrame]) -> Table:
+def _untested(tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
+    """The types and conditions that the finest test lacks."""
+    shares, *finer = tables.values()
+    tested = pd.MultiIndex.from_frame((finer[-1] if finer else shares[:0])[_PAIR].drop_duplicates())
+    return shares[~pd.MultiIndex.from_frame(shares[_PAIR]).isin(tested)]
+
+
+def _shortfalls(study: Study, untested: pd.DataFrame) -> Table:
+    counts = study.cell_counts()[study.types.categories.get_indexer(untested["type"])]
+    names, conditions, enough, short = np.asarray(study.names), np.asarray(study.conditions), [], []
+    for own, condition in zip(counts, untested["condition"], strict=True):
+        sides = {name: conditions == name for name in (study.reference, condition)}
+        enough.append(
+            ", ".join(
+                f"{(own[x] >= MIN_CELLS).sum()} of {x.sum()} in {name}" for name, x in sides.items()
+            )
+        )
+        few = np.flatnonzero(np.isin(conditions, list(sides)) & (own < MIN_CELLS))
+        short.append(listed((f"{names[i]} ({conditions[i]}): {own[i]}" for i in few), 24))
+    columns: Columns = {
+        "Type": (untested["type"], ""),
+        "Condition": (untested["condition"], ""),
+        f"Samples with {MIN_CELLS} cells": (enough, ""),
+        "Samples that fall short, and their cells": (short, ""),
+    }
+    pairs = ", in complete pairs" * (study.pairs is not None)
+    rule = (
+        f"A type's cells are compared in the samples that have at least {MIN_CELLS} of them, and "
+        f"each condition needs {MIN_SAMPLES} such samples{pairs}. So a large type is not tested if "
+        "its cells lie in few samples. Its share is tested all the same. Where no sample falls "
+        "short, a note at the head of this section gives the reason."
+    )
+    return table("Why some types were not tested", columns, rule, in_panel=True)
+
+
+def _overview(tables: dict[str, pd.DataFrame], untested: pd.DataFrame) -> Table:
     shares = tables["differential_abundance"]
     rows = pd.MultiIndex.from_frame(shares[_PAIR])
     differs = shares["q_value"] < FALSE_DISCOVERY_RATE
@@ -85,7 +172,7 @@ def _overview(tables: dict[str, pd.DataFrame]) -> Table:
     changed = np.zeros(len(rows), bool)
     columns: Columns = {
         f"Share in {shares['reference'][0]}": (shares["share_reference"], ".1%"),
-        "Share": (shares["share"], ".1%"),
+        "Share in the condition": (shares["share"], ".1%"),
         "q (share)": (shares["q_value"], ".2g"),
     }
     if "state_shift" in tables:
@@ -106,8 +193,9 @@ def _overview(tables: dict[str, pd.DataFrame]) -> Table:
         columns |= {name: (n, ",.0f") for name, n in zip(kinds, (up, down, ambient), strict=True)}
         columns["Surest genes"] = first_names(genes[found], shares[_PAIR], 5), ""
     cells = np.where(changed, "changed cells", "")
-    untested = np.where(shares["note"] == NO_REPLICATES, f"not tested: {NO_REPLICATES}", "")
-    findings = zip(np.where(differs, number, ""), cells, untested, strict=True)
+    note = np.where(shares.index.isin(untested.index) & ~changed, "cells not tested", "")
+    note = np.where(shares["note"] == NO_REPLICATES, f"not tested: {NO_REPLICATES}", note)
+    findings = zip(np.where(differs, number, ""), cells, note, strict=True)
     first: Columns = {
         "Type": (shares["type"], ""),
         "Condition": (shares["condition"], ""),
@@ -116,62 +204,82 @@ def _overview(tables: dict[str, pd.DataFrame]) -> Table:
     return table(
         "What differs",
         first | columns,
-        f"A finding has q under {FALSE_DISCOVERY_RATE}. Shares sum to one, so more of one type "
-        "lowers the others. A type that appears or vanishes may be another type's cells, changed "
-        "enough to be set apart. A dash for the state or the genes is a type that was not tested. "
-        "Genes that ambient RNA could explain are counted apart. Where they are the majority, a "
-        "shift of the state is no finding either.",
+        f"A finding has q under {FALSE_DISCOVERY_RATE}, so about {FALSE_DISCOVERY_RATE:.0%} of "
+        "findings may be false. A share is the mean over samples. Shares sum to one, so more of "
+        "one type lowers the others. A type that appears or vanishes may be another type's cells, "
+        "changed enough to be set apart. The shift is how far the cells move along one axis of "
+        "their state, in standard deviations. Genes that stray (ambient) RNA could explain are "
+        "counted apart. Where they are the majority, a shift of the state is no finding either.",
+        in_panel=True,
     )
 
 
-def _shares(shares: pd.DataFrame) -> Plot:
-    figures = {
-        name: charts.dots(
-            rows["type"],
-            {rows["reference"].iloc[0]: rows["share_reference"], name: rows["share"]},
-            "Mean share of a sample's cells",
-            tickformat=".1%",
-            rangemode="tozero",
+def _shares(study: Study, tests: pd.DataFrame) -> Plot:
+    counts, figures = study.cell_counts(), {}
+    shares = pd.DataFrame(
+        counts / counts.sum(axis=0).clip(1), study.types.categories, np.asarray(study.names)
+    )
+    for comparison in study.comparisons(counts.sum(axis=0), "test of abundance"):
+        name = comparison.heading["condition"]
+        own = tests[tests["condition"] == name].sort_values(
+            ["p_value", "share"], ascending=[True, False]
         )
-        for name, rows in shares.groupby("condition", sort=False)
-    }
-    return Plot("The share of each type", figures, "Every sample counts equally.")
+        shown = shares.iloc[shares.index.isin(own["type"][:MOST_TYPES]), comparison.samples]
+        sides = {
+            x: shown.loc[:, side]
+            for x, side in zip((study.reference, name), comparison.sides, strict=True)
+        }
+        figures[name] = charts.sample_dots(sides, "Share of a sample's cells")
+    caption = "Each dot is a sample, and a line is their mean."
+    caption += f" These are the {MOST_TYPES} types that differ most surely." * (
+        len(shares) > MOST_TYPES
+    )
+    return Plot("The share of each type", figures, caption)
 
 
-def _gene_parts(genes: pd.DataFrame) -> list[Plot | Table]:
+def _volcanoes(genes: pd.DataFrame) -> list[Plot]:
     tests, figures = genes.dropna(subset="p_value").groupby(_PAIR, sort=False), {}
-    if not len(tests):
-        return []
-    most = int(np.clip(MOST_POINTS // max(len(tests), 1), 10, 3_000))
+    most = int(np.clip(MOST_POINTS // max(len(tests), 1), 10, 3_000)) // 2
     for (name, condition), rows in tests:
-        step = -(-len(rows) // (most // 2))
-        rows = rows.iloc[
-            np.union1d(np.arange(len(rows))[: most // 2], np.arange(0, len(rows), step))
-        ]
+        places = np.arange(len(rows))
+        rows = rows.iloc[np.union1d(places[:most], places[:: -(-len(rows) // most)])]
         title = f"{name}: {condition} against {rows['reference'].iloc[0]}"
         figures[title] = charts.volcano(volcano_points(rows))
-    found = genes[genes["q_value"] < FALSE_DISCOVERY_RATE].sort_values(["ambient", "p_value"])
-    shown = found.groupby(_PAIR).head(max(MOST_GENES // max(len(tests), 1), 1))
-    columns = _gene_columns(shown) | {"q": (shown["q_value"], ".2g")}
-    volcano = Plot(
-        "Volcano plots",
-        figures,
-        "Each dot is a gene, tested on the type's summed counts in each sample. Beyond the "
-        f"{most // 2:,} surest, the genes are thinned. Those that could be ambient RNA stay grey.",
-    )
-    caption = f"The surest {len(shown):,} of {counted(len(found), 'finding')}."
-    return [volcano, table("Genes that differ", columns, caption)] if len(found) else [volcano]
-
-
-def _largest_changes(genes: pd.DataFrame) -> list[Table]:
-    untested = genes[(genes["note"] == NO_REPLICATES) & ~genes["ambient"]]
-    ranked = untested.sort_values("log2_fold_change", key=np.abs, ascending=False)
-    shown = ranked.groupby(_PAIR).head(20).head(MOST_GENES)
     caption = (
-        "The study has no replicates, so these are not findings. Any two samples differ in some "
-        "genes, whatever their condition, and most in those with few counts."
+        "Each dot is a gene, tested on the type's summed counts in each sample. Beyond the "
+        f"{most:,} surest, the genes are thinned. Those that could be ambient RNA stay grey."
     )
-    return [table("Largest changes, not tested", _gene_columns(shown), caption)] * (len(shown) > 0)
+    return [Plot("Volcano plots", figures, caption)] if figures else []
+
+
+def _changes(genes: pd.DataFrame) -> pd.DataFrame:
+    """The findings, and without replicates the first few changes. The largest come first."""
+    untested = (genes["note"] == NO_REPLICATES) & ~genes["ambient"]
+    kept = genes[untested | (genes["q_value"] < FALSE_DISCOVERY_RATE)]
+    kept = kept.iloc[np.lexsort([-kept["log2_fold_change"].abs(), kept["ambient"]])]
+    return kept[kept["q_value"].notna() | (kept.groupby(_PAIR).cumcount() < 20)]
+
+
+def _gene_tables(changes: pd.DataFrame) -> Iterator[Table]:
+    options: dict[str, Any] = {
+        "file": "report_tables/differential_expression.csv",
+        "in_panel": True,
+    }
+    first = changes.groupby(_PAIR).cumcount().rank(method="first") <= MOST_FINDINGS
+    tested = changes["q_value"].notna()
+    if len(found := changes[first & tested]):
+        caption = (
+            f"These are {len(found):,} of {counted(tested.sum(), 'finding')}, the largest changes "
+            "first. A log2 fold change of +1 is a doubling, and −1 a halving."
+        )
+        columns = _gene_columns(found) | {"q": (found["q_value"], ".2g")}
+        yield table("Genes that differ", columns, caption, **options)
+    if len(found := changes[first & ~tested]):
+        caption = (
+            "The study has no replicates, so these are not findings. Any two samples differ in "
+            "some genes, whatever their condition, and most in those with few counts."
+        )
+        yield table("Largest changes, not tested", _gene_columns(found), caption, **options)
 
 
 def _gene_columns(genes: pd.DataFrame) -> Columns:

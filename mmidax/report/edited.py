@@ -22,6 +22,7 @@ from mmidax.errors import InputError
 from mmidax.mmidas.leaves import pooled
 from mmidax.mmidas.model import Model
 from mmidax.report.inputs import choose_input, open_input, refuse_other_types
+from mmidax.report.names import TYPE_COLUMNS
 from mmidax.report.results import read_results, write_results
 from mmidax.run.folder import CELLS, RunFolder, read_summary
 from mmidax.run.inputs import input_record, recorded_input
@@ -29,8 +30,6 @@ from mmidax.run.inputs import input_record, recorded_input
 logger = logging.getLogger(__name__)
 
 KEY = Model.KEY
-_NAMING_TYPES = ["type", "nearest", "other", "marks"]
-"""The columns of a run's tables that hold the names of types."""
 
 
 def edit_run(
@@ -126,7 +125,7 @@ def _renamed(cells: AnnData, old: Model, new: Model, edits: Edits) -> AnnData:
 def _renamed_table(table: pd.DataFrame, names: pd.Series, are_markers: bool) -> pd.DataFrame:
     """Without the figures of joined types. Those keep only the names of their members' markers."""
     table = table.astype(dict.fromkeys(table.select_dtypes("category"), object))
-    columns = table.columns.intersection(_NAMING_TYPES)
+    columns = table.columns.intersection(TYPE_COLUMNS)
     stale = table[columns].isin(list(names.index[names.duplicated(keep=False)])).any(axis=1)
     table = table.assign(**{name: table[name].map(names).fillna("") for name in columns})
     if not are_markers or not stale.any():

@@ -1,9 +1,7 @@
 """The data behind the page's map of cells, its tree, and its panel about one type."""
 
-import base64
 import json
-import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,50 +12,44 @@ from mmidax.analysis.annotations import as_labels, members, types_of
 from mmidax.analysis.traversal import directions
 from mmidax.data.cells import CHECKSUM
 from mmidax.report.charts import numbers
-from mmidax.report.parts import Table
-from mmidax.report.summaries import N_LEVELS, quantised
-from mmidax.threads import in_order
+from mmidax.report.state import axis_names
 
 MOST_COLUMNS = 40
 MOST_MAKE_UPS = 8
 MOST_SECTIONS = 50
 MOST_LABELS = 2_000
-MAIN_AXIS = "State: main axis"
 _RESULTS = {
-    "type": "Type",
-    "class": "Class",
-    "confidence": "Confidence",
-    "novelty": "Novelty",
-    "doublet": "Doublet score",
-    "pseudotime": "Pseudotime",
+    "type": ("Type", ""),
+    "class": ("Class", "A class is a branch of the tree: a group of similar types."),
+    "confidence": ("Confidence", "Confidence is the chance that the cell's type is right."),
+    "novelty": ("Novelty", "A novelty above 0.5 marks a cell that is unlike every type."),
+    "doublet": ("Doublet score", "A doublet score above 0.5 marks what is probably two cells."),
+    "pseudotime": ("Pseudotime", "Pseudotime is the distance from the root along similar cells."),
 }
 
 Column: TypeAlias = pd.Categorical | np.ndarray
 
 
-def packed(data: bytes) -> str:
-    return base64.b64encode(zlib.compress(data)).decode()
-
-
 def explorer(
-    cells: AnnData, record: dict[str, Any], panel: Iterable[Table], named: Sequence[str], key: str
+    cells: AnnData, record: dict[str, Any], named: Sequence[str], key: str
 ) -> dict[str, Any]:
-    """The tables of the `panel` start with a type. The `named` columns of `obs` are labels."""
+    """The `named` columns of `obs` are labels."""
     rows, types = record["umap"]["rows"], types_of(cells, key)
     results = {
         title: _column(cells.obs[f"{key}_{name}"], name in ("type", "class"))
-        for name, title in _RESULTS.items()
+        for name, (title, _) in _RESULTS.items()
         if f"{key}_{name}" in cells.obs
     }
-    metadata = dict(_metadata(cells, named, key))
+    metadata, programmes = dict(_metadata(cells, named, key)), axis_names(record)
     groups = {
         "Results": results | {"Type": types},
-        "State": _states(cells, types, key),
-        "Columns of obs": metadata,
+        "State": _states(cells, types, programmes is None, key),
+        "Your columns": metadata,
     }
     labels = {name: x for name, x in metadata.items() if isinstance(x, pd.Categorical)}
     return {
         "cells": list(record["umap"]["cells"]),
+        "nCells": cells.n_obs,
         "sizes": types.value_counts().tolist(),
         "columns": [
             {"group": group, "name": name} | _encoded(values[rows])
@@ -66,7 +58,8 @@ def explorer(
         ],
         "views": _views(cells, record),
         "makeUp": {name: _make_up(types, labels[name]) for name in list(labels)[:MOST_MAKE_UPS]},
-        "panel": [_by_type(table) for table in panel],
+        "meanings": dict(_RESULTS.values()),
+        "programmes": None if programmes is None else list(programmes.items()),
         "leaves": list(record["types"]["type"].astype(str)),
         "tree": numbers(np.reshape(record.get("tree", []), (-1, 4))[:, :3]),
     }
@@ -93,14 +86,17 @@ def _metadata(cells: AnnData, named: Sequence[str], key: str) -> Iterator[tuple[
                 return
 
 
-def _states(cells: AnnData, types: pd.Categorical, key: str) -> dict[str, Column]:
+def _states(cells: AnnData, types: pd.Categorical, with_main: bool, key: str) -> dict[str, Column]:
     if f"X_{key}_state" not in cells.obsm:
         return {}
     states, main = np.asarray(cells.obsm[f"X_{key}_state"]), np.full(cells.n_obs, np.nan)
+    axes: dict[str, Column] = {f"State: axis {i}": x for i, x in enumerate(states.T, 1)}
+    if not with_main:
+        return axes
     for own in members(types, np.isfinite(states).all(axis=1)).values():
         along = states[own] @ directions(states[own], ["main"])[0]
         main[own] = (along - along.mean()) / (along.std() or 1)
-    return {MAIN_AXIS: main} | {f"State: axis {i}": x for i, x in enumerate(states.T, 1)}
+    return {"State: main axis": main} | axes
 
 
 def _encoded(values: Column) -> dict[str, Any]:
@@ -110,12 +106,12 @@ def _encoded(values: Column) -> dict[str, Any]:
 
 
 def _views(cells: AnnData, record: dict[str, Any]) -> list[dict[str, Any]]:
-    """Where each cell is drawn: on the UMAP, and in each section of a tissue."""
+    """Where each cell is drawn: in each section of a tissue, and on the UMAP."""
     rows, xy = record["umap"]["rows"], record["umap"]["xy"]
-    views = [{"name": "UMAP", "x": numbers(xy[:, 0]), "y": numbers(xy[:, 1])}]
+    umap, views = {"name": "UMAP", "x": numbers(xy[:, 0]), "y": numbers(xy[:, 1])}, []
     keys = json.loads(record.get("keys", "{}"))
     if (spatial_key := keys.get("spatial_key") or "spatial") not in cells.obsm:
-        return views
+        return [umap]
     places = np.asarray(cells.obsm[spatial_key], float)[rows, :2]
     places -= np.nanmin(places, axis=0)
     sections = {"Space": np.arange(len(rows))}
@@ -126,7 +122,7 @@ def _views(cells: AnnData, record: dict[str, Any]) -> list[dict[str, Any]]:
         x, y = places[own].T
         # Downwards, as in an image.
         views.append({"name": name, "cells": own.tolist(), "x": numbers(x), "y": numbers(-y)})
-    return views
+    return [*views, umap]
 
 
 def _make_up(types: pd.Categorical, labels: pd.Categorical) -> dict[int, list[list[float]]]:
@@ -137,37 +133,3 @@ def _make_up(types: pd.Categorical, labels: pd.Categorical) -> dict[int, list[li
     for (code, label), share in shares.groupby("type").head(8).items():
         found.setdefault(int(code), []).append([int(label), round(share, 3)])
     return found
-
-
-def _by_type(table: Table) -> dict[str, Any]:
-    rows: dict[str, list[tuple[str, ...]]] = {}
-    for row in table.rows:
-        rows.setdefault(row[0], []).append(row[1:])
-    return vars(table) | {"header": table.header[1:], "numeric": table.numeric[1:], "rows": rows}
-
-
-def genes(cells: AnnData, record: dict[str, Any], key: str, n_bytes: int) -> dict[str, Any]:
-    """As many genes as fit, each packed alone so that the page opens only those it shows."""
-    umap, kept = record["umap"], []
-
-    def with_text(gene: tuple[str, Any]) -> tuple[str, Any, str]:
-        name, (limits, levels) = gene
-        return name, limits, packed(levels.tobytes())
-
-    for name, limits, text in in_order(with_text, _gene_levels(cells, record, key)):
-        if (n_bytes := n_bytes - len(text)) < 0:
-            break
-        kept.append({"name": str(name), "limits": numbers(limits), "levels": text})
-    note = "" if "genes" in umap else " (mean of the type)"
-    return {"genes": kept, "nLevels": N_LEVELS, "note": note}
-
-
-def _gene_levels(cells: AnnData, record: dict[str, Any], key: str) -> Iterator[tuple[str, Any]]:
-    umap = record["umap"]
-    if "genes" in umap:
-        yield from zip(umap["genes"], zip(umap["limits"], umap["levels"], strict=True), strict=True)
-    elif "marker_profiles" in record:
-        types = np.asarray(types_of(cells, key)[umap["rows"]])
-        for name, rows in record["marker_profiles"].groupby("feature", observed=True, sort=False):
-            means = rows["mean"].groupby(rows["type"].astype(str)).first()
-            yield name, quantised(means.reindex(types).to_numpy(float))

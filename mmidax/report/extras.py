@@ -1,4 +1,4 @@
-"""The sections that are asked for with marker lists, gene sets, a root, labels or metadata."""
+"""The sections that are asked for with gene sets, a root, labels or metadata."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,9 +9,7 @@ from anndata import AnnData
 
 from mmidax import analysis
 from mmidax.analysis.annotations import known_labels_of
-from mmidax.analysis.gene_sets import GeneSets
 from mmidax.analysis.reference import Taxonomy, information_matrix
-from mmidax.analysis.traversal import Decoder
 from mmidax.report import charts
 from mmidax.report.parts import Columns, Plot, Section, Table, plot, table
 
@@ -21,28 +19,6 @@ N_PCS = 50
 CLUSTERABILITY_CELLS = 1_500
 METADATA_CELLS = 500
 MERGED = "merged reference"
-
-
-def names_section(cells: AnnData, marker_lists: GeneSets, source: Any, key: str) -> Section:
-    names = analysis.suggest_names(cells, marker_lists, source=source, key=key)
-    columns: Columns = {
-        "Type": (names["type"], ""),
-        "Suggested name": (names["name"], ""),
-        "Closest list": (names["closest"], ""),
-        "Score": (names["score"], ".2f"),
-        "Its genes that are high": (names["genes_high"], ""),
-        "Those that are not": (names["genes_low"], ""),
-        "Negative markers that are high": (names["genes_against"], ""),
-        "Runner-up": (names["runner_up"], ""),
-        "Its score": (names["runner_up_score"], ".2f"),
-    }
-    caption = (
-        "A score of 1 means that the list's genes are clearly highest in this type. A type "
-        "that no list fits gets no name. These are suggestions: nothing has been renamed."
-    )
-    return Section(
-        "Names", [table("Suggested names", columns, caption)], "", {"suggested_names": names}
-    )
 
 
 def order_section(order: pd.DataFrame, root: str) -> Section:
@@ -58,23 +34,20 @@ def order_section(order: pd.DataFrame, root: str) -> Section:
     return Section("Order", [figure], "", {"pseudotime": order.rename_axis("cell").reset_index()})
 
 
-def gene_sets_section(
-    cells: AnnData, model: Decoder, gene_sets: GeneSets, source: Any, key: str
-) -> Section:
-    changes = analysis.traversal(cells, model, source=source, key=key)
-    sets = analysis.gene_set_variation(changes, gene_sets)
+def gene_sets_section(sets: pd.DataFrame, is_checked: bool) -> Section:
     best = sets.sort_values("median", ascending=False).groupby("type", observed=True).head(5)
     columns: Columns = {
         "Type": (best["type"], ""),
         "Gene set": (best["gene_set"], ""),
         "Genes": (best["n_genes"], ",d"),
-        "Confirmed": (best["n_confirmed"] if source is not None else [""] * len(best), ",d"),
+        "Confirmed": (best["n_confirmed"] if is_checked else [""] * len(best), ",d"),
         "Median change (sd)": (best["median"], ".2f"),
         "Of all genes": (best["background"], ".2f"),
     }
     caption = (
         "The five sets that the model moves most along each type's main axis, and how many of "
-        "their genes the cells confirm. Only the model's genes count, so small sets are noisy."
+        "their genes the cells confirm. A change is in standard deviations (sd). Only the "
+        "model's genes count, so small sets are noisy."
     )
     found = table("Gene sets that follow the state", columns, caption)
     return Section("Gene sets", [found], "", {"gene_set_variation": sets})
@@ -166,8 +139,9 @@ def _clusterability_section(
                 "A dot is a group.",
             ),
         ],
-        text="The model's embedding z was trained to separate its own types, so it flatters them. "
-        f"PCA ({N_PCS} components), which needs the input file, is the fairer comparison.",
+        text="z is the model's own summary of each cell. It was trained to separate the model's "
+        f"types, so it flatters them. PCA ({N_PCS} components), which needs the input file, is the "
+        "fairer comparison.",
     )
 
 

@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from mmidax.report.parts import counted, listed
+from mmidax.analysis.annotations import batch_keys
+from mmidax.report.parts import counted, listed, spoken
 
 WEAK_CONSENSUS = 0.8
 SHALLOW_VALLEY = 0.7
@@ -30,7 +31,22 @@ def headline(cells: AnnData, record: dict[str, Any], key: str) -> Headline:
     figures = {"Cells": f"{cells.n_obs:,}", "Types": f"{len(record['types']):,}"}
     if f"{key}_class" in cells.obs:
         figures["Classes"] = f"{cells.obs[f'{key}_class'].nunique():,}"
-    own, sentences = _inclust(record) if is_inclust(record) else _mmidas(record)
+    lacking = {
+        spoken(name.removeprefix(prefix)): int(np.isnan(np.asarray(values)[:, 0]).sum())
+        for name, values in cells.obsm.items()
+        if name.startswith(prefix := f"X_{key}_state_")
+    }
+    own, sentences = _inclust(record) if is_inclust(record) else _mmidas(record, list(lacking))
+    sentences += [
+        f"There is no {name} for {counted(n, 'cell')}." for name, n in lacking.items() if n
+    ]
+    covariates = json.loads(record.get("keys", "{}")).get("covariates")
+    if removed := listed(f"“{name}”" for name in covariates or batch_keys(cells, key)):
+        sentences.append(
+            f"The fit took out the differences between the values of {removed}. "
+            "If these stand for a treatment or a disease, the map, the types and the state hide "
+            "its effect. The counts are unchanged, so a test of genes still finds it."
+        )
     sentences += _cautions(record["types"])
     for name, meaning in _SCORES.items():
         if not is_inclust(record) and (n := np.sum(cells.obs.get(f"{key}_{name}", 0) > 0.5)):
@@ -42,7 +58,7 @@ def headline(cells: AnnData, record: dict[str, Any], key: str) -> Headline:
     return figures | own | {"Time to fit": time}, sentences
 
 
-def _mmidas(record: dict[str, Any]) -> Headline:
+def _mmidas(record: dict[str, Any], modalities: list[str]) -> Headline:
     types, figures = record["types"], {}
     if len(types) == 1:
         return {}, [
@@ -57,11 +73,15 @@ def _mmidas(record: dict[str, Any]) -> Headline:
     if "supported" in types:
         figures["Supported"] = f"{types['supported'].eq(True).sum():,} of {len(types):,}"
     if np.isfinite(consensus := record["summary"].get("consensus", np.nan)):
-        figures["Consensus"] = f"{consensus:.1%}"
+        figures["Overall agreement"] = f"{consensus:.1%}"
+        n = record["summary"].get("n_held_out")
+        sources = "different genes" if len(modalities) < 2 else " and from ".join(modalities)
         sentences.append(
-            "The model has several arms, networks that each assign a type. On cells kept out "
-            f"of training they agree {consensus:.1%} of the time. Agreement shows that the "
-            "types are reproducible, not that they are biological: a batch can be a type too."
+            f"Separate networks each choose a cell's type, from {sources}. They agree "
+            f"{consensus:.1%} of the time, on {counted(n, 'cell') if n else 'cells'} kept out of "
+            f"all training{' (where both were measured)' * (len(modalities) > 1)}. That shows the "
+            "types to be reproducible, not that they are biological. A type's consensus says the "
+            "same of that type alone, and is measured on other cells."
         )
     return figures, sentences
 
@@ -82,8 +102,6 @@ def _inclust(record: dict[str, Any]) -> Headline:
             f"A novelty above 0.5, which {counted(summary['n_novel_cells'], 'cell')} got, means "
             "that the label is only the nearest. A fit with --n-new gives new types clusters."
         )
-    if covariates := json.loads(record["keys"])["covariates"]:
-        sentences.append(f"These covariates were removed: {', '.join(covariates)}.")
     return figures, sentences
 
 

@@ -6,6 +6,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib.resources import files
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -15,22 +16,33 @@ from anndata import AnnData
 from plotly.offline import get_plotlyjs
 
 from mmidax import analysis
-from mmidax.analysis.annotations import batch_keys, fit_record, is_other_level, types_of
+from mmidax.analysis.annotations import (
+    batch_keys,
+    fit_record,
+    is_other_level,
+    programmes_of,
+    types_of,
+)
 from mmidax.analysis.expression import source_of
 from mmidax.analysis.gene_sets import GeneSets
 from mmidax.analysis.reference import Taxonomy
+from mmidax.data.cells import Cells
 from mmidax.data.labels import read_column
 from mmidax.data.matching import locate
+from mmidax.data.names import examples, match_genes
 from mmidax.data.write import replacing
 from mmidax.errors import InputError
-from mmidax.report import conditions, explorer, extras, programmes, sections
+from mmidax.report import conditions, explorer, extras, names, sections, state
+from mmidax.report.genes import for_the_page, packed
 from mmidax.report.headline import headline, is_inclust
 from mmidax.report.parts import Plot, Section, Table
 from mmidax.report.summaries import summaries
 
 MOST_BYTES = 22_000_000
+MOST_ROWS = 1_000
+"""A table shows so many at a time, and searches them all."""
 _ASSETS = files("mmidax.report") / "assets"
-_SCRIPTS = ("common.js", "map.js", "panel.js", "tree.js", "page.js")
+_SCRIPTS = ("common.js", "map.js", "panel.js", "tree.js", "tables.js", "page.js")
 
 
 def write_report(
@@ -54,6 +66,7 @@ def write_report(
     donor_key: str | None = None,
     progression_key: str | None = None,
     gene_sets: GeneSets | None = None,
+    genes: Sequence[str] = (),
     key: str = "mmidax",
 ) -> dict[str, pd.DataFrame]:
     """Write one HTML page about the annotated `cells`, which needs no other file and no network.
@@ -63,7 +76,7 @@ def write_report(
     `sample_key` compare conditions, with the options of `analysis.differential_expression`.
     `marker_lists` suggest names, and `root` orders the cells. `reference_key` adds the comparison
     with labels and clusterability, with `taxonomy` if given. `metadata_keys` are predicted from
-    the state. `progression_key` adds abundance.
+    the state. `progression_key` adds abundance. `genes` are put on the map for certain.
 
     Returns the full tables of the sections that were asked for, by name.
     """
@@ -83,35 +96,56 @@ def write_report(
         opened, rows = locate(source, cells.obs, layer)
         source = opened.as_cells_of(cells.obs, rows)
 
-    # What was asked for comes first, since the user's files and columns can be refused.
-    asked = []
-    if marker_lists is not None:
-        asked.append(extras.names_section(cells, marker_lists, source, key))
-    if root is not None:
-        order = analysis.pseudotime(cells, root, source=source, key=key)
-        obs = cells.obs.assign(**{f"{key}_pseudotime": order["pseudotime"].to_numpy()})
-        cells = AnnData(obs=obs, obsm=dict(cells.obsm), uns=cells.uns)
-        source = replace(source, obs=cells.obs)
-        asked.append(extras.order_section(order, root))
-    if gene_sets is not None:
-        asked.append(extras.gene_sets_section(cells, model, gene_sets, source, key))
-    if progression_key and donor_key:
-        asked.append(conditions.progression_section(cells, donor_key, progression_key, key))
-    if reference_key:
-        asked += extras.reference_sections(cells, reference_key, taxonomy, source, key)
-    asked.append(extras.metadata_section(cells, metadata_keys, donor_key, key))
-    if condition_key:
-        study = {"condition_key": condition_key, "sample_key": sample_key, "key": key}
-        study |= {"reference": reference, "pair_key": pair_key}
-        asked.insert(
-            0, conditions.conditions_section(cells, source, study | {"covariates": covariates})
-        )
+    wanted = _as_in_the_data([genes] if isinstance(genes, str) else genes, source)
 
-    record = summaries(cells, markers, source, model, key)
-    page = _page(cells, markers, record, asked, [*named, *batch_keys(cells, key)], key)
+    # What was asked for comes first, since the user's files and columns can be refused.
+    asked, labels = [], {}
+    given: dict[str, Any] = {"source": source, "key": key}
+    if marker_lists is not None:
+        labels = names.suggested_labels(
+            found := analysis.suggest_names(cells, marker_lists, **given)
+        )
+        asked.append(names.names_section(names.relabelled(found, labels)))
+    shown = names.relabelled_cells(cells, labels, key) if labels or root is not None else cells
+    if root is not None:
+        order = analysis.pseudotime(cells, root, **given)
+        shown.obs[f"{key}_pseudotime"] = order["pseudotime"].to_numpy()
+        asked.append(extras.order_section(names.relabelled(order, labels), labels.get(root, root)))
+    if gene_sets is not None:
+        found = analysis.gene_set_variation(analysis.traversal(cells, model, **given), gene_sets)
+        asked.append(extras.gene_sets_section(names.relabelled(found, labels), source is not None))
+    expression = source and replace(source, obs=shown.obs)
+    if progression_key and donor_key:
+        asked.append(conditions.progression_section(shown, donor_key, progression_key, key))
+    if reference_key:
+        asked += extras.reference_sections(shown, reference_key, taxonomy, expression, key)
+    asked.append(extras.metadata_section(shown, metadata_keys, donor_key, key))
+    if condition_key:
+        study: dict[str, Any] = {"condition_key": condition_key, "sample_key": sample_key}
+        study |= {"reference": reference, "pair_key": pair_key, "covariates": covariates}
+        asked.insert(0, conditions.conditions_section(shown, expression, study | {"key": key}))
+
+    wanted += filter(None, chain(*zip_longest(*(section.genes for section in asked))))
+    record = names.relabelled(summaries(cells, markers, source, model, key, wanted), labels)
+    markers = names.relabelled(markers, labels)
+    page = _page(shown, markers, record, asked, [*named, *batch_keys(cells, key)], key)
     with replacing(path) as temporary:
         temporary.write_bytes(page.encode())  # Other line ends would change the scripts' hashes.
-    return {name: table for section in asked for name, table in section.tables.items()}
+    tables = {name: table for section in asked for name, table in section.tables.items()}
+    return names.relabelled(tables, {label: own for own, label in labels.items()})
+
+
+def _as_in_the_data(genes: Sequence[str], source: Cells | None) -> list[str]:
+    if not len(genes):
+        return []
+    if source is None:
+        raise InputError(
+            "Genes for the map need the expression. Give it as `source`, or with --input."
+        )
+    found = match_genes(genes, [x for each in source.modalities.values() for x in each.features])
+    if missing := [gene for gene in genes if gene not in found]:
+        raise InputError(f"The data has no gene {examples(missing)}. Check the spelling.")
+    return [found[gene] for gene in genes]
 
 
 def _require(need: str, option: object, needed: object) -> None:
@@ -129,27 +163,27 @@ def _page(
 ) -> str:
     if is_other_level(cells, key):
         sizes = types_of(cells, key).value_counts().rename_axis("type").reset_index(name="n_cells")
-        record = record | {"types": sizes, "tree": [], "programmes": None, "consensus_matrix": 0}
-    states, links = sections.state_table(record), sections.links_table(record, both_ways=False)
+        record = record | {"types": sizes, "tree": [], "programmes": None}
+    elif len(markers):  # The map shows the first modality's state, which may have no programme.
+        record = record | {"programmes": programmes_of(record, markers["modality"].iloc[0])}
+    states = state.state_table(record, next(iter(batch_keys(cells, key)), ""))
+    links = sections.links_table(record)
     shown = [
         sections.types_section(record, markers),
         *asked,
         sections.markers_section(cells, record, key),
-        Section("State")
-        if is_inclust(record)
-        else sections.state_section(states, programmes.all_programmes(record)),
+        Section("State") if is_inclust(record) else state.state_section(record, states),
         Section("Paths", [links] if links else []),
         sections.batches_section(cells, record, key),
         sections.fit_section(record),
     ]
     shown = [section for section in shown if section.parts or section.text]
-    firsts = [section.parts[0] for section in asked if section.title in ("Conditions", "Names")]
-    own = sections.marker_table(markers), programmes.programmes_by_type(record), states
-    panel = [sections.evidence(record["types"]), *firsts, *own]
-    panel.append(sections.links_table(record, both_ways=True))
-    data = explorer.explorer(cells, record, (t for t in panel if isinstance(t, Table)), named, key)
-    plots = [part for section in shown for part in section.parts if isinstance(part, Plot)]
-    data["plots"] = [list(plot.figures.values()) for plot in plots]
+    parts = [part for section in shown for part in section.parts]
+    data = explorer.explorer(cells, record, named, key)
+    data["plots"] = [list(part.figures.values()) for part in parts if isinstance(part, Plot)]
+    # The page's tables come first, in its order. The last are only for the panel.
+    tables = [part for part in parts if isinstance(part, Table)]
+    data["tables"] = [t._asdict() for t in tables + sections.marker_tables(markers, record)]
     figures, sentences = headline(cells, record, key)
     scripts = [get_plotlyjs(), "\n".join((_ASSETS / name).read_text("utf-8") for name in _SCRIPTS)]
     templates = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
@@ -158,15 +192,14 @@ def _page(
         "title": "Cell types by inClust" if is_inclust(record) else "Cell types and states",
         "figures": figures,
         "sentences": sentences,
-        "n_cells": cells.n_obs,
-        "n_drawn": len(data["cells"]),
+        "most_rows": MOST_ROWS,
         "has_tree": bool(data["tree"]),
         "sections": shown,
-        "settings": json.dumps(json.loads(record["settings"]), indent=2, ensure_ascii=False),
+        "settings": base64.b64encode(record["settings"].encode()).decode(),
         "style": (_ASSETS / "page.css").read_text("utf-8"),
         "scripts": scripts,
         "hashes": [base64.b64encode(hashlib.sha256(s.encode()).digest()).decode() for s in scripts],
-        "data": explorer.packed(json.dumps(data, allow_nan=False, separators=(",", ":")).encode()),
+        "data": packed(json.dumps(data, allow_nan=False, separators=(",", ":")).encode()),
     }
     room = MOST_BYTES - len(template.render(content, genes={}).encode())
-    return template.render(content, genes=explorer.genes(cells, record, key, room))
+    return template.render(content, genes=for_the_page(record, types_of(cells, key), room))

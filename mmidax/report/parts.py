@@ -1,12 +1,13 @@
 """The pieces that a page is made of. They hold plain text, which the template escapes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
 BLANK = "–"
+_MODALITIES = {"rna": "RNA", "ephys": "electrophysiology", "atac": "ATAC", "adt": "protein"}
 Columns = dict[str, tuple[Iterable[Any], str]]
 """Each heading's values and their format, which is "" for text."""
 
@@ -19,15 +20,19 @@ class Plot:
     caption: str
 
 
-@dataclass(frozen=True)
-class Table:
+class Table(NamedTuple):
     """A click on a row chooses the type in it, if the first heading is "Type"."""
 
     title: str
     header: list[str]
     numeric: list[bool]
     rows: list[tuple[str, ...]]
+    """Texts beyond the header's length are searched, but not shown."""
     caption: str
+    file: str = ""
+    """Where the run has all of it."""
+    in_panel: bool = False
+    """Whether the chosen type's rows also stand beside the map."""
 
 
 @dataclass(frozen=True)
@@ -37,20 +42,26 @@ class Section:
     text: str = ""
     tables: dict[str, pd.DataFrame] = field(default_factory=dict)
     """The full results behind it, by file name."""
+    genes: Sequence[str] = ()
+    """Those that it names, which should be on the map. The most important come first."""
 
 
 def plot(title: str, figure: dict[str, Any], caption: str) -> Plot:
     return Plot(title, {"": figure}, caption)
 
 
-def table(title: str, columns: Columns, caption: str = "") -> Table:
+def table(title: str, columns: Columns, caption: str = "", **options: Any) -> Table:
     cells = [[written(value, form) for value in values] for values, form in columns.values()]
     numeric = [bool(form) for _, form in columns.values()]
-    return Table(title, list(columns), numeric, list(zip(*cells, strict=True)), caption)
+    return Table(title, list(columns), numeric, list(zip(*cells, strict=True)), caption, **options)
 
 
 def written(value: Any, form: str) -> str:
     return BLANK if pd.isna(value) or value == "" else format(value, form)
+
+
+def spoken(modality: str) -> str:
+    return _MODALITIES.get(modality.lower(), modality)
 
 
 def counted(n: int, noun: str) -> str:
@@ -65,8 +76,9 @@ def listed(names: Iterable[object], most: int = 10) -> str:
 def first_names(frame: pd.DataFrame, rows: pd.DataFrame, n: int) -> list[str]:
     """For each of `rows`, the first `n` features of `frame` that agree with it in every column."""
     names: dict[tuple[str, ...], list[str]] = {}
+    frame = frame.groupby(list(rows), observed=True).head(n)
     keys = frame[list(rows)].astype(str).itertuples(index=False, name=None)
     for key, feature in zip(keys, frame["feature"].astype(str), strict=True):
         names.setdefault(key, []).append(feature)
     wanted = rows.astype(str).itertuples(index=False, name=None)
-    return [", ".join(names.get(key, [])[:n]) for key in wanted]
+    return [", ".join(names.get(key, [])) for key in wanted]

@@ -1,6 +1,6 @@
 """What the report needs of the expression. A run keeps it in `uns`, since it holds no matrix."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -10,23 +10,33 @@ import pandas as pd
 from anndata import AnnData
 
 from mmidax import analysis
-from mmidax.analysis.annotations import fit_record, is_other_level
-from mmidax.analysis.expression import read_features
+from mmidax.analysis.annotations import fit_record, is_other_level, types_of
+from mmidax.analysis.expression import moments_by_group
+from mmidax.analysis.markers import cohens_d
 from mmidax.data.cells import Cells
 from mmidax.data.matching import locate
 from mmidax.mmidas.model import Model
+from mmidax.report.genes import gene_levels
 from mmidax.threads import in_order
 
-N_LEVELS = 32
-MOST_GENES = 1_200
-MARKERS_ON_THE_MAP = 10
+N_MARKERS = 10
+N_LOW = 5
 GENES_OF_A_PROGRAMME = 8
+_MOST_MEASUREMENTS = 1_000
 
 
 def summaries(
-    cells: AnnData, markers: pd.DataFrame, source: Cells | None, model: Any, key: str
+    cells: AnnData,
+    markers: pd.DataFrame,
+    source: Cells | None,
+    model: Any,
+    key: str,
+    genes: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """`uns[key]` with what it lacks of these, as far as `source` and `model` can give it."""
+    """`uns[key]` with what it lacks of these, as far as `source` and `model` can give it.
+
+    `genes` come first on the map, before the markers and the genes of the state.
+    """
     record = dict(fit_record(cells, key))
     jobs: dict[str, Callable[[], Any]] = {}
     # The map of a run is of no use for some of its cells, or for them in another order.
@@ -41,6 +51,7 @@ def summaries(
             jobs["leading_genes"] = partial(analysis.leading_genes, cells, model, **given)
         jobs["connectivity"] = partial(analysis.connectivity, cells, **given)
         jobs["marker_profiles"] = partial(analysis.marker_profiles, source, types, markers)
+        jobs["low_features"] = partial(_low_features, cells, source, key)
         if has_state:
             jobs["quality"] = partial(analysis.quality, cells, **given)
     jobs = {
@@ -50,9 +61,10 @@ def summaries(
     }
     # Two at a time, so that the host works on one while the devices find another's neighbours.
     record.update(zip(jobs, in_order(lambda job: job(), jobs.values(), n_threads=2), strict=True))
-    if source is not None and "genes" not in record["umap"]:
-        genes = _genes_for_the_map(markers, record.get("leading_genes"), record.get("programmes"))
-        record["umap"] = record["umap"] | _levels(cells, record["umap"]["rows"], source, genes)
+    if source is not None and ("genes" not in record["umap"] or genes):
+        rows, named = record["umap"]["rows"], [*genes, *_listed_genes(markers, record)]
+        places, labels = locate(source, cells.obs)[1][rows], types_of(cells, key)[rows]
+        record["umap"] = record["umap"] | gene_levels(source, places, labels, named)
     return record
 
 
@@ -70,43 +82,28 @@ def _is_of(umap: dict[str, Any], cells: AnnData) -> bool:
     return rows.max() < cells.n_obs and np.array_equal(cells.obs_names[rows], umap["cells"])
 
 
-def _genes_for_the_map(
-    markers: pd.DataFrame, leading: pd.DataFrame | None, programmes: pd.DataFrame | None
-) -> pd.Index:
+def _low_features(cells: AnnData, source: Cells, key: str) -> pd.DataFrame:
+    """In measurements such as electrophysiology, a low value marks a type as a high one does."""
+    types, found = types_of(cells, key), []
+    for name, modality in source.modalities.items():
+        if modality.counts.is_expression or len(modality.features) > _MOST_MEASUREMENTS:
+            continue
+        codes = np.full(len(source.obs), -1)
+        codes[locate(source, cells.obs)[1]] = types.codes
+        inside = moments_by_group(modality.counts, codes, len(types.categories))
+        effects = cohens_d(inside, inside.pooled() - inside)
+        for label, row in zip(types.categories, effects, strict=True):
+            lowest = np.argsort(row)[:N_LOW]
+            found += [(label, name, modality.features[i], row[i]) for i in lowest if row[i] < 0]
+    table = pd.DataFrame(found, columns=["type", "modality", "feature", "effect_size"])
+    return table.astype(dict.fromkeys(table, "category") | {"effect_size": float})
+
+
+def _listed_genes(markers: pd.DataFrame, record: dict[str, Any]) -> list[str]:
     """Every type's first gene comes before any type's second."""
-    ranked = [markers[["feature", "rank"]][markers["rank"] <= MARKERS_ON_THE_MAP]]
-    if leading is not None:
-        rank = leading.groupby(["type", "axis"], observed=True).cumcount() + 2
-        ranked.append(leading[["feature"]].assign(rank=rank + 4 * (leading["axis"] != "main")))
-    if programmes is not None:
-        rank = programmes.groupby(["type", "axis"], observed=True).cumcount() + 2
-        ranked.append(programmes[["feature"]].assign(rank=rank)[rank < 2 + GENES_OF_A_PROGRAMME])
+    ranked = [markers[["feature", "rank"]][markers["rank"] <= N_MARKERS]]
+    if (state := record.get("programmes", record.get("leading_genes"))) is not None:
+        rank = state.groupby(["type", "axis"], observed=True).cumcount() + 2
+        ranked.append(state[["feature"]].assign(rank=rank)[rank < 2 + 2 * GENES_OF_A_PROGRAMME])
     ranked = [part for part in ranked if len(part)] or ranked
-    genes = pd.concat(ranked).sort_values("rank", kind="stable")["feature"]
-    return pd.Index(genes.astype(str).unique()[:MOST_GENES])
-
-
-def _levels(cells: AnnData, rows: np.ndarray, source: Cells, genes: pd.Index) -> dict[str, Any]:
-    """The `genes` that `source` has, their `limits` [genes, 2], and `levels` [genes, cells]."""
-    places = locate(source, cells.obs)[1][rows]
-    found: dict[str, tuple[tuple[float, float], np.ndarray]] = {}
-    for modality in source.modalities.values():
-        own = genes[genes.isin(modality.features) & ~genes.isin(list(found))]
-        values = read_features(modality.counts, places, modality.features.get_indexer(own))
-        values, absent = values.T.tocsr(), ~modality.counts.present[places]
-        for i, gene in enumerate(own):
-            found[gene] = quantised(np.where(absent, np.nan, values[[i]].toarray()[0]))
-    genes = genes[genes.isin(list(found))]
-    return {
-        "genes": genes.to_numpy(object),
-        "limits": np.array([found[gene][0] for gene in genes], float).reshape(-1, 2),
-        "levels": np.array([found[gene][1] for gene in genes], np.uint8).reshape(-1, len(rows)),
-    }
-
-
-def quantised(values: np.ndarray) -> tuple[tuple[float, float], np.ndarray]:
-    """The least and the greatest, and even steps between them. `N_LEVELS` marks a missing value."""
-    known = values[np.isfinite(values)]
-    low, high = (known.min(), known.max()) if len(known) else (0, 0)
-    steps = np.round((values - low) * (N_LEVELS - 1) / (high - low or 1))
-    return (low, high), np.nan_to_num(steps, nan=N_LEVELS).astype(np.uint8)
+    return list(pd.concat(ranked).sort_values("rank", kind="stable")["feature"].astype(str))

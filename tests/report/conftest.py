@@ -83,6 +83,23 @@ def fitted():
     return make
 
 
+@pytest.fixture(scope="session")
+def programmes():
+    """Makes a model's table of programmes from rows of a type, an axis, a name and its genes."""
+
+    def make(*axes):
+        rows = [
+            (name, axis, programme, gene, 1 / rank, "rna")
+            for name, axis, programme, genes in axes
+            for rank, gene in enumerate(genes, 1)
+        ]
+        return pd.DataFrame(
+            rows, None, ["type", "axis", "programme", "feature", "loading", "modality"]
+        )
+
+    return make
+
+
 @pytest.fixture(autouse=True)
 def close_figures():
     yield

@@ -1,10 +1,15 @@
 """The page in a real browser, which must neither log an error nor ask for any other file."""
 
+import re
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 from anndata import AnnData
+from matplotlib import colors, image
+from mudata import MuData
+from scipy.cluster import hierarchy
 
 from mmidax import analysis
 from mmidax.report import write_report
@@ -17,7 +22,9 @@ BROWSER = next(
     filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None
 )
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
-FRONT = "document.getElementById('map').data.at(-1)"
+MAP = "document.getElementById('map')"
+FRONT = f"{MAP}.data.at(-1)"
+WIDTH = f"(([a, b]) => b - a)({MAP}._fullLayout.xaxis.range)"
 
 pytestmark = pytest.mark.skipif(BROWSER is None, reason="no Chromium on PATH")
 
@@ -28,13 +35,18 @@ def browser():
         yield driver.chromium.launch(executable_path=BROWSER, args=[*OFFLINE, "--disable-quic"])
 
 
+def is_own(request):
+    """A blob is a picture that the page itself has drawn."""
+    return request.is_navigation_request() or request.url.startswith("blob:")
+
+
 @pytest.fixture
 def visit(browser):
     page, faults = browser.new_page(viewport={"width": 1400, "height": 1000}, offline=True), []
     page.set_default_timeout(60_000)
     page.on("console", lambda message: message.type == "error" and faults.append(message.text))
     page.on("pageerror", lambda error: faults.append(error.stack))
-    page.on("request", lambda sent: sent.is_navigation_request() or faults.append(sent.url))
+    page.on("request", lambda sent: is_own(sent) or faults.append(sent.url))
 
     def open_page(path):
         page.goto(path.as_uri())
@@ -57,6 +69,61 @@ def pixel_of(page, index):
                 box.y + y._offset + y.l2p(trace.y[{index}]), trace.customdata[{index}]];
     }}"""
     return page.evaluate(script)
+
+
+def zoom_in(page):
+    """Into a corner. Returns the width of the whole map."""
+    whole, area = page.evaluate(WIDTH), page.locator("#map .nsewdrag")
+    corners = {"source_position": {"x": 20, "y": 40}, "target_position": {"x": 90, "y": 110}}
+    area.drag_to(area, **corners, force=True)
+    page.wait_for_function(f"{WIDTH} < {whole / 2}")
+    return whole
+
+
+def figure(page, title):
+    return page.locator(f"h3:text-is('{title}') + figure")
+
+
+def rows_of(page, title):
+    """A table as it is shown."""
+    read = "rows => rows.map(row => [...row.cells].map(cell => cell.textContent))"
+    header, *rows = figure(page, title).locator("tr").evaluate_all(read)
+    return pd.DataFrame(rows, columns=header)
+
+
+def drawn(page, title):
+    """A plot's element, once it is drawn."""
+    figure(page, title).scroll_into_view_if_needed()
+    expect(figure(page, title).locator(".trace").first).to_be_attached()
+    return figure(page, title).locator(".drawing")
+
+
+def write(folder, cells, source=None, **options):
+    markers = analysis.markers(cells if source is None else source, cells.obs["mmidax_type"])
+    tables = write_report(folder / "report.html", cells, markers, source=source, **options)
+    return folder / "report.html", tables
+
+
+@pytest.fixture(scope="module")
+def study(fitted, programmes, tmp_path_factory):
+    """Three donors under three conditions, which the fit took out. Type 2 is mostly one donor's."""
+    cells, _ = fitted(["0", "1", "2"], n_cells=900)
+    types, rng = cells.obs["mmidax_type"], np.random.default_rng(0)
+    counts = cells.X.toarray()
+    cells.obs["treatment"] = np.array(["control", "low", "high"])[np.arange(900) % 3]
+    cells.obs["donor"] = np.where(types == "2", "A", rng.choice(list("ABC"), 900))
+    counts[:, 0] = rng.poisson(np.where(types == "1", 20, 0))
+    counts[:, 1] = rng.poisson(np.where(types == "0", 20, 0))
+    for gene, fold in [(2, 3), (3, 10)]:
+        counts[:, gene] = rng.poisson(np.where(cells.obs["treatment"] == "high", 5 * fold, 5))
+    cells.X, cells.var_names = counts, ["CD79A", "CD7", "MX1", "ISG15", *cells.var_names[4:]]
+    cells.uns["mmidax"]["batch_key"] = "treatment"
+    cells.uns["mmidax"]["programmes"] = programmes(
+        ("0", 1, "interferon", ["ISG15", "MX1"]), ("1", 2, "interferon", ["MX1", "ISG15"])
+    )
+    options = {"condition_key": "treatment", "sample_key": "donor"}
+    folder = tmp_path_factory.mktemp("study")
+    return cells, *write(folder, cells, marker_lists={"B cell": ["CD79A"]}, **options)
 
 
 def test_the_map_takes_every_colour(visit, full_report):
@@ -95,17 +162,9 @@ def test_hover_click_and_zoom(visit, full_report):
     expect(page.locator("#highlight")).to_be_checked()
     assert page.input_value("#type") == types[cell]
     assert page.evaluate(f"{FRONT}.x.length") == (types == types[cell]).sum()
-    width = "(([a, b]) => b - a)(document.getElementById('map')._fullLayout.xaxis.range)"
-    whole = page.evaluate(width)
-    page.locator("#map .nsewdrag").drag_to(
-        page.locator("#map .nsewdrag"),
-        source_position={"x": 200, "y": 150},
-        target_position={"x": 350, "y": 300},
-        force=True,
-    )
-    page.wait_for_function(f"{width} < {whole / 2}")
+    whole = zoom_in(page)
     page.select_option("#colour", label="Class")
-    assert page.evaluate(width) < whole / 2
+    assert page.evaluate(WIDTH) < whole / 2
 
 
 def test_choosing_a_type_fills_the_panel(visit, full_report):
@@ -130,7 +189,7 @@ def test_tables_sort_and_search_and_the_tree_folds(visit, full_report):
     shown = table.locator("tbody tr:visible td:first-child")
     by_size = list(full_report.cells.obs["mmidax_type"].value_counts().index)
     for expected in (by_size[::-1], by_size):
-        table.locator("th", has_text="Cells").click()
+        table.get_by_text("Cells", exact=True).click()
         expect(shown).to_have_text(expected)
     table.locator("input").fill("DOUBLETS")
     expect(shown).to_have_text([names[3]])
@@ -184,3 +243,209 @@ def test_many_cells_in_space_are_drawn_with_or_without_webgl(
     x, y, _ = pixel_of(page, 0)
     page.mouse.move(x, y)
     expect(page.locator("#tooltip")).to_contain_text("Type: ")
+    assert len(rows) == 7000 or f"{len(rows):,} of 7,000 cells" in page.inner_text("#map-note")
+
+
+def test_the_map_shows_the_gene_in_the_box_or_says_why_not(visit, study):
+    cells, path, _ = study
+    page, title = visit(path), "#map .cbtitle"
+    page.locator("#gene").press_sequentially("CD79A")
+    expect(page.locator(title)).to_have_text("CD79A")
+    assert page.input_value("#gene") == "CD79A"
+    rows, colours = page.evaluate(f"[{FRONT}.customdata, {FRONT}.marker.color]")
+    assert np.array_equal(np.array(colours) > 0, cells.obs["mmidax_type"].iloc[rows] == "1")
+    page.mouse.move(*pixel_of(page, 899)[:2])
+    expect(page.locator("#tooltip")).to_contain_text(re.compile(r"CD79A: \d\.?\d{0,2}$"))
+    page.fill("#gene", "cd7")
+    expect(page.locator(title)).to_have_text("CD7")
+    page.locator("#gene").press_sequentially("0")
+    expect(page.locator("#gene-note")).to_contain_text("--gene cd70")
+    expect(page.locator("#gene-note")).to_be_in_viewport()
+    expect(page.locator(title)).to_have_count(0)
+    markers = analysis.markers(cells, cells.obs["mmidax_type"])
+    page.fill("#gene", no_marker := cells.var_names[4:].difference(markers["feature"])[0])
+    expect(page.locator(title)).to_have_text(no_marker)
+
+
+def test_a_search_finds_every_marker_and_finding_and_rows_take_the_keyboard(visit, study):
+    cells, path, tables = study
+    page, markers = visit(path), analysis.markers(cells, cells.obs["mmidax_type"])
+    gene = markers.query("type == '2' and rank == 9")["feature"].item()
+    figure(page, "Evidence for each type").locator("input").fill(gene)
+    assert "2" in set(rows_of(page, "Evidence for each type")["Type"])
+    findings = figure(page, "Genes that differ")
+    findings.locator("select").select_option("0")
+    expected = tables["differential_expression"].query("type == '0' and q_value < 0.05")
+    shown = rows_of(page, "Genes that differ")["Gene"]
+    assert list(shown[:2]) == ["ISG15", "MX1"] and sorted(shown) == sorted(expected["feature"])
+    findings.locator("tbody tr").first.press("Enter")
+    expect(page.locator("#map .cbtitle")).to_have_text("ISG15")
+    findings.locator("input").fill("ACTB")
+    expect(findings.locator("output")).to_contain_text(re.compile("ACTB.*expression.csv"))
+    page.locator("#tree .leaf", has_text="B cell").press("Enter")
+    assert page.input_value("#type") == "1: B cell (suggested)"
+    page.locator("#tree circle").last.press(" ")
+    expect(page.locator("#tree .leaf")).to_have_count(0)
+    page.keyboard.press("Enter")
+    expect(page.locator("#tree .leaf")).to_have_count(3)
+
+
+def test_the_map_follows_double_clicks_the_wheel_and_back(visit, study):
+    page = visit(study[1])
+    whole = zoom_in(page)
+    page.select_option("#type", "2")
+    page.wait_for_function(f"{WIDTH} > {0.9 * whole}")
+    page.uncheck("#highlight")
+    x, y, _ = pixel_of(page, 0)
+    page.mouse.move(x, y)
+    expect(page.locator("#tooltip")).to_be_visible()
+    page.mouse.dblclick(x, y)
+    page.wait_for_timeout(700)
+    assert not page.is_checked("#highlight")
+    top, width = page.evaluate(f"[scrollY, {WIDTH}]")
+    page.mouse.wheel(0, 150)
+    page.wait_for_function(f"scrollY > {top}")
+    assert page.evaluate(WIDTH) == width
+    page.fill("#gene", "CD7")
+    expect(page.locator("#map .cbtitle")).to_have_text("CD7")
+    zoom_in(page)
+    width = page.evaluate(WIDTH)
+    page.goto("about:blank")
+    page.go_back()
+    expect(page.locator("#map .cbtitle")).to_have_text("CD7")
+    assert [page.input_value(name) for name in ("#gene", "#type")] == ["CD7", "2"]
+    assert page.evaluate(WIDTH) == pytest.approx(width, rel=0.05)
+
+
+def test_an_axis_colours_only_the_type_that_it_belongs_to(visit, study):
+    cells, path, _ = study
+    page = visit(path)
+    page.select_option("#colour", "State: axis 1")
+    for code, title in enumerate(["0 (interferon)", "1: B cell (suggested) (may be noise)"]):
+        page.select_option("#type", index=code)
+        page.uncheck("#highlight")
+        expect(page.locator("#map .cbtitle")).to_have_text(f"axis 1 of type {title}")
+        own = np.flatnonzero(cells.obs["mmidax_type"] == str(code))
+        assert sorted(page.evaluate(f"{FRONT}.customdata")) == list(own)
+    shared = rows_of(page, "Programmes that several types share")
+    assert shared.to_numpy().tolist() == [["interferon", "0, 1: B cell (suggested)"]]
+
+
+def test_three_paired_conditions_that_the_fit_took_out(visit, study):
+    cells, path, tables = study
+    page, named = visit(path), {"0", "1: B cell (suggested)", "2"}
+    text = page.inner_text("main")
+    assert "in pairs" in text and "therefore hide that difference" in text
+    assert not re.search("batch|technical", text, re.IGNORECASE)
+    assert set(rows_of(page, "What differs")["Type"]) == named
+    assert set(rows_of(page, "Evidence for each type")["Nearest"]) == named
+    assert all(set(table["type"]) <= {"0", "1", "2"} for table in tables.values())
+    why = rows_of(page, "Why some types were not tested").query("Type == '2'")
+    why = why.set_index("Condition").loc["low"]
+    assert list(why[:2]) == ["2", "1 of 3 in control, 1 of 3 in low"]
+    assert set(why.iloc[2].split(", ")) == {
+        f"{x} ({y}): 0" for x in "BC" for y in ("control", "low")
+    }
+    plot = drawn(page, "The share of each type")
+    figure(page, "The share of each type").locator("select").select_option("low")
+    low = cells.obs.query("treatment == 'low'")
+    expected = pd.crosstab(low["mmidax_type"], low["donor"], normalize="columns").to_numpy()
+    dots = np.reshape(plot.evaluate("plot => plot.data[2].y"), (3, 3))
+    np.testing.assert_allclose(np.sort(dots), np.sort(expected), atol=1e-3)
+    assert named <= set(plot.locator("text").all_text_contents())
+
+
+def test_no_type_can_be_tested(visit, fitted, tmp_path):
+    cells, _ = fitted(list("abcde"), n_cells=60)
+    cells.obs["donor"] = np.arange(60) % 4
+    cells.obs["group"] = np.where(cells.obs["donor"] < 2, "control", "ill")
+    page = visit(write(tmp_path, cells, condition_key="group", sample_key="donor")[0])
+    assert rows_of(page, "What differs")["Finding"].str.contains("cells not tested").all()
+    assert list(rows_of(page, "Why some types were not tested")["Type"]) == list("abcde")
+
+
+def test_two_modalities_with_long_names_and_cells_that_lack_one(visit, fitted, tmp_path):
+    long = [f"{'Layer 5 intratelencephalic neuron, ' * 3}{i}" for i in range(6)]
+    cells, _ = fitted(long, n_cells=240)
+    codes, rng = cells.obs["mmidax_type"].array.codes, np.random.default_rng(0)
+    values = rng.normal(size=(240, 7)) + 4 * np.eye(7)[codes] - 4 * np.eye(7)[codes + 1]
+    names = [f"Upstroke-to-downstroke ratio, spike {i}" for i in range(6)]
+    ephys = AnnData(values * 10.0 ** np.arange(7), obs=cells.obs[[]])[20:].copy()
+    ephys.var_names = [*names, cells.var_names[0]]
+    state = cells.obsm["X_mmidax_state"]
+    cells.obsm["X_mmidax_state_rna"] = state
+    cells.obsm["X_mmidax_state_ephys"] = np.where(np.arange(240)[:, None] < 20, np.nan, state)
+    rna = AnnData(cells.X, obs=cells.obs[[]], var=cells.var[[]])
+    with pytest.warns():
+        source = MuData({"rna": rna, "ephys": ephys})
+    page = visit(write(tmp_path, cells, source)[0])
+    text = page.inner_text("main")
+    assert "from RNA and from electrophysiology. They agree 93.7%" in text
+    assert "no electrophysiology for 20 cells" in text
+    types = rows_of(page, "Evidence for each type")
+    assert types["High in electrophysiology"][0].startswith(names[0])
+    assert types["Low in electrophysiology"][0].startswith(names[1])
+    page.select_option("#type", index=5)
+    page.locator("#panel table").nth(1).get_by_role("button", name=ephys.var_names[6]).click()
+    expect(page.locator("#map .cbtitle")).to_have_text(f"{ephys.var_names[6]} (electrophysiology)")
+    assert sorted(page.evaluate(f"{MAP}.data[0].customdata")) == list(range(20))
+    plot = drawn(page, "The best markers of each type")
+    figure(page, "The best markers of each type").locator("select").select_option(index=1)
+    assert plot.evaluate("plot => plot._fullLayout.yaxis._length") / 6 > 16
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+
+def test_sections_open_on_the_tissue_with_each_label_on_its_domain(visit, fitted, tmp_path):
+    """The domains are rings, so the middle of each lies in the innermost."""
+    few, _ = fitted(["a", "b", "c"])
+    places = np.random.default_rng(0).uniform(-1, 1, (3000, 2))
+    rings = np.array(list("abc"))[np.digitize(np.hypot(*places.T), [0.4, 0.8])]
+    obs = pd.DataFrame({"mmidax_type": rings, "slide": ["s1", "s2"] * 1500}).rename(str)
+    uns = {"mmidax": few.uns["mmidax"] | {"keys": '{"section_key": "slide"}'}}
+    cells = AnnData(obs=obs, obsm={"X_mmidax": places, "spatial": places}, uns=uns)
+    write_report(tmp_path / "r.html", cells, analysis.markers(few, few.obs["mmidax_type"]))
+    page = visit(tmp_path / "r.html")
+    for section in ("s1", "s2"):
+        assert page.input_value("#view") == f"Section {section}"
+        front, labels = page.evaluate(f"[{FRONT}, {MAP}.layout.annotations]")
+        assert set(obs["slide"].iloc[front["customdata"]]) == {section} and len(labels) == 3
+        for label in labels:
+            distances = np.hypot(
+                np.array(front["x"]) - label["x"], np.array(front["y"]) - label["y"]
+            )
+            assert set(rings[front["customdata"]][distances.argsort()[:5]]) == {label["text"]}
+        page.select_option("#view", "Section s2")
+
+
+def test_a_thousand_types(visit, fitted, tmp_path):
+    few, _ = fitted(["t0", "t1"])
+    names, rng = [f"t{i}" for i in range(1200)], np.random.default_rng(0)
+    centres = rng.normal(size=(1200, 2))
+    record = {
+        "types": pd.DataFrame({"type": names, "n_cells": 3}),
+        "tree": hierarchy.linkage(centres),
+    }
+    cells = AnnData(
+        obs={"mmidax_type": pd.Categorical(np.repeat(names, 3), names)},
+        obsm={"X_mmidax": centres.repeat(3, axis=0) + rng.normal(0, 0.02, (3600, 2))},
+        uns={"mmidax": few.uns["mmidax"] | record},
+    )
+    write_report(tmp_path / "r.html", cells, analysis.markers(few, few.obs["mmidax_type"]))
+    page = visit(tmp_path / "r.html")
+    assert page.locator("#legend button").all_text_contents() == names
+    with page.expect_download() as download:
+        page.locator("#map .modebar-btn").first.dispatch_event("click")
+    picture = image.imread(download.value.path(), "png")[::4, 2000::4, :3]
+    shades, sizes = np.unique(picture.reshape(-1, 3) @ [1, 1e3, 1e6], return_counts=True)
+    assert (sizes >= 25).sum() > 1000 and np.isclose(
+        shades, np.dot(colors.to_rgb("#1f77b4"), [1, 1e3, 1e6])
+    ).any()
+    types = figure(page, "Evidence for each type")
+    expect(types.locator("output")).to_contain_text("1,000 of 1,200 rows")
+    types.locator("input").fill("t1199")
+    types.locator("tbody tr").click()
+    expect(page.locator("#map .annotation")).to_have_text(["t1199"])
+    expect(page.locator("#tree .chosen")).to_contain_text("t1199")
+    label = page.locator("#map .annotation .bg").bounding_box()
+    assert all(pixel_of(page, i)[1] > label["y"] + label["height"] for i in range(3))
+    assert page.evaluate(f"{FRONT}.marker.size > 2 * {MAP}.data[1].marker.size")

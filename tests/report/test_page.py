@@ -13,6 +13,7 @@ from mmidax import analysis
 from mmidax.data.cells import open_cells
 from mmidax.data.write import write_h5ad
 from mmidax.errors import InputError
+from mmidax.report import genes as genes_module
 from mmidax.report import page as page_module
 from mmidax.report import write_report
 from mmidax.report.summaries import summaries
@@ -58,6 +59,38 @@ def test_the_genes_on_the_map_are_the_cells_own_values(full_report):
     counts = full_report.cells.to_df().loc[page.data["cells"]]
     expected = np.log1p(1e4 * counts[name] / counts.sum(axis=1))
     np.testing.assert_allclose(values, expected, atol=expected.max() / 60)
+
+
+def test_what_the_page_names_or_is_asked_for_comes_first_on_the_map(fitted, tmp_path, monkeypatch):
+    monkeypatch.setattr(genes_module, "N_GENES", (4, 4))
+    cells, _ = fitted(["0", "1"])
+    markers, path = analysis.markers(cells, cells.obs["mmidax_type"]), tmp_path / "report.html"
+    asked, listed = cells.var_names.difference(markers["feature"])[:2]
+    write_report(path, cells, markers, genes=[asked.upper()], marker_lists={"x": [listed]})
+    best = list(markers.query("rank == 1")["feature"])
+    assert [gene["name"] for gene in Page(path).genes["genes"]] == [asked, listed, *best]
+    with pytest.raises(InputError, match="no gene 'CD4'"):
+        write_report(path, cells, markers, genes=["CD4"])
+
+
+def test_a_run_that_kept_its_genes_unpacked(fitted, tmp_path):
+    adata, _ = fitted(["a", "b"], n_cells=32)
+    markers = analysis.markers(adata, adata.obs["mmidax_type"])
+    record = summaries(adata, markers, None, None, "mmidax")
+    record["umap"] |= {
+        "genes": ["g"],
+        "limits": [[0, 31]],
+        "levels": np.arange(32, dtype="u1")[None],
+    }
+    cells = AnnData(obs=adata.obs, obsm=dict(adata.obsm), uns={"mmidax": record})
+    write_report(tmp_path / "report.html", cells, markers)
+    assert list(Page(tmp_path / "report.html").expression(0)[1]) == list(range(32))
+
+
+def test_the_page_has_none_of_the_methods_private_words(full_report):
+    page = Page(full_report.path)
+    text = " ".join(page.texts) + json.dumps([page.data["plots"], page.data["tables"]])
+    assert not re.findall(r"(?i)\b(?:arms?|the start|coupl\w+|batch\w*|technical)\b", text)
 
 
 def test_genes_give_way_to_the_limit_of_size(fitted, tmp_path, monkeypatch):
@@ -134,7 +167,10 @@ def test_cells_of_a_finer_level_are_not_shown_with_the_fits_own_types(fitted, tm
     markers = analysis.markers(cells, cells.obs["mmidax_type"])
     write_report(tmp_path / "report.html", cells, markers, model=model)
     page = Page(tmp_path / "report.html")
-    assert page.data["panel"][0]["rows"] == {name: [["50"]] for name in ("a.0", "a.1", "b")}
+    assert [row[:2] for row in page.data["tables"][0]["rows"]] == [
+        [x, "50"] for x in ("a.0", "a.1", "b")
+    ]
+    assert page.data["tables"][0]["header"] == ["Type", "Cells", "Markers"]
     assert not page.data["tree"]
 
 

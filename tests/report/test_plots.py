@@ -1,4 +1,5 @@
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -38,6 +39,21 @@ def test_a_state_of_one_dimension(fitted):
     cells, _ = fitted(["a", "b"])
     cells.obsm["X_mmidax_state"] = cells.obsm["X_mmidax_state"][:, :1]
     assert pl.states(cells).collections[0].get_offsets().shape == (150, 2)
+
+
+def test_the_axes_of_each_types_state_are_named_by_their_genes(fitted, programmes):
+    cells, _ = fitted(["a", "b"])
+    table = programmes(
+        ("a", 1, "interferon", ["ISG15", "MX1", "IFI6"]), ("b", 2, "x", ["$A$", "B"])
+    )
+    model = SimpleNamespace(programme_table=lambda only_supported: table, spaces={"rna": None})
+    ax = pl.states(cells, model)
+    noise = "axis {} (may be noise)".format
+    expected = ["a", "ISG15, MX1 →", noise(2), "b", noise(1), r"\$A\$, B →"]
+    assert [text.get_text() for text in ax.texts] == expected
+    own = cells.obsm["X_mmidax_state"][cells.obs["mmidax_type"] == "a"]
+    drawn = ax.collections[0].get_offsets()[: len(own)]
+    assert min(np.corrcoef(drawn[:, i], own[:, i])[0, 1] for i in range(2)) > 0.99
 
 
 def test_shares_are_drawn_in_the_order_of_the_stages(fitted):

@@ -5,7 +5,7 @@ const byId = (id) => document.getElementById(id);
 
 const PALETTE = ["#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd", "#8c564b", "#e377c2",
   "#5c6670", "#bcbd22", "#17becf"];
-const MISSING = "#d5dae0";
+const MISSING = "#d5dae0", BLANK = "–";
 const PLOT_CONFIG = {
   displaylogo: false,
   modeBarButtons: [["toImage", "zoom2d", "pan2d", "resetScale2d"]],
@@ -28,6 +28,16 @@ function element(tag, properties, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
   made.append(...children);
   return made;
+}
+
+const option = (name) => new Option(name, name);
+const shortened = (name) => (name.length > 32 ? `${name.slice(0, 19)}…${name.slice(-12)}` : name);
+const rounded = (x) => x?.toLocaleString("en", Math.abs(x) < 100 ? { maximumSignificantDigits: 3 } : { maximumFractionDigits: 0 });
+
+function grouped(items, keyOf) {
+  const groups = new Map();
+  for (const item of items) (groups.get(keyOf(item)) ?? groups.set(keyOf(item), []).get(keyOf(item))).push(item);
+  return groups;
 }
 
 function swatch(code) {

@@ -1,8 +1,10 @@
 const MOST_NAMES = 60;
 // Beyond this, dots need WebGL. A browser without it gets this many.
 const MOST_SVG_POINTS = 6000;
+const DOUBLE_CLICK_MS = 400;
 const SEQUENTIAL = [[0, "#d9dee4"], [0.35, "#f3a45c"], [0.7, "#c2412d"], [1, "#4f0d2b"]];
 const DIVERGING = [[0, "#1d5c9c"], [0.5, "#e4e4e4"], [1, "#b3261e"]];
+const OWN_AXES = "Each type has its own axes, so only the chosen type is coloured.";
 
 /** The map of cells. `page` is the state that it shares with the panel and the tree. */
 function cellMap(page) {
@@ -12,17 +14,22 @@ function cellMap(page) {
   const everyCell = data.cells.map((_, cell) => cell);
   const isLarge = everyCell.length > MOST_SVG_POINTS;
   const hasWebGL = isLarge && document.createElement("canvas").getContext("webgl") !== null;
-  const states = data.columns.filter((column) => column.group === "State").slice(1, 3);
-  const views = [...data.views];
+  const states = data.columns.filter(({ group, name }) => group === "State" && /axis [12]$/.test(name));
+  const views = [...data.views], isChosen = ({ cell }) => types.values[cell] === page.type;
   if (states.length === 2) {
     views.push({ name: "State of the type", x: states[0].values, y: states[1].values, axes: states });
   }
-  byId("view").append(...views.map((view) => new Option(view.name)));
-  byId("view").onchange = draw;
+  byId("view").append(...views.map(({ name }) => option(name)));
+  let inLegend;
+  const current = () => views[byId("view").selectedIndex];
+  const frame = () => current().name + (current().axes ? page.type : "");
+  const title = (column) => (column.group === "State" ? page.axisName(column) : column.name);
+  const valueOf = (column, point) =>
+    (column.group === "State" && !isChosen(point) ? null : column.values[point.cell]);
 
   function points(view) {
     let all = (view.cells ?? everyCell).map((cell, i) => ({ cell, x: view.x[i], y: view.y[i] }));
-    if (view.axes) all = all.filter(({ cell }) => types.values[cell] === page.type);
+    all = all.filter((point) => point.x !== null && (!view.axes || isChosen(point)));
     all.sort((a, b) => scatter(a.cell) - scatter(b.cell));
     if (hasWebGL || all.length <= MOST_SVG_POINTS) return all;
     // Each type's first few cells are kept, and the others as far as there is room.
@@ -30,96 +37,163 @@ function cellMap(page) {
     return all.filter(({ cell }, i) => seen[types.values[cell]]++ < few || i < MOST_SVG_POINTS / 2);
   }
 
-  function colourAxis(column) {
-    const sorted = Float64Array.from(column.values.filter((value) => value !== null)).sort();
-    const tail = Math.floor(sorted.length / 200);
-    const isState = column.group === "State";
-    const [cmin, cmax] = isState ? [sorted[tail], sorted.at(-1 - tail)] : [sorted[0], sorted.at(-1)];
-    const colorbar = { thickness: 12, len: 0.5, title: { text: escaped(column.name), side: "right" } };
-    return { cmin, cmax, colorbar, colorscale: isState ? DIVERGING : SEQUENTIAL };
+  function colourAxis(column, known) {
+    const sorted = Float64Array.from(known, ({ cell }) => column.values[cell]).sort();
+    const isState = column.group === "State", tail = isState ? Math.floor(sorted.length / 200) : 0;
+    const colorbar = { thickness: 12, len: 0.5, title: { text: escaped(title(column)), side: "right" } };
+    const colorscale = isState ? DIVERGING : SEQUENTIAL;
+    return { cmin: sorted[tail], cmax: sorted.at(-1 - tail), colorbar, colorscale };
   }
 
-  function trace(some, opacity, size, isBlank) {
+  function trace(some, marker) {
     const { labels, values } = page.column;
-    const marker = { size, opacity, color: MISSING };
-    if (!isBlank) {
-      marker.color = some.map(({ cell }) => (labels ? colourOf(values[cell]) : values[cell]));
-      if (!labels) marker.coloraxis = "coloraxis";
-    }
+    if (!marker.color && !labels) marker.coloraxis = "coloraxis";
+    marker.color ??= some.map(({ cell }) => (labels ? colourOf(values[cell]) : values[cell]));
     const [x, y, customdata] = ["x", "y", "cell"].map((name) => some.map((point) => point[name]));
     const type = hasWebGL ? "scattergl" : "scatter";
     return { type, mode: "markers", hoverinfo: "none", x, y, customdata, marker };
   }
 
-  /** Each label on the middle of its cells: all of a few, or else that of the chosen type. */
+  /** The labels of a few groups, or else of the chosen type, where their own cells lie thickest. */
   function names(all) {
     const isFew = page.column.labels?.length <= MOST_NAMES;
-    const { labels, values } = isFew ? page.column : types, groups = new Map();
-    for (const point of all) {
-      const code = values[point.cell];
-      if (code < 0 || !(isFew || (page.highlight && code === page.type))) continue;
-      (groups.get(code) ?? groups.set(code, []).get(code)).push(point);
-    }
     if (isFew && page.column.group !== "Results") return [];
+    const { labels, values } = isFew ? page.column : types, placed = [];
+    const isLit = (point) => page.highlight && values === types.values && isChosen(point);
+    const groups = grouped(isFew ? all : all.filter(isLit), ({ cell }) => values[cell]);
+    groups.delete(-1);
+    if (!groups.size) return [];
+    const span = (a) => all.reduce((most, p) => Math.max(most, p[a]), -Infinity) -
+      all.reduce((least, p) => Math.min(least, p[a]), Infinity);
+    const pixel = Math.max(span("x") / map.clientWidth, span("y") / map.clientHeight) * 1.15 || 1;
+    const reach = 24 * pixel;
+    const near = (some, at, most) => some.slice(0, most).filter(({ x, y }) =>
+      Math.abs(x - at.x) < reach && Math.abs(y - at.y) < reach / 2).length * Math.max(some.length / most, 1);
     return [...groups].map(([code, own]) => {
-      const [x, y] = ["x", "y"].map((a) => own.map((p) => p[a]).sort((u, v) => u - v)[own.length >> 1]);
-      const text = escaped(labels[code].length > 24 ? `${labels[code].slice(0, 23)}…` : labels[code]);
-      return { x, y, text, showarrow: !isFew, bgcolor: "rgba(255, 255, 255, 0.75)", borderpad: 1 };
+      const scored = own.slice(0, 30).map((point) => {
+        const mine = near(own, point, 300), purity = Math.min(mine / near(all, point, 1500), 1);
+        return { ...point, mine, score: mine * purity ** 4 };
+      }).sort((a, b) => b.score - a.score);
+      // A label that would hide its cells, or another label, points at them from a little way off.
+      const [best] = scored, text = shortened(labels[code]), half = 3.6 * text.length + 4;
+      const wouldHide = isLit(best) || own.length < 30 || best.mine > 0.5 * own.length;
+      const places = scored.filter(({ score }) => score > best.score / 2).map((point) => ({ ...point, ay: 0 }));
+      const options = [...(wouldHide ? [] : places), ...[-28, 28, -48, 48].map((ay) => ({ ...best, ay }))];
+      const height = ({ y, ay }) => y / pixel - ay;
+      const { x, y, ay } = options.find((at) => placed.every((other) =>
+        Math.abs(at.x - other.x) / pixel > half + other.half || Math.abs(height(at) - height(other)) > 18)) ?? options[0];
+      placed.push({ x, y, ay, half });
+      const arrow = { showarrow: ay !== 0, ax: 0, ay, standoff: 6, arrowwidth: 1, arrowhead: 0 };
+      return { x, y, text: escaped(text), ...arrow, bgcolor: "rgba(255, 255, 255, 0.75)", borderpad: 1 };
     });
   }
 
-  function legend() {
-    const labels = page.column.labels ?? [];
-    const entries = labels.slice(0, MOST_NAMES).map((name, code) =>
-      page.column === types
-        ? element("button", { onclick: () => page.choose(code) }, swatch(code), name)
-        : element("span", {}, swatch(code), name));
-    if (labels.length > MOST_NAMES) entries.push(`and ${labels.length - MOST_NAMES} more`);
-    byId("legend").replaceChildren(...entries);
+  function describe(view, all) {
+    const { labels = [], group, name } = page.column;
+    if (inLegend !== page.column) {
+      byId("legend").replaceChildren(...labels.map((label, code) => page.column === types
+        ? element("button", { onclick: () => page.choose(code) }, swatch(code), label)
+        : element("span", {}, swatch(code), label)));
+    }
+    inLegend = page.column;
+    const total = view.axes ? data.sizes[page.type] : data.nCells;
+    byId("map-note").value = [
+      { State: OWN_AXES, Results: data.meanings[name], Genes: "Counts are shown as normalised logs." }[group],
+      all.length < total && `${rounded(all.length)} of ${rounded(total)} cells are drawn.`,
+      page.highlight && !all.some(isChosen) && "The chosen type has no cell in this view.",
+    ].filter(Boolean).join(" ");
   }
 
-  function draw() {
-    const view = views[byId("view").selectedIndex], all = points(view), column = page.column;
-    if (column.group === "Genes") all.sort((a, b) => column.values[a.cell] - column.values[b.cell]);
+  /** With `reveal`, a zoom that leaves out most of the chosen type is undone. */
+  function draw(reveal) {
+    const view = current(), all = points(view), column = page.column, chosen = all.filter(isChosen);
+    const isInside = (point) => ["x", "y"].every((a) => page.zoom[a][0] < point[a] && point[a] < page.zoom[a][1]);
+    if (page.zoom?.frame !== frame() || (reveal && chosen.filter(isInside).length < chosen.length / 2)) {
+      page.zoom = null;
+    }
     const size = Math.min(8, Math.max(3, 280 / Math.sqrt(all.length)));
-    const isFront = ({ cell }) => !page.highlight || types.values[cell] === page.type;
-    const isBlank = ({ cell }) => column.values[cell] === null;
-    const known = all.filter((point) => !isBlank(point));
+    const known = all.filter((point) => valueOf(column, point) !== null);
+    if (column.group === "Genes") known.sort((a, b) => column.values[a.cell] - column.values[b.cell]);
+    const isFront = (point) => !page.highlight || isChosen(point);
+    const lit = { size: chosen.length < 100 ? 11 : Math.max(size, 6), line: { width: 0.7, color: "#1f2933" } };
     const traces = [
-      trace(all.filter(isBlank), 0.4, size, true),
-      trace(known.filter((point) => !isFront(point)), 0.2, size, column === types),
-      trace(known.filter(isFront), 0.9, page.highlight ? Math.max(size, 6) : size, false),
+      trace(all.filter((point) => valueOf(column, point) === null), { opacity: 0.4, size, color: MISSING }),
+      trace(known.filter((point) => !isFront(point)), { opacity: column === types ? 0.15 : 0.5, size }),
+      trace(known.filter(isFront), { opacity: 0.9, size, ...(page.highlight && lit) }),
     ];
-    const axis = (i) => view.axes
-      ? { title: { text: view.axes[i].name }, automargin: true, zeroline: false }
-      : { visible: false };
+    const axis = (i, range) => ({
+      ...(range ? { range: [...range] } : { autorange: true }),
+      ...(view.axes ? { title: { text: escaped(title(view.axes[i])) }, automargin: true } : { visible: false }),
+    });
     const layout = {
       ...PLOT_LAYOUT,
-      xaxis: axis(0),
-      yaxis: { ...axis(1), scaleanchor: "x" },
+      xaxis: axis(0, page.zoom?.x),
+      yaxis: { ...axis(1, page.zoom?.y), scaleanchor: "x" },
       annotations: view.axes ? [] : names(all),
-      coloraxis: column.labels ? {} : colourAxis(column),
+      coloraxis: column.labels ? {} : colourAxis(column, known),
       showlegend: false,
-      uirevision: view.name + (view.axes ? page.type : ""),
+      dragmode: map.layout?.dragmode,
     };
-    legend();
-    return Plotly.react(map, traces, layout, { ...PLOT_CONFIG, responsive: true, scrollZoom: true });
+    describe(view, all);
+    const save = { name: "Download a picture", icon: Plotly.Icons.camera, click: download };
+    return Plotly.react(map, traces, layout, {
+      ...PLOT_CONFIG,
+      modeBarButtons: [[save, "zoom2d", "pan2d", "autoScale2d"]],
+      responsive: true,
+      doubleClick: "autosize",
+      doubleClickDelay: DOUBLE_CLICK_MS,
+    });
+  }
+
+  /** The map with its whole legend beside it, which Plotly's own legend would cut short. */
+  async function download() {
+    const labels = page.column.labels ?? [], [width, height, perColumn] = [1000, 800, 40];
+    const image = element("img", { src: await Plotly.toImage(map, { width, height, scale: 2 }) });
+    await image.decode();
+    const canvas = element("canvas", {}), pen = canvas.getContext("2d"), font = "13px system-ui";
+    pen.font = font;
+    const step = 40 + Math.max(0, ...labels.map((label) => pen.measureText(shortened(label)).width));
+    const across = width + step * Math.ceil(labels.length / perColumn);
+    Object.assign(canvas, { width: 2 * across, height: 2 * height });
+    pen.scale(2, 2);
+    Object.assign(pen, { font, fillStyle: "#fff" }).fillRect(0, 0, across, height);
+    pen.drawImage(image, 0, 0, width, height);
+    labels.forEach((label, code) => {
+      const x = width + step * Math.floor(code / perColumn), y = 30 + 19 * (code % perColumn);
+      Object.assign(pen, { fillStyle: colourOf(code) }).fillRect(x, y - 10, 11, 11);
+      Object.assign(pen, { fillStyle: "#1f2933" }).fillText(shortened(label), x + 16, y);
+    });
+    element("a", { href: canvas.toDataURL(), download: "map.png" }).click();
   }
 
   function hover({ points: [{ customdata: cell }], event }) {
-    const lines = [...new Set([types, page.column])].map(({ name, labels, values }) =>
-      `${name}: ${(labels ? labels[values[cell]] : values[cell]) ?? "none"}`);
+    const lines = [...new Set([types, page.column])].map((column) => {
+      const value = valueOf(column, { cell });
+      return `${title(column)}: ${(column.labels ? column.labels[value] : rounded(value)) ?? "none"}`;
+    });
     tooltip.textContent = [data.cells[cell], ...lines].join("\n");
     tooltip.style = `left: ${event.clientX + 14}px; top: ${event.clientY + 14}px`;
     tooltip.hidden = false;
   }
 
-  async function start() {
-    await draw();
+  function listen() {
+    // A click waits to see whether it is half of a double click.
+    let waiting, doubleClicked = -Infinity;
+    map.on("plotly_click", ({ points: [point] }) => {
+      clearTimeout(waiting);
+      if (performance.now() - doubleClicked < DOUBLE_CLICK_MS) return;
+      waiting = setTimeout(() => page.choose(types.values[point.customdata]), DOUBLE_CLICK_MS);
+    });
+    map.addEventListener("pointerdown", () => clearTimeout(waiting), true);
+    map.on("plotly_doubleclick", () => (doubleClicked = performance.now()));
+    map.on("plotly_relayout", () => {
+      const { xaxis: x, yaxis: y } = map.layout;
+      page.zoom = x.autorange ? null : { frame: frame(), x: [...x.range], y: [...y.range] };
+      page.remember();
+    });
     map.on("plotly_hover", hover);
     map.on("plotly_unhover", () => (tooltip.hidden = true));
-    map.on("plotly_click", ({ points: [point] }) => page.choose(types.values[point.customdata]));
   }
 
-  return { start, draw };
+  return { draw, listen };
 }

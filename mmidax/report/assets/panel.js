@@ -1,35 +1,36 @@
+const MOST_PANEL_ROWS = 10;
+
 /** Fills the panel with what is known of the chosen type. */
 function drawPanel(page) {
   const { data, types } = page, name = types.labels[page.type];
   const link = (text, onclick) => element("button", { className: "link", onclick }, text);
 
   /** A cell's text, in which genes, axes and types that the map can show are links. */
-  function linked(text, heading) {
-    const axis = data.columns.find((column) => column.group === "State" &&
+  function linked(text, heading, title) {
+    const axis = data.columns.findIndex((column) => column.group === "State" &&
       [`State: axis ${text}`, `State: ${text} axis`].includes(column.name));
-    if (/axis$/i.test(heading) && axis) return [link(text, () => page.colour(axis))];
+    if (/axis$/i.test(heading) && axis >= 0) return [link(text, () => page.colour(axis))];
     if (/^(Nearest|Runs into)$/.test(heading) && types.labels.includes(text)) {
       return [link(text, () => page.choose(types.labels.indexOf(text)))];
     }
-    if (!/gene/i.test(heading)) return [text];
+    if (text === BLANK || /up$|down$/.test(heading) || !/gene|^(feature|high|low)/i.test(heading)) return [text];
+    // A protein that bears its gene's name is on the map as "CD4 (protein)".
+    const modality = (/ in (.+)$/.exec(heading) ?? / in (.+)$/.exec(title))?.[1];
+    const onMap = (gene) => (page.genes.has(`${gene} (${modality})`) ? `${gene} (${modality})` : gene);
     return text.split(", ").flatMap((gene, i, all) => [" ", element("span", { className: "whole" },
-      page.genes.has(gene) ? link(gene, () => page.colourByGene(gene)) : gene,
-      i + 1 < all.length ? "," : "")]);
+      link(gene, () => page.showGene(onMap(gene))), i + 1 < all.length ? "," : "")]);
   }
 
-  function facts({ header }, row) {
-    const pairs = row.map((text, i) => [header[i], text]).filter(([, text]) => text !== "–");
-    return element("dl", {}, ...pairs.map(([heading, text]) => element("div", {},
-      element("dt", {}, heading), element("dd", {}, ...linked(text, heading)))));
+  function facts({ header, title }, row) {
+    return element("dl", {}, ...header.flatMap((heading, i) => (!i || row[i] === BLANK || heading.startsWith("Markers") ? [] :
+      element("div", {}, element("dt", {}, heading), element("dd", {}, ...linked(row[i], heading, title))))));
   }
 
-  function grid({ header, numeric }, rows) {
-    const style = (i) => ({ className: numeric[i] ? "number" : "" });
-    const line = (row) => element("tr", {}, ...row.map((text, i) =>
-      element("td", style(i), ...linked(text, header[i]))));
-    return element("table", {},
-      element("thead", {}, element("tr", {}, ...header.map((h, i) => element("th", style(i), h)))),
-      element("tbody", {}, ...rows.map(line)));
+  function grid({ header, numeric, title }, rows) {
+    const line = (tag, content) => element("tr", {}, ...header.map((_, i) =>
+      element(tag, { className: numeric[i] ? "number" : "" }, ...content(i))).slice(1));
+    return element("table", {}, element("thead", {}, line("th", (i) => [header[i]])),
+      element("tbody", {}, ...rows.map((row) => line("td", (i) => linked(row[i], header[i], title)))));
   }
 
   function makeUp([column, byType]) {
@@ -46,10 +47,16 @@ function drawPanel(page) {
   }
 
   const parts = [];
-  for (const table of data.panel.filter((each) => Object.hasOwn(each.rows, name))) {
-    const rows = table.rows[name], isWide = table.title === "Evidence" || table.header.length > 5;
-    parts.push(element("h4", { title: table.caption }, table.title));
-    parts.push(...(isWide ? rows.map((row) => facts(table, row)) : [grid(table, rows)]));
+  const isMarkers = ({ title }) => title.startsWith("Markers");
+  const [first, ...others] = data.tables.filter((table) => table.in_panel);
+  for (const table of [first, ...others.sort((a, b) => isMarkers(b) - isMarkers(a))]) {
+    const rows = table.rows.filter((row) => row[0] === name), shown = rows.slice(0, MOST_PANEL_ROWS);
+    if (!rows.length) continue;
+    const heading = table === first ? `Type ${name}` : table.title;
+    const more = rows.length > shown.length ? ` (the first ${shown.length} of ${rounded(rows.length)})` : "";
+    parts.push(element("details", {}, element("summary", {}, element("h4", {}, heading + more)), table.caption));
+    const isWide = table === first || table.header.length > 7 || table.header.includes("Axis");
+    parts.push(...(isWide ? shown.map((row) => facts(table, row)) : [grid(table, shown)]));
   }
   const bars = Object.entries(data.makeUp).map(makeUp);
   if (bars.length) parts.push(element("h4", {}, "Make-up"), ...bars);

@@ -19,7 +19,7 @@ function typeTree(page) {
   function shape(tag, attributes, onclick, text = "") {
     const made = document.createElementNS(svg.namespaceURI, tag);
     for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
-    return Object.assign(made, { onclick, textContent: text });
+    return Object.assign(made, { onclick, textContent: text }, onclick && { tabIndex: 0, role: "button" });
   }
 
   function draw() {
@@ -27,7 +27,7 @@ function typeTree(page) {
     let nRows = 0;
     function place(node) {
       const x = 12 + TREE_WIDTH * (1 - node.height / top);
-      const toggle = () => { node.isFolded = !node.isFolded; draw(); };
+      const toggle = () => { node.isFolded = !node.isFolded; draw(); node.circle.focus(); };
       const cells = `${node.nCells.toLocaleString("en")} cells`;
       let y;
       if (node.children && !node.isFolded) {
@@ -46,7 +46,8 @@ function typeTree(page) {
         marks.push(shape("text", { x: x + 6, y: y + 4, class: style }, show, `${node.name} · ${cells}`));
       }
       const style = node.isFolded ? "folded" : "open";
-      if (node.children) marks.push(shape("circle", { cx: x, cy: y, r: 5, class: style }, toggle));
+      const label = { "aria-label": `${node.nTypes} types`, "aria-expanded": !node.isFolded };
+      if (node.children) marks.push(node.circle = shape("circle", { cx: x, cy: y, r: 5, class: style, ...label }, toggle));
       return { x, y };
     }
     place(nodes.at(-1));
