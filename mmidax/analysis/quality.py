@@ -23,7 +23,9 @@ _OF_DIVISION = re.compile(
     re.IGNORECASE,
 )
 """Many genes of the cycle, such as STMN1 and the tubulins, also serve cells that never divide."""
-_GENES_OF_A_DIVIDING_CELL, _FEWEST_DIVIDING = 4, 0.01
+_GENES_OF_A_DIVIDING_CELL = 3, 4
+"""In a panel that has no more of them, and otherwise."""
+_FEWEST_DIVIDING = 0.01
 _CHANCE = 0.003
 """Three standard errors. Among many batches of few cells, a lesser ratio is luck."""
 
@@ -76,12 +78,12 @@ def _metrics(modality: Modality, rows: np.ndarray) -> np.ndarray:
     hallmarks = np.flatnonzero(
         [_OF_DIVISION.fullmatch(str(name)) is not None for name in modality.features]
     )
-    parts = []
+    enough, parts = np.clip(len(hallmarks), *_GENES_OF_A_DIVIDING_CELL), []
     for _, block in measured.cells(rows).blocks():
         amounts = block if measured.scale == "counts" else block.expm1()
         totals = amounts.astype(float).sum(axis=1)
         depth = totals if measured.scale == "counts" else np.diff(block.indptr)
-        dividing = (block[:, hallmarks] > 0).sum(axis=1) >= _GENES_OF_A_DIVIDING_CELL
+        dividing = (block[:, hallmarks] > 0).sum(axis=1) >= enough
         shares = amounts @ masks / totals.clip(1e-30)[:, None]
         parts.append(np.column_stack([depth, shares, dividing]))
     return np.concatenate(parts)

@@ -39,6 +39,8 @@ from mmidax.report.parts import Plot, Section, Table
 from mmidax.report.summaries import summaries
 
 MOST_BYTES = 22_000_000
+MOST_MENTIONED = 600
+"""Of the genes in findings and names. The rest of the map's room is for markers."""
 MOST_ROWS = 1_000
 """A table shows so many at a time, and searches them all."""
 _ASSETS = files("mmidax.report") / "assets"
@@ -125,7 +127,8 @@ def write_report(
         study |= {"reference": reference, "pair_key": pair_key, "covariates": covariates}
         asked.insert(0, conditions.conditions_section(shown, expression, study | {"key": key}))
 
-    wanted += filter(None, chain(*zip_longest(*(section.genes for section in asked))))
+    mentioned = filter(None, chain(*zip_longest(*(section.genes for section in asked))))
+    wanted += list(dict.fromkeys(mentioned))[:MOST_MENTIONED]
     record = names.relabelled(summaries(cells, markers, source, model, key, wanted), labels)
     markers = names.relabelled(markers, labels)
     page = _page(shown, markers, record, asked, [*named, *batch_keys(cells, key)], key)

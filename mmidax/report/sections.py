@@ -37,8 +37,9 @@ _TYPE_COLUMNS = {
         "Consensus is how often two separate networks agree on this type, in the cells checked.",
     ),
     "n_held_out": ("Cells checked", ",.0f", "Those were hidden from at least one of the two."),
-    "novelty": ("Novelty", ".2f", ""),
-    "n_labelled": ("Labelled", ",.0f", ""),
+    "novelty": ("Novelty", ".2f", "Novelty, from 0 to 1, is how unlike every type its cells are."),
+    "new": ("New", "", "A new type is one that no given label names."),
+    "n_labelled": ("Labelled", ",.0f", "Labelled cells came with this type as their label."),
     "separation": (
         "Separation",
         ".1f",

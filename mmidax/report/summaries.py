@@ -53,6 +53,7 @@ def summaries(
         jobs["marker_profiles"] = partial(analysis.marker_profiles, source, types, markers)
         jobs["low_features"] = partial(_low_features, cells, source, key)
         if has_state:
+            record.pop("quality", None)  # The cells at hand have the last word.
             jobs["quality"] = partial(analysis.quality, cells, **given)
     jobs = {
         name: job

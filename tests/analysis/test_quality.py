@@ -34,6 +34,7 @@ def test_each_axis_shows_what_it_follows():
     [
         ("Stmn1 Tuba1b", [False, False]),
         ("Stmn1 Tuba1b Tubb4b Hmgn2 H2afz Arl6ip1", [False, False]),
+        ("Stmn1 Tuba1b Mki67 Top2a Cdk1", [False, True]),
         ("Stmn1 Tuba1b Mki67 Top2a Cdk1 Ube2c Birc5", [False, True]),
     ],
 )
