@@ -14,7 +14,7 @@ import mmidax as mx
 SIDE = 28
 CONFIG = {
     "start": {"method": "graph"},
-    "architecture": {"encoder_layers": 2},
+    "architecture": {"encoder_layers": 2, "decoder_layers": 1},
     "training": {"refining": 2000, "anchored": 0.0},
 }
 

@@ -94,7 +94,7 @@ def beyond_chance(axes: np.ndarray, target: np.ndarray, depths: np.ndarray) -> f
 
 
 def unseen_counts(adata: anndata.AnnData, seed: int) -> dict[str, float]:
-    """A fit sees half the counts of every second cell. The other cells' other half is the target."""
+    """A fit sees half the counts of every second cell. The others' other half is the target."""
     whole = sparse.csr_array(adata.X).astype(int)
     half = whole.copy()
     half.data = np.random.default_rng(seed).binomial(whole.data, 0.5)

@@ -86,7 +86,11 @@ def renamed(model: Fitted, names: list[str]) -> Changes:
     tables, leaves = Tables.of(model.results).joined(to_new, _bar(model)), model.leaves
     leaves = leaves._replace(types=to_new[leaves.types])
     joined = np.flatnonzero(np.bincount(to_new) > 1)
-    leaves = _with_states(model, leaves, joined)
+    states = {
+        name: TypeStates(model.network, name, model.categories, model.leaves).built_on(own)
+        for name, own in _with_states(model, leaves, joined).states.items()
+    }
+    leaves = leaves._replace(states=states)
     results, leaves = tables.results(model.results, list(distinct), model.subtypes, leaves)
     return {"results": results, "edits": leaves}
 

@@ -6,6 +6,7 @@ members by where a state lies between them. A part of a split type keeps its cel
 decoded with what its cells have beyond the decoder's values.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -91,14 +92,20 @@ class TypeStates(NamedTuple):
 
     def carried(self, new: "TypeStates", types: np.ndarray, states: np.ndarray) -> np.ndarray:
         """The `states` of cells of these `types`, once those are joined as in `new`."""
-        states, before, after = states.copy(), self.of_leaves, new.of_leaves
-        changed = (before.turns != after.turns).any((1, 2))
-        for k in np.unique(self.leaves.types[changed]):
-            members, rows = self.members(k), np.flatnonzero(types == k)
-            weights, within = self._within(members, states[rows])
-            chosen = weights.argmax(1)
-            states[rows] = after.moved(within[chosen, np.arange(len(rows))], members.leaves[chosen])
+        states, after = states.copy(), new.of_leaves
+        for k in np.unique(self.leaves.types[(self.of_leaves.turns != after.turns).any((1, 2))]):
+            turn, offset = self._bridge(k, after)
+            states[types == k] = states[types == k] @ turn + offset
         return states
+
+    def built_on(self, joined: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
+        """The `joined` tables, made to need only these types' states, which a run has kept."""
+        before, after = self.of_leaves, LeafStates(**joined)
+        for k in np.unique(self.leaves.types[(before.turns != after.turns).any((1, 2))]):
+            (turn, offset), own = self._bridge(k, after), self.leaves.types == k
+            after.turns[own] = before.turns[own] @ turn
+            after.offsets[own] = before.offsets[own] @ turn + offset
+        return joined
 
     def corrections(
         self,
@@ -117,6 +124,19 @@ class TypeStates(NamedTuple):
             rest[rows] -= rest[rows].mean(0)
         known, codes = np.unique(leaf, return_inverse=True)
         return dict(zip(known.tolist(), class_means(rest, codes, len(known))[0], strict=True))
+
+    def _bridge(self, k: int, after: LeafStates) -> tuple[np.ndarray, np.ndarray]:
+        """The turn and offset that best take a type's state to that of its leaves `after`."""
+        members = self.members(k)
+        spreads = self._as_fitted(members.roots).spreads[..., None].astype(float)
+
+        def points(own: LeafStates) -> np.ndarray:
+            middles = own.offsets[members.leaves, None]
+            return np.vstack(np.hstack([middles, middles + spreads * own.turns[members.leaves]]))
+
+        known = points(self.of_leaves)
+        found = np.linalg.lstsq(np.c_[known, np.ones(len(known))], points(after), rcond=1e-6)[0]
+        return found[:-1], found[-1]
 
     def _as_fitted(self, roots: np.ndarray) -> LeafStates:
         axes = self.network.variables.state_axes[self.name]

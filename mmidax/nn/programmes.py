@@ -54,7 +54,9 @@ class Programmes(nn.Module):
             self.shifts = self.param("covariate_profiles", zeros, (self.n_covariates, g))
         self.dictionary = self.param("dictionary", init_kernel, (n, g), n**0.5)
         self.mixing = self.param("mixing", init_kernel, (k, s * n), k**0.5)
-        self.posterior = self.param("posterior", zeros, (k, 3, s))
+        precision = g * n * MIXING_SCALE**2  # What random loadings of this size would give.
+        first = np.array([[np.log(g / (1 + precision))], [0], [np.log(precision)]], np.float32)
+        self.posterior = self.param("posterior", nn.initializers.constant(first), (k, 3, s))
         self.usual = self.param("information", nn.initializers.constant(g), (k,))
 
     def __call__(

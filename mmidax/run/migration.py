@@ -11,7 +11,9 @@ import numpy as np
 from mmidax.cluster.criterion import Criterion
 from mmidax.cluster.tree import branches, count_classes, type_tree
 from mmidax.confidence.unmeasured import Factors, loadings_of
+from mmidax.data.scale import Scale
 from mmidax.nn.layers import Tree
+from mmidax.nn.normalise import Normaliser
 from mmidax.preprocess.normalise import is_expression
 
 _UNTESTED = -1
@@ -36,19 +38,20 @@ def migrate(description: dict[str, Any], arrays: Tree) -> None:
     arrays.setdefault("subtypes", none)
     variables |= {"axes": variables.get("axes", {}), "effects": {}, "profiles": {}}
     if "screening" not in variables:
-        factors = {name: _factors(name, description, arrays) for name in arrays["type_means"]}
+        factors = {}
+        for name, space in description["modalities"].items():
+            known = arrays["type_means"][name], Normaliser(**variables["normalisers"][name])
+            factors[name] = factors_from_means(*known, space["scale"])._asdict()
         variables["screening"] = {"screens": {}, "calibrations": {}, "factors": factors}
     _complete_tables(description, arrays)
     _give_each_type_the_shared_axes(variables, arrays.get("edits"))
 
 
-def _factors(name: str, description: dict[str, Any], arrays: Tree) -> Tree:
+def factors_from_means(means: np.ndarray, normaliser: Normaliser, scale: Scale) -> Factors:
     """What the types' means alone allow: filling in absent genes, but no novelty or calibration."""
-    means, normaliser = arrays["type_means"][name], arrays["variables"]["normalisers"][name]
-    ones, logs = np.ones(means.shape[1], "f4"), means * normaliser["spread"] + normaliser["centre"]
-    of_genes = is_expression(description["modalities"][name]["scale"])
-    abundance = np.expm1(logs.clip(0)).mean(0) if of_genes else ones
-    return Factors(means.mean(0), loadings_of(means), ones, abundance, 0 * ones)._asdict()
+    ones, logs = np.ones(means.shape[1], "f4"), means * normaliser.spread + normaliser.centre
+    abundance = np.expm1(logs.clip(0)).mean(0) if is_expression(scale) else ones
+    return Factors(means.mean(0), loadings_of(means), ones, abundance, 0 * ones)
 
 
 def _complete_tables(description: dict[str, Any], arrays: Tree) -> None:

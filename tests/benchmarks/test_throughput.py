@@ -48,10 +48,10 @@ def test_the_floor_holds_every_large_product_of_the_shape(shape, cells, genes, n
     assert flops == 2 * n_products * (2 * cells * genes * 100)
 
 
-def test_the_default_floor_has_the_embedding_the_markers_and_the_output():
+def test_the_default_floor_has_the_programmes_the_markers_and_the_output():
     workload = choose_workload("10x", "default")
     a, flops = workload.modality.architecture, sum(p.flops for p in large_products(workload))
-    widths = 2 * a.embedding + 2 * 100 + 3 * (a.hidden + 100)
+    widths = 2 * a.programmes + 2 * 100 + 3 * (a.programmes + 100)
     assert flops == 2 * widths * (2 * workload.batch * workload.modality.n_features)
 
 

@@ -12,7 +12,8 @@ from scipy import sparse
 from sklearn.metrics import adjusted_rand_score, roc_auc_score
 
 import mmidax as mx
-from mmidax.mmidas.screening import screening_from_means
+from mmidax.confidence.screening import Screening
+from mmidax.run.migration import factors_from_means
 
 QUICK = {
     "architecture": {"hidden": 32, "embedding": 8},
@@ -117,7 +118,8 @@ def test_a_model_of_format_1_says_what_it_cannot_know():
 def test_the_types_means_alone_fill_in_absent_genes(model, known):
     """As for a model of format 1."""
     variables = model.network.variables
-    screening = screening_from_means(model.type_means, variables.normalisers, {"rna": "counts"})
+    factors = factors_from_means(model.type_means["rna"], variables.normalisers["rna"], "counts")
+    screening = Screening(factors={"rna": factors})
     old, whole = replace(model, network=model.network.screened_by(screening)), model.predict(known)
     absent = old.predict(known[:, ::2].copy())
     assert (absent.obs["mmidax_type"] == whole.obs["mmidax_type"]).mean() > 0.97

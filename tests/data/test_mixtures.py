@@ -9,6 +9,7 @@ import mmidax as mx
 from mmidax.data.cells import open_cells
 from mmidax.data.features import FeatureSpace
 from mmidax.errors import InputError
+from mmidax.run.migration import migrate
 
 COUNTS = mx.simulate(200, 400, 4, depth=300).X.toarray()
 SHARES = COUNTS / COUNTS.sum(axis=1, keepdims=True)
@@ -39,6 +40,7 @@ def test_a_model_of_format_1_that_took_scaled_values_for_logs_still_does(as_quer
     atlas = anndata.AnnData(OVER_DEVIATION.clip(0, 10))
     atlas.raw = anndata.AnnData(COUNTS)
     saved = {"names": list(atlas.var_names), "scale": "log", "log_base": np.e}
+    migrate({"format": 1, "kind": "inclust", "space": saved}, {})
     assert_allclose(as_query(FeatureSpace(**saved), atlas), atlas.X, rtol=1e-6)
 
 

@@ -69,7 +69,7 @@ def test_a_standard_normal_prior_of_ones_own_gives_the_exact_divergence_on_avera
 
     def kl(prior):
         algorithm = mmidas.algorithm(12, 2, optax.sgd(0.0), state_prior=prior)
-        return jax.jit(algorithm.step)(algorithm.init(KEY), counts, KEY)[1]["kl"]
+        return float(jax.jit(algorithm.step)(algorithm.init(KEY), counts, KEY)[1]["kl"])
 
     def normal(mean):
         return lambda state, c: jax.scipy.stats.norm.logpdf(state, mean).sum(-1)
