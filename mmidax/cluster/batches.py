@@ -17,6 +17,7 @@ from mmidax.cluster.criterion import (
     FEW_CELLS,
     N_RIVALS,
     SCARCE,
+    SHARED_BATCHES,
     Criterion,
 )
 from mmidax.data.groups import to_groups, to_labels
@@ -45,6 +46,17 @@ def share_a_batch(cells: Expression, a: Cluster, b: Cluster) -> bool:
         return True
     counts = batch_counts(cells, [a, b])
     return bool(found_together(cells, counts[0], counts[1:])[0])
+
+
+def matched(cells: Expression, a: Cluster, b: Cluster) -> list[Cluster] | None:
+    """The two in the batch that has most of both, if they are mostly of different batches."""
+    if cells.batches is None:
+        return None
+    counts = batch_counts(cells, [a, b])
+    if (counts / counts.sum(1, keepdims=True)).min(0).sum() > SHARED_BATCHES:
+        return None
+    both = [own.rows[cells.batches[own.rows] == counts.min(0).argmax()] for own in (a, b)]
+    return summarise(cells, both) if min(map(len, both)) >= FEW_CELLS else None
 
 
 def are_copies(

@@ -28,6 +28,8 @@ RESPONSE_GENES = 0.05
 """A response lies in at most this share of genes. What is spread wider is kinship of types."""
 SCARCE = 0.25
 """A group is absent from batches where its share of the cells is under this much of its usual."""
+SHARED_BATCHES = 0.5
+"""If their make-up by batch overlaps less, two groups must differ within one batch as well."""
 COPY_LEANING = 0.25
 """Halfway between a batch's copy of a type, at 0, and a type of its own, at a half."""
 CELLS_PER_LOOK = 2000
@@ -56,6 +58,9 @@ class Criterion:
     halves of an even gradient are 3.5 apart, and donors seldom twice that."""
     clean_valley: float = 0.3
     """The valley that must go with that separation, and that parts values other than counts."""
+    alignment: float = 0.8
+    """Groups that both already vary along their difference are stretches of one continuum, unless
+    they have that separation. At this cosine the difference is two thirds of that variation."""
     weak_markers: float = 0.03
     """Below this, no gene tells two groups apart."""
     min_cells: int = 6

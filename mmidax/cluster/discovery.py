@@ -15,6 +15,7 @@ from mmidax.cluster.louvain import louvain
 from mmidax.cluster.neighbours import shared_neighbour_graphs
 from mmidax.cluster.responses import shared_response
 from mmidax.data.groups import Groups, to_groups, to_labels
+from mmidax.preprocess.ambient import empty_droplets
 from mmidax.preprocess.expression import Expression
 
 
@@ -38,7 +39,21 @@ class Start:
 def find_types(
     cells: Expression, start: Start, rng: np.random.Generator
 ) -> tuple[Groups, np.ndarray]:
-    """The rows of each type, largest first, and the state genes with those of any response."""
+    """The rows of each type, largest first, and the state genes with those of any response.
+
+    Empty droplets are a type of their own, and have no part in finding the others.
+    """
+    groups, state_genes = _types(cells, start, rng)
+    labels = to_labels(groups, len(cells))
+    if cells.counts and (empty := empty_droplets(cells.values, labels)).any():
+        # They would set the depth and the typical difference that the other types are judged by.
+        rest = np.flatnonzero(~empty)
+        groups, state_genes = _types(cells.only(rest), start, rng)
+        groups = [*(rest[rows] for rows in groups), np.flatnonzero(empty)]
+    return sorted(groups, key=len, reverse=True), state_genes
+
+
+def _types(cells: Expression, start: Start, rng: np.random.Generator) -> tuple[Groups, np.ndarray]:
     if cells.batches is not None:
         cells = replace(cells, kinds=_kinds(cells, start.criterion, rng))
     clusters = _clusters(cells, start.criterion, rng)
@@ -54,8 +69,7 @@ def find_types(
         if found := response():  # Its weaker genes can still part cells.
             rest = [cluster for i, cluster in enumerate(clusters) if i not in found[0]]
             clusters = rest + [clusters[a] + clusters[b] for a, b in found[0]]
-    groups = [np.sort(cluster.rows) for cluster in clusters]
-    return sorted(groups, key=len, reverse=True), cells.state_genes
+    return [np.sort(cluster.rows) for cluster in clusters], cells.state_genes
 
 
 def _clusters(cells: Expression, criterion: Criterion, rng: np.random.Generator) -> list[Cluster]:

@@ -34,6 +34,9 @@ class Gap(NamedTuple):
     """The distance between them, in standard deviations."""
     true_separation: float = 0.0
     """The same with only the spread that two halves of the genes agree on, and so no noise."""
+    alignment: float = 0.0
+    """The cosine between their difference and the way in which the cells of a side vary along it,
+    for the side where that is less. Along a continuum it is near 1."""
 
 
 class _Pair(NamedTuple):
@@ -42,6 +45,12 @@ class _Pair(NamedTuple):
     """[padded cells] true for those of the second cluster."""
     flattened: np.bool_
     """Whether the line is drawn without the gradients that both share."""
+
+
+class _Lines(NamedTuple):
+    halves: np.ndarray
+    """[padded cells, 2] as from `cross_fitted_lines`."""
+    alignment: np.ndarray
 
 
 def measure_gaps(
@@ -58,7 +67,7 @@ def measure_gaps(
     items = {i: _pair(cells, *pair, rng) for i, pair in enumerate(pairs) if min(map(len, pair)) > 2}
     start = rng.standard_normal((_GENES_ON_LINE, _GRADIENTS + 1), "f4")
 
-    def lines(wanted: dict[int, _Pair]) -> dict[int, np.ndarray]:
+    def lines(wanted: dict[int, _Pair]) -> dict[int, _Lines]:
         found = on_items(
             _lines,
             list(wanted.values()),
@@ -70,11 +79,11 @@ def measure_gaps(
         )
         return dict(zip(wanted, found, strict=True))
 
-    def gap_of(i: int, pair: _Pair, halves: np.ndarray) -> tuple[Gap, np.ndarray]:
+    def gap_of(i: int, pair: _Pair, found: _Lines) -> tuple[Gap, np.ndarray]:
         taken = np.bincount(items[i].in_b[items[i].residuals.rows >= 0])
-        return _gap_on(
-            halves[: taken.sum()], pair.in_b[: taken.sum()], np.repeat(sizes[i] / taken, taken)
-        )
+        n, weights = taken.sum(), np.repeat(sizes[i] / taken, taken)
+        gap, drawn = _gap_on(found.halves[:n], pair.in_b[:n], weights)
+        return gap._replace(alignment=float(found.alignment)), drawn
 
     gaps, again = [Gap()] * len(pairs), {}
     for i, halves in lines(items).items():
@@ -94,7 +103,7 @@ def measure_gaps(
     for i, halves in lines(again).items():
         # Moving cells would deepen any valley, so then only the distance is measured again.
         gap = gap_of(i, again[i], halves)[0]
-        gaps[i] = Gap(*gaps[i][:2], *gap[2:]) if again[i].flattened else gap
+        gaps[i] = Gap(*gaps[i][:2], *gap[2:4], gaps[i].alignment) if again[i].flattened else gap
     return gaps
 
 
@@ -110,11 +119,22 @@ def _pair(cells: Expression, a: Cluster, b: Cluster, rng: np.random.Generator) -
     return _Pair(residuals, np.arange(shape[0]) >= len(first), flattened)
 
 
-def _lines(pair: _Pair, table: jax.Array, start: jax.Array, counts: bool) -> jax.Array:
+def _lines(pair: _Pair, table: jax.Array, start: jax.Array, counts: bool) -> _Lines:
     x, used = pair.residuals.of(table, counts), pair.residuals.scale
     sides = (jnp.stack([~pair.in_b, pair.in_b]) & (pair.residuals.rows >= 0)).astype(x.dtype)
-    x = jax.lax.cond(pair.flattened, _without_gradients, lambda x, *_: x, x, sides, start)
-    return cross_fitted_lines(x, sides, used)
+    flat = jax.lax.cond(pair.flattened, _without_gradients, lambda x, *_: x, x, sides, start)
+    return _Lines(cross_fitted_lines(flat, sides, used), alignment(x, sides))  # type: ignore[arg-type]
+
+
+def alignment(x: jax.Array, sides: jax.Array) -> jax.Array:
+    """As in a `Gap`. Only the covariance of different genes counts, so noise adds nothing."""
+    (mean_a, mean_b), within = _within_sides(x, sides)
+    squares = sides @ within**2
+    scale = 1 / ((squares / sides.sum(1, keepdims=True)).mean(0) + 0.05)
+    difference = mean_b - mean_a
+    along = (sides * (within @ (difference * scale))) @ within - squares * (difference * scale)
+    lengths = jnp.sqrt((along**2 @ scale) * (difference**2 @ scale)) + 1e-20
+    return (along @ (difference * scale) / lengths).min()
 
 
 def _gap_on(halves: np.ndarray, in_b: np.ndarray, weights: np.ndarray) -> tuple[Gap, np.ndarray]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmidax.cluster.batches import are_copies, batch_counts, found_together, share_a_batch
+from mmidax.cluster.batches import are_copies, batch_counts, found_together, matched, share_a_batch
 from mmidax.cluster.components import unit
 from mmidax.cluster.contrasts import Cluster, Markers, markers, profiles
 from mmidax.cluster.criterion import FEW_CELLS, N_RIVALS, PROGRAMME, Criterion
@@ -78,16 +78,22 @@ class Judge:
             return False
 
         def differ(gap: Gap) -> bool:
+            if counts and self.is_cut(gap):
+                return False
             if counts and distinct:
                 strong = found.strength > rule.strong_markers and gap.valley < rule.valley / 2
                 return strong or self.is_valley(gap)
             clean = self.is_valley(gap) and gap.valley < rule.clean_valley
             return clean and (gap.true_separation > rule.separation or not counts)
 
-        return lambda gap, others: (
-            differ(gap)
-            and (share_a_batch(self.cells, a, b) or not are_copies(self.cells, a, b, others, rule))
-        )
+        def beyond_batches(others: list[Cluster]) -> bool:
+            if not share_a_batch(self.cells, a, b):
+                return not are_copies(self.cells, a, b, others, rule)
+            if not distinct or (within := matched(self.cells, a, b)) is None:
+                return True
+            return self.pair(*within).distinctness > rule.distinctness
+
+        return lambda gap, others: differ(gap) and beyond_batches(others)
 
     def as_subtypes(self, pair: Pair) -> bool | GapTest:
         """Parted by a valley and by some marker, however slight beside other types' ones."""
@@ -101,6 +107,11 @@ class Judge:
         # A gene that explains a share e adds about 4 e to the square of the separation.
         rule = self.criterion
         return found.strength > rule.weak_markers or 8 * found.explained > rule.separation**2
+
+    def is_cut(self, gap: Gap) -> bool:
+        """Whether the gap is only a thin stretch of a continuum."""
+        rule = self.criterion
+        return gap.alignment > rule.alignment and gap.true_separation < rule.separation
 
     def is_valley(self, gap: Gap) -> bool:
         rule = self.criterion

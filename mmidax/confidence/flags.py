@@ -5,7 +5,7 @@ from scipy import optimize, sparse
 
 from mmidax.data.groups import group_sums, to_groups
 
-DOUBLETS, DYING = "doublets", "dying"
+FLAGS = DOUBLETS, DYING, EMPTY = "doublets", "dying", "empty droplets"
 _MOST_PARENTS = 5
 _UNEXPLAINED = 0.3
 """The share of a type's distance from the nearest other that a mixture may leave."""

@@ -1,7 +1,7 @@
 """Renaming, joining and splitting the types of a fitted model. The network stays as it is."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from numbers import Integral
@@ -13,23 +13,29 @@ import pandas as pd
 
 from mmidax.cluster.contrasts import summarise
 from mmidax.cluster.joining import Judge
+from mmidax.data.cells import Cells
+from mmidax.data.counts import Counts
 from mmidax.data.features import FeatureSpace
 from mmidax.data.groups import to_groups
 from mmidax.data.labels import spelling
-from mmidax.data.names import examples
+from mmidax.data.names import examples, match_genes
 from mmidax.errors import InputError
 from mmidax.mmidas.evidence import rival_gaps
 from mmidax.mmidas.leaves import Inputs, Leaves, numbered, place
 from mmidax.mmidas.network import Assignment, Network
 from mmidax.mmidas.settings import Settings
-from mmidax.mmidas.splitting import Parting, agreement_within, partings
+from mmidax.mmidas.splitting import Parting, Sample, agreement_within, partings
+from mmidax.mmidas.state_axes import TECHNICAL, UNSUPPORTED
 from mmidax.mmidas.subtypes import Subtypes
 from mmidax.mmidas.type_states import TypeStates
 from mmidax.mmidas.type_tables import Tables, whole_numbers
+from mmidax.nn.normalise import log_normalised
 from mmidax.preprocess.expression import Expression
 from mmidax.preprocess.programmes import programme_genes
 
 _CELLS_TO_SPLIT, _CELLS_OF_RIVALS, _CELLS_PER_GROUP = 4000, 40_000, (60, 2000)
+_SHARING_TYPES = 3
+"""Two types often share a programme by kinship, and more by their treatment or their state."""
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 Changes = dict[str, Any]
@@ -95,8 +101,27 @@ def renamed(model: Fitted, names: list[str]) -> Changes:
     return {"results": results, "edits": leaves}
 
 
-def split(model: Fitted, whole: int, n_parts: int, found: Assignment, inputs: Inputs) -> Changes:
-    """Divide the type numbered `whole`, by the cells that the network has `found`."""
+def named_genes(cells: Cells, genes: Sequence[str] | str) -> Counts:
+    """The logs of these genes, from the modality that has them. The model need not."""
+    wanted = [genes] if isinstance(genes, str) else list(map(str, genes))
+    matches = ((each, match_genes(wanted, each.features)) for each in cells.modalities.values())
+    modality, names = max(matches, key=lambda match: len(match[1]))
+    if missing := [gene for gene in wanted if gene not in names]:
+        raise InputError(
+            f"The data has no gene {examples(missing)}. Its genes are named like "
+            f"{examples(modality.features)}."
+        )
+    if not wanted:
+        raise InputError("Name at least one gene to split by, or leave out genes.")
+    counts = modality.counts
+    logs = counts.transformed(log_normalised) if counts.scale == "counts" else counts
+    return logs.columns(modality.features.get_indexer(list(names.values())))
+
+
+def split(
+    model: Fitted, whole: int, n_parts: int, found: Assignment, inputs: Inputs, named: Counts | None
+) -> Changes:
+    """Divide the type numbered `whole` by the cells that were `found`, along any `named` genes."""
     old, names = model.leaves, list(model.results["types"]["type"])
     if inputs.name not in inputs.data:
         raise InputError(f"A type is split by its {inputs.name!r} data, which these cells lack.")
@@ -106,7 +131,12 @@ def split(model: Fitted, whole: int, n_parts: int, found: Assignment, inputs: In
     rows = _sample(types, leaf, whole, rng)
     judge, own = _judge(model, inputs, rows, types[rows], rng), np.flatnonzero(types[rows] == whole)
     x, start = inputs.read(rows[own]), Parting(model.subtypes, old.types, leaf[rows[own]])
-    steps = [start, *islice(partings(start, judge, own, x), n_parts - 1)]
+    logs = None if named is None else np.nan_to_num(named.take(rows[own]).toarray())
+    private, shared = (
+        axes[found.category[rows[own]]] for axes in _kinds_of_axes(model, inputs.name)
+    )
+    cells = Sample(own, x, found.states[inputs.name][rows[own]], private, shared, logs)
+    steps = [start, *islice(partings(start, judge, cells), n_parts - 1)]
     if len(steps) < n_parts:
         raise InputError(
             f"The data has {np.count_nonzero(types == whole):,} cells of type {names[whole]!r}, "
@@ -191,6 +221,15 @@ def _judge(
     if batches is not None:
         cells = replace(cells, batches=batches[rows], kinds=types)
     return Judge(cells, model.settings.start.criterion, rng)
+
+
+def _kinds_of_axes(model: Fitted, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """[categories, S] true for a type's own programmes, and for technical and shared ones."""
+    programmes = model.network.variables.state_axes[name].programmes
+    supported = programmes != UNSUPPORTED
+    n_types = np.bincount(programmes.ravel() + 1)[programmes + 1]
+    own = (n_types < _SHARING_TYPES) & (programmes >= len(TECHNICAL))
+    return own, supported & ~own
 
 
 def _grown(old: Leaves, subtypes: Subtypes, groups: np.ndarray) -> Leaves:

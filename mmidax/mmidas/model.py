@@ -13,6 +13,7 @@ from anndata import AnnData
 from scipy import sparse
 
 from mmidax.cluster.tree import branches
+from mmidax.confidence.flags import EMPTY
 from mmidax.confidence.screening import Screening
 from mmidax.confidence.unmeasured import Coverage
 from mmidax.data.cells import Cells, Modality, open_cells
@@ -179,21 +180,35 @@ class Model(FittedModel):
         """
         return replace(self, **editing.renamed(self, editing.new_names(self.type_names, names)))
 
-    def split(self, data: Any, type_name: str, n_types: int = 2, **reading: Any) -> "Model":
+    def split(
+        self,
+        data: Any,
+        type_name: str,
+        n_types: int = 2,
+        *,
+        genes: Sequence[str] | None = None,
+        **reading: Any,
+    ) -> "Model":
         """A model in which a type is `n_types`. Those of "T" are "T_1", "T_2" and so on, by size.
 
-        A join is undone first. Then come the type's subtypes, its communities, and last k-means.
-        Whether the parts are discrete is in `types["supported"]`. Other types keep their cells.
+        A join is undone first. Then come the type's subtypes, and then its own programmes.
+        Programmes that several types share, such as a treatment's, make no border. Whether the
+        parts are discrete is in `types["supported"]`. Other types keep their cells.
 
         Args:
             data: The cells that were fitted, or others like them, with their expression.
+            genes: Divide the cells by these genes instead. The border is then drawn through all
+                the model's genes, so that a cell with a chance zero still goes with its like.
             reading: As for `predict`.
         """
         whole = editing.type_index(self.type_names, type_name)
         if not isinstance(n_types, Integral) or n_types < 2:
             raise InputError(f"A type is split into 2 or more types, not {n_types!r}.")
-        assignment, inputs = self._assign(self.read(data, **reading), None)
-        return replace(self, **editing.split(self, whole, n_types, assignment, inputs))
+        cells = self.read(data, **reading)
+        named = None if genes is None else editing.named_genes(cells, genes)
+        return replace(
+            self, **editing.split(self, whole, n_types, *self._assign(cells, None), named)
+        )
 
     def level(self, n_types: int) -> dict[str, str]:
         """Each type's group, numbered by falling size, where the tree has `n_types` branches."""
@@ -245,6 +260,9 @@ class Model(FittedModel):
         codes = np.append(groups, -1)[leaf]
         probabilities = pooled(of_leaves, groups, len(names))
         confidence = probabilities[np.arange(len(codes)), codes] * found.verdict.belonging
+        # Empty droplets are of no type, however like each other they are.
+        is_empty = (self.types["flag"] == EMPTY).to_numpy()
+        confidence[np.append(is_empty[leaves.types], False)[leaf]] = 0
         # An arm knows only categories, so it agrees with any group that has a part of its choice.
         has_part = np.zeros((found.probabilities.shape[1], len(names)), bool)
         has_part[self.categories[leaves.roots], groups] = True

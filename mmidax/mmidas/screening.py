@@ -8,7 +8,14 @@ from scipy import sparse, stats
 from sklearn.neighbors import NearestNeighbors
 
 from mmidax.confidence.calibration import Calibration, fit_calibration
-from mmidax.confidence.flags import DOUBLETS, DYING, made_of_doublets, made_of_dying_cells
+from mmidax.confidence.flags import (
+    DOUBLETS,
+    DYING,
+    EMPTY,
+    FLAGS,
+    made_of_doublets,
+    made_of_dying_cells,
+)
 from mmidax.confidence.reference import find_states, type_means
 from mmidax.confidence.screen import Screen, depths, fit_screen
 from mmidax.confidence.screening import Screening
@@ -19,6 +26,7 @@ from mmidax.data.unlog import as_counts
 from mmidax.mmidas.network import Assignment, Network
 from mmidax.mmidas.training_set import TrainingSet
 from mmidax.nn.normalise import log_normalised
+from mmidax.preprocess.ambient import empty_droplets
 from mmidax.preprocess.normalise import is_expression
 from mmidax.preprocess.sampling import stratified_sample, thinned
 
@@ -43,7 +51,7 @@ def with_screening(
     """
     cells = _Cells(network, training_set, mitochondrial)
     flags = cells.flags()
-    # Doublets and dying cells are no standard for other cells, unless the user named them.
+    # Flagged types are no standard for other cells, unless the user named them.
     sound = (flags == "") | (np.arange(len(flags)) <= training_set.given.max())
     fitted = {name: cells.screen(name, sound[cells.types]) for name in training_set.data}
     screening = Screening(
@@ -52,9 +60,12 @@ def with_screening(
     )
     calibrations = cells.calibrations(network.screened_by(screening))
     screening, codes = training_set.devices.broadcast(
-        (screening._replace(calibrations=calibrations), (flags == DOUBLETS) + 2 * (flags == DYING))
+        (
+            screening._replace(calibrations=calibrations),
+            np.array([["", *FLAGS].index(flag) for flag in flags]),
+        )
     )
-    return network.screened_by(screening), np.array(["", DOUBLETS, DYING], object)[codes]
+    return network.screened_by(screening), np.array(["", *FLAGS], object)[codes]
 
 
 class _Cells:
@@ -96,6 +107,8 @@ class _Cells:
         shares = counts @ self.mitochondrial[name] / np.maximum(counts.sum(axis=1), 1e-6)
         dying = made_of_dying_cells(shares, np.diff(counts.indptr), types, weights)
         flags[categories[dying]] = DYING
+        empty = np.bincount(types, empty_droplets(counts, types)) > np.bincount(types) / 2
+        flags[categories[empty & (categories > self.training_set.given.max())]] = EMPTY
         return flags
 
     def screen(self, name: str, sound: np.ndarray) -> tuple[Screen, Factors]:

@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from itertools import count
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from scipy import optimize, special
 
-from mmidax.cluster.components import components
 from mmidax.cluster.contrasts import summarise
-from mmidax.cluster.discovery import propose
 from mmidax.cluster.discriminant import class_means, deal_genes, fit_discriminant, within_covariance
 from mmidax.cluster.joining import Judge
 from mmidax.cluster.kmeans import k_means_of_rows
@@ -18,9 +17,36 @@ from mmidax.data.groups import Groups, to_groups, to_labels
 from mmidax.mmidas.leaves import links, tops
 from mmidax.mmidas.subtypes import Subtypes
 
-_JOIN, _KNOWN_SUBTYPE, _SUBTYPE, _COMMUNITIES, _K_MEANS = range(5)
+_JOIN, _KNOWN_SUBTYPE, _SUBTYPE, _OWN_STATE, _ANY_STATE = range(5)
 """The kinds of border, from the best down."""
 _SLOPES = 0.01, 2.0
+_OWN_COUNTS = 0.25
+"""How far a cell's own counts of a named gene are trusted over what its state predicts."""
+_FOLLOWS = 0.5
+"""A border that has this correlation with a shared programme is a treatment's, and no type's."""
+
+
+class Sample(NamedTuple):
+    """Some cells of the type that is being split."""
+
+    rows: np.ndarray
+    """Their places among the judge's cells."""
+    x: np.ndarray
+    """[cells, features] the arms' inputs."""
+    states: np.ndarray
+    own: np.ndarray
+    shared: np.ndarray
+    """[cells, S] Each is true for some supported axes: the type's own, and those of many types."""
+    named: np.ndarray | None
+    """[cells, genes] the logs of genes that the user chose, which every border then follows."""
+
+    def follows_shared(self, sides: Groups) -> bool:
+        rows, n = np.concatenate(sides), [len(side) for side in sides]
+        states, side = (
+            (self.states * self.shared)[rows],
+            np.repeat([n[1], -n[0]], n) / np.sqrt(np.prod(n)),
+        )
+        return bool((np.abs(side @ states) / len(rows) > _FOLLOWS * states.std(0) + 1e-6).any())
 
 
 class Parting(NamedTuple):
@@ -37,16 +63,17 @@ class _Border(NamedTuple):
     rank: tuple[int, float]
     """The lowest is taken first."""
     leaves: np.ndarray
-    """Those that move to the new part, or the one that a new plane divides."""
+    """Those that move to the new part, or those that a new plane divides."""
     plane: tuple[np.ndarray, float] | None = None
 
 
-def partings(now: Parting, judge: Judge, rows: np.ndarray, x: np.ndarray) -> Iterator[Parting]:
-    """Each has one part more. `x` are the arms' inputs for these `rows` of the judge's cells."""
+def partings(now: Parting, judge: Judge, cells: Sample) -> Iterator[Parting]:
+    """Each has one part more."""
     borders: dict[int, _Border | None] = {}
     for new in count(now.groups.max() + 1):
         for part in set(now.groups[now.leaf].tolist()) - borders.keys():
-            borders[part] = _old_border(now, part, x) or _new_border(now, part, judge, rows, x)
+            old = _old_border(now, part, cells) if cells.named is None else None
+            borders[part] = old or _new_border(now, part, judge, cells)
         if not (options := {part: border for part, border in borders.items() if border}):
             return
         part = min(options, key=lambda each: options[each].rank)
@@ -55,53 +82,66 @@ def partings(now: Parting, judge: Judge, rows: np.ndarray, x: np.ndarray) -> Ite
         if plane is None:
             groups = np.where(np.isin(np.arange(len(groups)), leaves), new, groups)
         else:
-            leaf = np.where((leaf == leaves[0]) & (x @ plane[0] + plane[1] > 0), len(groups), leaf)
-            subtypes, groups = subtypes.extended(leaves[0], *plane), np.append(groups, new)
+            beyond = cells.x @ plane[0] + plane[1] > 0
+            for divided in leaves:
+                leaf = np.where((leaf == divided) & beyond, len(groups), leaf)
+                subtypes, groups = subtypes.extended(divided, *plane), np.append(groups, new)
         yield (now := Parting(subtypes, groups, leaf))
 
 
-def _old_border(now: Parting, part: int, x: np.ndarray) -> _Border | None:
+def _old_border(now: Parting, part: int, cells: Sample) -> _Border | None:
     """Between the members of a joined type, or else between the subtypes that the fit found."""
     above, inside = links(now.subtypes, now.groups), now.groups[now.leaf] == part
     members = to_groups(np.where(inside, tops(above)[now.leaf], -1))
     if len(members) > 1:
-        gain, (_, moved) = _two_sides(x, members)
+        gain, (_, moved) = _two_sides(cells.x, members)
         return _Border(
             (_JOIN, -gain), np.flatnonzero(np.isin(tops(above), tops(above)[now.leaf[moved]]))
         )
     for leaf in np.flatnonzero((now.groups == part) & (above != np.arange(len(above)))):
         below = np.flatnonzero(tops(np.where(np.arange(len(above)) == leaf, leaf, above)) == leaf)
-        if 0 < np.isin(now.leaf, below).sum() < inside.sum():
+        sides = [
+            np.flatnonzero(inside & (np.isin(now.leaf, below) == side)) for side in (True, False)
+        ]
+        if all(map(len, sides)) and not cells.follows_shared(sides):
             return _Border((_KNOWN_SUBTYPE, int(leaf)), below)
     return None
 
 
-def _new_border(
-    now: Parting, part: int, judge: Judge, rows: np.ndarray, x: np.ndarray
-) -> _Border | None:
-    """Through a part whose cells are all in one leaf."""
+def _new_border(now: Parting, part: int, judge: Judge, cells: Sample) -> _Border | None:
+    """A plane through all of a part's leaves."""
     inside, least = now.groups[now.leaf] == part, judge.criterion.min_cells
     if inside.sum() < 2 * least:
         return None
-    for kind, gain, sides in _proposals(judge, rows[inside]):
-        if min(map(len, sides)) >= least:
-            kernel, bias = _plane(x[inside], to_labels(sides, inside.sum()))
-            if least <= np.count_nonzero(x[inside] @ kernel + bias > 0) <= inside.sum() - least:
-                return _Border((kind, -gain), now.leaf[inside][:1], (kernel, bias))
+    cells = jax.tree.map(lambda x: x[inside], cells)
+    for kind, gain, sides in _proposals(judge, cells):
+        if len(sides) > 1 and min(map(len, sides)) >= least:
+            kernel, bias = _plane(cells.x, to_labels(sides, inside.sum()))
+            if least <= np.count_nonzero(cells.x @ kernel + bias > 0) <= inside.sum() - least:
+                return _Border((kind, -gain), np.flatnonzero(now.groups == part), (kernel, bias))
     return None
 
 
-def _proposals(judge: Judge, rows: np.ndarray) -> Iterator[tuple[int, float, Groups]]:
-    """Ways to halve these sorted rows, each with its kind, its gain and its sides' places."""
-    (whole,) = summarise(judge.cells, [rows])
-    if division := divide_into_subtypes(judge, [whole])[0]:
-        yield _SUBTYPE, division.distinctness, [rows.searchsorted(side) for side in division.rows]
-    points = components(judge.cells, [whole], judge.rng)[0]
-    if len(communities := propose(judge, [whole])[0]) > 1:
-        yield _COMMUNITIES, *_two_sides(points, [rows.searchsorted(c.rows) for c in communities])
-    halves = k_means_of_rows(points, np.arange(len(rows)), 2, int(judge.rng.integers(2**31)))
-    if len(halves) > 1:
-        yield _K_MEANS, *_two_sides(points, halves)
+def _proposals(judge: Judge, cells: Sample) -> Iterator[tuple[int, float, Groups]]:
+    """Ways to halve these cells, the best first, each with its kind, its gain and its sides."""
+
+    def halves(points: np.ndarray) -> tuple[float, Groups]:
+        found = k_means_of_rows(points, np.arange(len(points)), 2, int(judge.rng.integers(2**31)))
+        return _two_sides(points, found) if len(found) > 1 else (0.0, found)
+
+    if cells.named is not None:
+        named = cells.named - cells.named.mean(0)
+        states = cells.states - cells.states.mean(0)
+        expected = states @ np.linalg.lstsq(states, named)[0]
+        yield _OWN_STATE, *halves(expected + _OWN_COUNTS * (named - expected))
+        return
+    if division := divide_into_subtypes(judge, summarise(judge.cells, [cells.rows]))[0]:
+        sides = [cells.rows.searchsorted(side) for side in division.rows]
+        if not cells.follows_shared(sides):
+            yield _SUBTYPE, division.distinctness, sides
+    if cells.own.any():
+        yield _OWN_STATE, *halves(cells.states * cells.own)
+    yield _ANY_STATE, *halves(cells.states)
 
 
 def _two_sides(points: np.ndarray, groups: Groups) -> tuple[float, Groups]:

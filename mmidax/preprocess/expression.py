@@ -115,6 +115,12 @@ class Expression:
         other = self.of(cells, batches, self.state_genes, room)
         return replace(other, depth=self.depth, excess=self.excess, kinds=kinds)
 
+    def only(self, rows: np.ndarray) -> Self:
+        """These cells of counts, as if there were no others."""
+        cells = replace(Counts.of(self.values[rows]), dtype=self.values.dtype)
+        batches = None if self.batches is None else self.batches[rows]
+        return self.of(cells, batches, self.state_genes, len(self.table))
+
     def __len__(self) -> int:
         return len(self.values)
 

@@ -28,6 +28,8 @@ _PATTERNS = {
         r"|HSPA(1A|1B|5|6|8)|HSPB1|HSPH1|HSPE1|HSPD1|HSP90A[AB]1|DNAJ(A1|B1|B9)|BAG3|UB[BC]"
         r"|DDIT[34]|HERPUD1|TRIB3|SQSTM1"
     ),
+    # Each clone of B or T cells has its own variable segments.
+    "receptor": r"IG[HKL]V[\dIV][\w./-]*|IG[HKL]J\d+|TR[AB][VJ]\d[\w./-]*",
     "sex": r"XIST|TSIX|RPS4Y[12]|DDX3Y|EIF1AY|EIF2S3Y|KDM5D|UTY|USP9Y",
 }
 _RESPONSES = {
