@@ -119,7 +119,7 @@ def _from_table(table: pd.DataFrame, known: Mapping[str, str]) -> dict[str, list
 
 def _negative_rows(table: pd.DataFrame) -> np.ndarray:
     """[rows] by the columns beside the names and genes: one of signs, or else one of effects."""
-    effects = {}
+    effects, unread = {}, {}
     for heading, column in table.items():
         text = column.str.lower().str.replace("[−–]", "-", regex=True).str.strip()
         text = text.mask(column.isin(MISSING), "")
@@ -140,8 +140,14 @@ def _negative_rows(table: pd.DataFrame) -> np.ndarray:
             return np.asarray(minus, bool)
         if values.notna().any():
             effects[str(heading)] = values.to_numpy()
+            unread[str(heading)] = column[values.isna() & ~text.isin(["", "-"])]
     for pattern in _EFFECT_HEADINGS:
         for heading in filter(re.compile(pattern).fullmatch, effects):
+            if len(unread[heading]):
+                raise InputError(
+                    f"The markers' column {heading!r} has {examples(unread[heading].unique())}, "
+                    "whose sign is not clear. Write plain numbers, or leave those fields empty."
+                )
             is_ratio = re.search("fold|fc", heading) and not re.search("log|l2?fc", heading)
             return effects[heading] < (1 if is_ratio and not (effects[heading] < 0).any() else 0)
     if {"pct1", "pct2"} <= effects.keys():

@@ -111,3 +111,10 @@ def test_unclear_tables_are_refused(tmp_path, text, message):
     (tmp_path / "lists.csv").write_text(text)
     with pytest.raises(InputError, match=message):
         read_marker_lists(tmp_path / "lists.csv", pd.Index(GENES))
+
+
+@pytest.mark.parametrize("effect", ["-1,200", "(1.5)", "1.5-", "#NUM!"])
+def test_an_effect_whose_sign_is_not_clear_is_refused(effect, tmp_path):
+    (tmp_path / "m.tsv").write_text(f"cluster\tgene\tavg_log2FC\nB\tCD19\t2.5\nB\tCD3D\t{effect}\n")
+    with pytest.raises(InputError, match="sign is not clear"):
+        read_marker_lists(tmp_path / "m.tsv", pd.Index(GENES))

@@ -127,6 +127,17 @@ def test_the_types_means_alone_fill_in_absent_genes(model, known):
     assert np.square(errors).mean(0).sum() < 0.15 * whole.obsm["X_mmidax"].var(0).sum()
 
 
+def test_empty_droplets_are_flagged_and_doubted_and_the_cells_are_not(blood):
+    cells, rng = blood(0, T=200, NK=120, Mono=100), np.random.default_rng(0)
+    empty = rng.poisson(np.ravel(cells.X.mean(0)) * rng.uniform(0.04, 0.12, (320, 1)))
+    counts = sparse.vstack([cells.X, sparse.csr_matrix(empty)], "csr", "f4")
+    droplets = anndata.AnnData(counts, var=cells.var)
+    model = mx.fit(droplets, config=QUICK, devices=1)
+    assert sorted(model.types["flag"]) == ["", "", "", "empty droplets"]
+    confident = model.predict(droplets).obs["mmidax_confidence"] > 0.5
+    assert confident[: len(cells)].mean() > 0.9 and confident[len(cells) :].mean() < 0.05
+
+
 def test_doublets_and_dying_cells_are_flagged_and_erase_no_rare_type(blood, dying):
     sizes = {"T": 450, "B": 150, "NK": 100, "Mono": 200}
     clean, spare, rng = blood(0, DC=25, **sizes), blood(1, **sizes), np.random.default_rng(0)

@@ -183,6 +183,27 @@ def test_joining_the_halves_of_a_gradient_makes_it_whole(adata, quick):
     assert_consistent(split, halves)
 
 
+def test_a_split_follows_named_genes_though_the_type_has_subtypes(model, adata):
+    edited, sisters = model.split(adata, "2", genes=["g100", "G102"]), adata.obs["truth"] >= 2
+    first = types(edited, adata)[sisters] == "2_1"
+    assert abs(np.corrcoef(first, adata.obs["gradient"][sisters])[0, 1]) > 0.7
+    assert_consistent(edited, adata)
+    with pytest.raises(mx.InputError, match="no gene 'CD8A'"):
+        model.split(adata, "2", genes=["g100", "CD8A"])
+
+
+def test_a_split_follows_a_types_own_programme_and_not_the_treatment(adata, quick):
+    rng, cells, first = np.random.default_rng(0), adata.copy(), adata.obs["truth"] == 0
+    treated, own = rng.random(len(adata)) < 0.5, rng.normal(size=len(adata)) * first.to_numpy()
+    logs = np.c_[np.outer(treated, np.ones(25)), np.outer(own, np.full(25, 0.3))]
+    cells.X[:, 150:] = rng.poisson(np.exp(1 + logs))
+    labels = {"label_key": "truth", "config": quick, "devices": 1}
+    edited = mx.fit(cells, **labels).split(cells, "0")
+    side = types(edited, cells)[first] == "0_1"
+    assert abs(np.corrcoef(side, own[first])[0, 1]) > 0.6
+    assert abs(np.corrcoef(side, treated[first])[0, 1]) < 0.25
+
+
 def test_a_cell_without_the_first_modality_goes_to_the_larger_part(adata, quick):
     rng, kinds = np.random.default_rng(0), adata.obs["truth"].clip(0, 2)
     ephys = anndata.AnnData(
