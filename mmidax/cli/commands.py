@@ -89,14 +89,18 @@ def predict(
     Args:
         run: A run folder or a saved model.
         inputs: The cells, in any format that fit reads.
-        out: The h5ad file to write.
-        overwrite: Replace that file if it exists.
+        out: The h5ad file to write. Or a folder, which also gets a report of the mapping.
+        overwrite: Replace those files if they exist.
         n_types: Give the coarser level of the tree that has this many types.
         modality: Use this modality alone, or say which one a single matrix is.
         adapt: First learn the batches that the model has not seen. The saved model is unchanged.
         batch_key: The column of batches to adapt to, if it is not the model's own.
     """
-    out = new_h5ad(out, overwrite, [*inputs, *filter(None, [reading.obs])], run)
+    given, out = [*inputs, *filter(None, [reading.obs])], local_path(out)
+    folder = out if out.is_dir() or not out.suffix else None
+    out = new_h5ad(out, overwrite, given, run) if folder is None else folder
+    if folder is not None:
+        _require_mapping_folder(folder, overwrite, given)
     from mmidax.data.write import write_h5ad
     from mmidax.run.saved import model_kind
     from mmidax.run.settings import without_none
@@ -113,9 +117,72 @@ def predict(
     if adapt or batch_key is not None:
         model = model.adapt(cells, **without_none(batch_key=batch_key), **options)
     result = model.predict(cells, **without_none(n_types=n_types), **options)
-    write_h5ad(result, out)
     types = result.obs[f"{key}_type"]
-    print(f"Gave {types.count():,} cells {counted_types(types.nunique())}.\nResults: {out}")
+    found = f"Gave {types.count():,} cells {counted_types(types.nunique())}."
+    if folder is None:
+        write_h5ad(result, out)
+        print(f"{found}\nResults: {out}")
+    else:
+        from mmidax.report.mapping import write_mapping
+
+        write_mapping(folder, result, key)
+        show_run(found, folder)
+
+
+def extend(
+    run: Path,
+    inputs: Inputs,
+    /,
+    *,
+    out: Path,
+    overwrite: bool = False,
+    batch_key: str | None = None,
+    reading: Reading = READING,
+) -> None:
+    """Add to a model the types of new cells that it lacks. The reference's cells are not needed.
+
+    Args:
+        run: A run folder or a saved model, which stays as it is.
+        inputs: The new cells, in any format that fit reads.
+        out: A folder for the new model, the new cells' types and a report of them.
+        overwrite: Replace those files if they exist.
+        batch_key: The column of the new cells' batches, if it is not the model's own.
+    """
+    from mmidax.run.folder import refuse_to_replace
+    from mmidax.run.saved import model_kind
+
+    out, run = local_path(out), run.expanduser()
+    _require_mapping_folder(out, overwrite, [*inputs, *filter(None, [reading.obs])])
+    refuse_to_replace([run], [out, out / "model"])
+    if (out / "model").exists() and not overwrite:
+        raise InputError(f"{out} holds a model. Use --overwrite to replace it, or another --out.")
+    if model_kind(run) == "inclust":
+        raise InputError(f"The model in {run} is inClust's. Only one from mmidax fit is extended.")
+    from mmidax.report.mapping import write_mapping
+
+    start_jax()
+    model = mx.load(run)
+    cells = model.read(inputs, **asdict(reading))
+    grown = model.extend(cells, batch_key=batch_key)
+    grown.save(out / "model", overwrite=True)
+    write_mapping(out, grown.with_batches_of(cells, batch_key)[0].predict(cells), grown.KEY)
+    added = grown.types[~grown.types["type"].isin(model.type_names)]
+    if len(added):
+        print(added[["type", "n_cells", "nearest", "supported", "markers"]].to_string(index=False))
+    show_run(f"Added {counted_types(len(added))} to the model's {len(model.types)}.", out)
+
+
+def _require_mapping_folder(folder: Path, overwrite: bool, inputs: list[Path]) -> None:
+    from mmidax.run.folder import CELL_TABLE, CELLS, REPORT, SUMMARY, refuse_to_replace
+
+    if folder.is_file():
+        raise InputError(f"{folder} is a file. Give --out a folder.")
+    if (folder / SUMMARY).exists() or (folder / "checkpoints").exists():
+        raise InputError(f"{folder} holds a fit's run. Give --out another folder.")
+    files = [folder / name for name in (CELLS, CELL_TABLE, REPORT)]
+    refuse_to_replace([path.expanduser() for path in inputs], files)
+    if not overwrite and (taken := [path for path in files if path.exists()]):
+        raise InputError(f"{taken[0]} exists. Use --overwrite to replace it, or another --out.")
 
 
 def edit(

@@ -88,14 +88,16 @@ class FeatureSpace:
             "prefer": self.prefer,
         }
 
-    def align(self, modality: Modality, *, panel: bool = False) -> Counts:
+    def align(self, modality: Modality, *, panel: bool = False, checked: bool = False) -> Counts:
         """A query's values on these features, matched by name, on the training scale.
 
-        A `panel` may have few of them, as long as they are a good share of its own.
+        A `panel` may have few of them, as long as they are a good share of its own. If the
+        caller has `checked` the overlap, any will do.
         """
         query = modality.counts
         columns = modality.features.get_indexer(list(self.names))
-        self._check_overlap(modality, columns >= 0, panel)
+        if not checked:
+            self._check_overlap(modality, columns >= 0, panel)
         if self.scale in ("counts", "log"):
             return replace(self._expression(modality, columns), scale=self.scale)
         # Features in their own units can look like anything, so only a change of values counts.
@@ -132,10 +134,12 @@ class FeatureSpace:
         missing = examples(np.array(self.names, dtype=object)[~found])
         is_panel = panel and found.sum() >= max(MIN_OVERLAP * len(modality.features), MIN_PANEL)
         if found.mean() < MIN_OVERLAP and not is_panel:
+            remedy = "Use the same species and the same kind of name (symbols or Ensembl ids)."
+            if found.sum() >= MIN_OVERLAP * len(modality.features):
+                remedy = "The names match, but this model cannot map so few. Fit on these features."
             raise InputError(
                 f"{overlap}, and needs {MIN_OVERLAP:.0%}. The model has {missing}; the input has "
-                f"{examples(modality.features)}. Use the same species and the same kind of name "
-                "(symbols or Ensembl ids)."
+                f"{examples(modality.features)}. {remedy}"
             )
         level = logging.INFO if panel or found.mean() >= _GOOD_OVERLAP else logging.WARNING
         logger.log(level, "%s%s", overlap, f"; it lacks {missing}" if missing else ".")

@@ -1,40 +1,89 @@
-"""What new batches add to their cells, measured with the rest of the network held still."""
+"""What new batches add to their cells, measured with the rest of the model held still."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
+from mmidax.confidence.platforms import (
+    Platform,
+    keeps_markers,
+    measure_platform,
+    types_on_new_platform,
+)
+from mmidax.confidence.profiles import Profiles
 from mmidax.data.counts import Counts
+from mmidax.mmidas.all_genes import AllGenes, Measured
 from mmidax.mmidas.network import Network, some_members
-from mmidax.mmidas.panels import Part
+from mmidax.mmidas.query import Query
 from mmidax.preprocess.batch_shifts import new_shift
 
 _CELLS_PER_BATCH = 5000
+_FEWEST_KNOWN = 0.2
+"""With a smaller share of cells of known types, those are more likely chance than a standard."""
+
+
+class Adapted(NamedTuple):
+    network: Network
+    all_genes: AllGenes | None
+    foreign: np.ndarray
+    """[new batches] true for those that have too few cells of known types, and get no shift."""
 
 
 def with_new_batches(
     network: Network,
+    known: AllGenes | None,
     means: Mapping[str, np.ndarray],
-    parts: Sequence[Part],
+    query: Query,
     batches: np.ndarray,
     n_kept: int,
-) -> Network:
+    left_out: np.ndarray | bool,
+) -> Adapted:
     """Keep the first `n_kept` batches, and add one for each of the `batches` [cells] >= 0.
 
-    Each of the `parts` holds whole batches.
+    Each of the query's parts holds whole batches. The cells `left_out` [cells] do not count.
     """
-    variables, shifts, effects = network.variables, {}, {}
+    variables, n_new = network.variables, batches.max() + 1
+    shifts, effects = dict[str, np.ndarray](), dict[str, np.ndarray]()
+    foreign, n_genes = np.zeros(n_new, bool), len(known.profiles.dispersions) if known else 0
+    platforms = Platform(np.ones((n_new, n_genes), "f4"), np.zeros((n_new, n_genes), "f4"))
+    batches = np.where(left_out, -1, batches)
     for name, modality in network.modalities.items():
-        added = np.zeros((2, batches.max() + 1, modality.n_features), np.float32)
-        for cells, data, reader in (part for part in parts if name in part.data):
-            members = some_members(batches[cells], added.shape[1], data[name], _CELLS_PER_BATCH)
+        added, is_first = np.zeros((2, n_new, modality.n_features), np.float32), not shifts
+        for p, (cells, data, reader) in enumerate(query.parts):
+            if name not in data:
+                continue
+            members = some_members(batches[cells], n_new, data[name], _CELLS_PER_BATCH)
             for i, rows in (pair for pair in enumerate(members) if len(pair[1])):
-                added[:, i] = _of_batch(reader, name, data[name].cells(rows), means[name])
+                if known is not None and query.measured and is_first:
+                    kept, platform = _platform(known.profiles, query.measured[p], rows)
+                    foreign[i], batches[cells[rows[~kept]]] = platform is None, -1
+                    for table, values in zip(platforms, platform or (), strict=False):
+                        table[i, query.measured[p].genes] = values
+                    rows = rows[kept]
+                if not foreign[i]:
+                    added[:, i] = _of_batch(reader, name, data[name].cells(rows), means[name])
         shifts[name] = np.vstack([variables.shifts.get(name, added[0])[:n_kept], added[0]])
         if modality.arm.has_programmes:
             effects[name] = np.vstack([variables.effects.get(name, added[1])[:n_kept], added[1]])
-    return replace(network, variables=variables._replace(shifts=shifts, effects=effects))
+    if known is not None:
+        pairs = zip(known.platforms, platforms, strict=True)
+        known = known._replace(platforms=Platform(*(np.vstack([a[:n_kept], b]) for a, b in pairs)))
+    variables = variables._replace(shifts=shifts, effects=effects)
+    return Adapted(replace(network, variables=variables), known, foreign)
+
+
+def _platform(
+    profiles: Profiles, part: Measured, rows: np.ndarray
+) -> tuple[np.ndarray, Platform | None]:
+    """[rows] true for the cells of known types, and their platform if they are enough."""
+    profiles, counts = profiles.genes(part.genes), part.counts.take(rows)
+    types = types_on_new_platform(profiles, counts)
+    kept = keeps_markers(profiles, counts, types)
+    if kept.mean() < _FEWEST_KNOWN:
+        return kept, None
+    return kept, measure_platform(profiles, counts[kept], types[kept])
 
 
 def _of_batch(

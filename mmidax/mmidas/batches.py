@@ -86,6 +86,22 @@ def note_confounding(obs: pd.DataFrame, types: np.ndarray, batch_key: str | None
         )
 
 
+def note_foreign(names: tuple[str, ...], foreign: np.ndarray) -> None:
+    """Refuse new batches that are all other biology, and name those that are if some are not."""
+    why = (
+        "lack the markers of the model's types, which no platform or batch would cause. They are "
+        "probably of other types or of another tissue"
+    )
+    if len(foreign) and foreign.all():
+        raise InputError(
+            f"Most of these cells {why}, so there is no batch effect to take out. To add their "
+            "types to the model, use model.extend or mmidax extend."
+        )
+    if foreign.any():
+        named = examples(np.array(names, object)[foreign])
+        logger.warning("Most cells of %s %s, and nothing is taken out of them.", named, why)
+
+
 def _named(obs: pd.DataFrame, key: str) -> tuple[np.ndarray, list[str]]:
     codes, names = categories(read_column(obs, key))
     if (codes < 0).any():

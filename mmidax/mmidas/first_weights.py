@@ -84,11 +84,13 @@ def _decoder(params: Tree, modality: Modality, cells: TypedCells, typed: np.ndar
     if len(typed) and modality.arm.has_programmes:
         first = {name: np.array(x[0]) for name, x in params["decoder"].items()}
         with one_thread():
-            start |= _programmes(first, cells, branches_of(cells, profiles[typed]), typed)
+            start |= first_programmes(first, cells, branches_of(cells, profiles[typed]), typed)
     return start
 
 
-def _programmes(weights: Tree, cells: TypedCells, branches: np.ndarray, typed: np.ndarray) -> Tree:
+def first_programmes(
+    weights: Tree, cells: TypedCells, branches: np.ndarray, typed: np.ndarray
+) -> Tree:
     """The random `weights` of one arm, with the dictionary and the `typed` categories' rows set."""
     n_axes, n_programmes = weights["posterior"].shape[-1], len(weights["dictionary"])
 

@@ -74,6 +74,42 @@ class Inputs(NamedTuple):
         return x
 
 
+def with_roots(
+    old: Leaves,
+    subtypes: Subtypes,
+    rows: Any,
+    tree: np.ndarray,
+    axes: Mapping[str, Mapping[str, np.ndarray]],
+) -> tuple[Leaves, Subtypes]:
+    """With more fitted types, whose leaves come before those of the divisions.
+
+    `rows` are theirs of the types' table, and `axes` their `StateAxes` by modality.
+    """
+    at, n = len(old.fitted["type"]), len(rows)
+
+    def inserted(table: np.ndarray, new: Any) -> np.ndarray:
+        return np.concatenate([table[:at], np.asarray(new, table.dtype), table[at:]])
+
+    def states_of(name: str) -> dict[str, np.ndarray]:
+        unmoved = np.tile(np.eye(axes[name]["spreads"].shape[1]), (n, 1, 1))
+        new = {**axes[name], "turns": unmoved, "offsets": 0 * unmoved[:, 0]}
+        return {key: inserted(table, new[key]) for key, table in old.states[name].items()}
+
+    leaves = Leaves(
+        inserted(old.types, old.types.max() + 1 + np.arange(n)),
+        inserted(old.roots, at + np.arange(n)),
+        inserted(old.sizes, rows["n_cells"]),
+        {key: np.append(column, rows[key].tolist()) for key, column in old.fitted.items()},
+        tree,
+        {name: states_of(name) for name in old.states},
+        {
+            name: {str(int(k) + n * (int(k) >= at)): x for k, x in own.items()}
+            for name, own in old.corrections.items()
+        },
+    )
+    return leaves, subtypes._replace(parents=subtypes.parents + n * (subtypes.parents >= at))
+
+
 def links(subtypes: Subtypes, groups: np.ndarray) -> np.ndarray:
     """[leaves] the leaf that each was divided from, if that is in its group, or else itself."""
     leaves = np.arange(len(groups))

@@ -19,9 +19,10 @@ from mmidax.data.names import examples
 from mmidax.engine import Devices
 from mmidax.errors import InputError
 from mmidax.mmidas.batches import Batches, note_confounding, read_batches
+from mmidax.mmidas.disputes import disputed_labels
 from mmidax.mmidas.model import Model
 from mmidax.mmidas.parts import BUILT_IN, Parts
-from mmidax.mmidas.recipe import Fit, check_fit, fit_arrays
+from mmidax.mmidas.recipe import Fit, check_fit, fit_arrays, places
 from mmidax.mmidas.settings import OPEN_CATEGORIES, Settings, to_dict
 from mmidax.run.fit import Method
 from mmidax.run.memory import refuse_beyond_memory
@@ -95,6 +96,13 @@ def fit_cells(
         **parts.given(),
     )
     names = name_types(fit.categories, label_names)
+    first = next(iter(cells.modalities.values()))
+    genes = [] if fit.all_genes is None else map(str, first.features[fit.all_columns])
+    results = _results(fit, settings, names, devices.count, time.monotonic() - began)
+    by_category = np.array([*names, ""], object)[
+        places(fit.categories, len(fit.network.variables.active))
+    ]
+    disputed = disputed_labels(cells.obs.index, codes, fit.assignment.probabilities, by_category)
     model = Model(
         settings,
         fit.network,
@@ -106,7 +114,9 @@ def fit_cells(
         batches,
         fit.type_means,
         fit.layout.subtypes,
-        results=_results(fit, settings, names, devices.count, time.monotonic() - began),
+        all_genes=fit.all_genes,
+        gene_ids={gene: first.ids.get(gene, "") for gene in genes},
+        results=results | ({"disputed_labels": disputed} if len(disputed) else {}),
         labelled_cells=label_hashes(cells.obs.index, codes, label_names),
     )
     described = model.describe(cells.identified_obs, fit.assignment)

@@ -3,7 +3,7 @@
 import copy
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any, Self
 
@@ -15,21 +15,22 @@ from scipy import sparse
 from mmidax.cluster.tree import branches
 from mmidax.confidence.flags import EMPTY
 from mmidax.confidence.screening import Screening
-from mmidax.confidence.unmeasured import Coverage
 from mmidax.data.cells import Cells, Modality, open_cells
-from mmidax.data.counts import Counts
 from mmidax.data.features import FeatureSpace
 from mmidax.data.names import examples
 from mmidax.errors import InputError
-from mmidax.mmidas import editing
+from mmidax.mmidas import disputes, editing, extending
 from mmidax.mmidas.adapting import with_new_batches
-from mmidax.mmidas.batches import Batches, read_batches
+from mmidax.mmidas.all_genes import AllGenes
+from mmidax.mmidas.batches import Batches, note_foreign, read_batches
+from mmidax.mmidas.branches import supported_branches
 from mmidax.mmidas.initialise import build_modalities
 from mmidax.mmidas.leaves import Inputs, Leaves, finer_level, place, pooled
 from mmidax.mmidas.network import Assignment, Network, Variables
-from mmidax.mmidas.panels import Part, assign_parts, by_features
+from mmidax.mmidas.new_groups import groups_that_look_new, note_new_groups
 from mmidax.mmidas.parts import Parts, require_parts
 from mmidax.mmidas.programme_table import programme_table
+from mmidax.mmidas.query import Query, assign_query, open_query
 from mmidax.mmidas.recipe import places
 from mmidax.mmidas.screening import note_new_cells
 from mmidax.mmidas.settings import Settings, load_settings, to_dict
@@ -67,6 +68,10 @@ class Model(FittedModel):
     subtypes: Subtypes
     edits: Leaves | None = None
     """What `rename` and `split` have made of the fitted types."""
+    all_genes: AllGenes | None = None
+    """The types on all of the reference's genes, unless it held no expression."""
+    gene_ids: dict[str, str] = field(default_factory=dict)
+    """Those genes' names, each with its id or nothing."""
 
     def __repr__(self) -> str:
         features = ", ".join(f"{len(s.names):,} {name} features" for name, s in self.spaces.items())
@@ -91,6 +96,14 @@ class Model(FittedModel):
         - `technical`: whether it is the ribosomal or the mitochondrial share.
         """
         return self.programme_table(only_supported=False)
+
+    @property
+    def disputed_labels(self) -> pd.DataFrame:
+        """The labelled cells whose label the fit gives under 5%, at most 10,000, the surest first.
+
+        The columns are `cell`, its `label`, the `likelier` type and that type's `probability`.
+        """
+        return self.results.get("disputed_labels", pd.DataFrame(columns=disputes.COLUMNS)).copy()
 
     def programme_table(self, only_supported: bool) -> pd.DataFrame:
         """`programmes`, which is far smaller without the axes that are not supported."""
@@ -140,11 +153,26 @@ class Model(FittedModel):
                 f"1 to {most}. For exactly {n_types}, fit with --n-types."
             )
         cells = self.read(data, **reading)
-        assignment, inputs = self._assign(cells, modality)
+        assignment, inputs, query = self._assign(cells, modality)
         if n_types > n_found and inputs.name not in inputs.data:
             raise InputError(f"Subtypes are told apart by {inputs.name!r}, which these cells lack.")
-        note_new_cells(assignment.verdict.novelty[assignment.category >= 0], key_added)
-        return self.describe(cells.identified_obs, assignment, key_added, n_types, inputs)
+        note_new_cells(
+            assignment.verdict.novelty[assignment.category >= 0],
+            key_added,
+            inputs.batches is not None,
+        )
+        result = self.describe(cells.identified_obs, assignment, key_added, n_types, inputs)
+        if n_types == n_found and any(part.is_panel for part in query.measured):
+            result.obs[f"{key_added}_branch"] = supported_branches(
+                result.obsm[f"{key_added}_probabilities"], self.results["tree"], self.type_names
+            )
+        if self.all_genes is not None and query.measured:
+            called, types = result.obs[f"{key_added}_type"].to_numpy(), self._roots(assignment)
+            found = groups_that_look_new(self.all_genes, query, self.gene_ids, types, called)
+            if len(found):
+                note_new_groups(found, key_added)
+                result.uns[key_added]["new_groups"] = found
+        return result
 
     def adapt(
         self,
@@ -156,22 +184,39 @@ class Model(FittedModel):
     ) -> "Model":
         """A model that also takes out the batches of `data`. The types and weights stay the same.
 
+        Cells that lack the markers of every type do not count. A query of those is refused.
+
         Args:
             batch_key: The column of batches, by default the model's own. In that column, a name
                 that the model knows is the same batch. With no column, `data` is one new batch.
             modality, reading: As for `predict`.
         """
         cells = self.read(data, **reading)
-        key = batch_key or (self.batches.key if self.batches.key in cells.obs else None)
-        codes, names = np.zeros(len(cells.obs), int), ["query"]
-        if key is not None:
-            codes, names = read_batches(cells.obs, key)
-        kept = self.batches.names if key is not None and key == self.batches.key else ()
-        new = [name for name in names if name not in kept]
-        parts = self._parts(cells, modality, codes)[1]
-        codes = pd.Index(new).get_indexer(names)[codes]
-        network = with_new_batches(self.network, self.type_means, parts, codes, len(kept))
-        return replace(self, network=network, batches=Batches(key, (*kept, *new)))
+        model, foreign = self.with_batches_of(cells, batch_key, modality)
+        note_foreign(model.batches.names[len(model.batches.names) - len(foreign) :], foreign)
+        return model
+
+    def extend(self, data: Any, *, batch_key: str | None = None, **reading: Any) -> "Model":
+        """A model that also has the types of `data` that this one lacks, from "new_0" on.
+
+        The old types keep their names and states. `types["markers"]` has the new ones' genes. The
+        batches of `data` are allowed for, and the model keeps those of its own column of batches.
+
+        Args:
+            batch_key, reading: As for `adapt`.
+        """
+        extending.require_extensible(self)
+        cells = self.read(data, **reading)
+        adapted = self.with_batches_of(cells, batch_key)[0]
+        found, inputs, query = adapted._assign(cells, None)
+        sample = extending.search(self, query, self._roots(found), inputs.batches)
+        if sample.new:
+            left_out = ~np.isin(np.arange(len(cells.obs)), sample.rows[sample.of_new < 0])
+            adapted = self.with_batches_of(cells, batch_key, None, left_out)[0]
+            query = adapted._query(cells, None, inputs.batches)
+            inputs = inputs._replace(network=adapted.network, parts=query.parts)
+        model = adapted if adapted.batches.key == self.batches.key is not None else self
+        return replace(model, **extending.extended(model, sample, inputs) if sample.new else {})
 
     def rename(self, names: Mapping[Any, str]) -> "Model":
         """A model whose types have these new names, as in `{"3": "B", "4": "T", "6": "T"}`.
@@ -206,9 +251,8 @@ class Model(FittedModel):
             raise InputError(f"A type is split into 2 or more types, not {n_types!r}.")
         cells = self.read(data, **reading)
         named = None if genes is None else editing.named_genes(cells, genes)
-        return replace(
-            self, **editing.split(self, whole, n_types, *self._assign(cells, None), named)
-        )
+        assignment, inputs, _ = self._assign(cells, None)
+        return replace(self, **editing.split(self, whole, n_types, assignment, inputs, named))
 
     def level(self, n_types: int) -> dict[str, str]:
         """Each type's group, numbered by falling size, where the tree has `n_types` branches."""
@@ -285,14 +329,36 @@ class Model(FittedModel):
         obsm |= self._coordinates(found._replace(states=found.states | moved), key)
         return AnnData(obs=obs.assign(**columns), obsm=obsm, uns={key: uns})
 
-    def _assign(self, cells: Cells, modality: str | None) -> tuple[Assignment, Inputs]:
-        batches = self.batches.codes(cells.obs)
-        allowed = places(self.categories, len(self.network.variables.active))[:-1] >= 0
-        aligned, parts = self._parts(cells, modality, batches)
-        kept = self._kept_labels(cells.obs, self.label_key)
-        fixed = np.append(self.categories, -1)[kept].astype(np.int32)
-        assignment = assign_parts(parts, allowed, fixed, batches)
-        return assignment, Inputs(self.network, self._modality(None), aligned, batches, parts)
+    def _assign(self, cells: Cells, modality: str | None) -> tuple[Assignment, Inputs, Query]:
+        batches, kept = self.batches.codes(cells.obs), self._kept_labels(cells.obs, self.label_key)
+        query, n_batches = self._query(cells, modality, batches), len(self.batches.names)
+        found = assign_query(query, self.all_genes, self.categories, kept, batches, n_batches)
+        inputs = Inputs(self.network, self._modality(None), query.data, batches, query.parts)
+        return found, inputs, query
+
+    def _roots(self, found: Assignment) -> np.ndarray:
+        """[cells] each one's fitted type, or -1."""
+        return places(self.categories, len(self.network.variables.active))[found.category]
+
+    def with_batches_of(
+        self,
+        cells: Cells,
+        batch_key: str | None,
+        modality: str | None = None,
+        left_out: np.ndarray | bool = False,
+    ) -> tuple["Model", np.ndarray]:
+        """`adapt` with no refusal, and [new batches] true for those that are other biology."""
+        key = batch_key or (self.batches.key if self.batches.key in cells.obs else None)
+        codes, names = np.zeros(len(cells.obs), int), ["query"]
+        if key is not None:
+            codes, names = read_batches(cells.obs, key)
+        kept = self.batches.names if key is not None and key == self.batches.key else ()
+        new = [name for name in names if name not in kept]
+        known = self.network, self.all_genes, self.type_means
+        query, codes = self._query(cells, modality, codes), pd.Index(new).get_indexer(names)[codes]
+        network, all_genes, foreign = with_new_batches(*known, query, codes, len(kept), left_out)
+        batches = Batches(key, (*kept, *new))
+        return replace(self, network=network, all_genes=all_genes, batches=batches), foreign
 
     def _to_saved(self) -> Saved:
         variables = self.network.variables
@@ -311,6 +377,8 @@ class Model(FittedModel):
         arrays = {name: getattr(self, name) for name in _SAVED_AS_THEY_ARE}
         if self.edits is not None:
             arrays["edits"] = self.edits._asdict()
+        if self.all_genes is not None:
+            description["gene_ids"], arrays["all_genes"] = self.gene_ids, self.all_genes.to_arrays()
         plain = {"normalisers": normalisers, "screening": variables.screening.to_arrays()}
         plain["state_axes"] = {name: axes._asdict() for name, axes in variables.state_axes.items()}
         return description, {
@@ -349,6 +417,8 @@ class Model(FittedModel):
             batches=Batches(batches["key"], tuple(batches["names"])),
             subtypes=Subtypes(**arrays["subtypes"]),
             edits=Leaves(**arrays["edits"]) if "edits" in arrays else None,
+            all_genes=AllGenes.from_arrays(arrays["all_genes"]) if "all_genes" in arrays else None,
+            gene_ids=description.get("gene_ids", {}),
             results=results,
             **{name: arrays[name] for name in _SAVED_AS_THEY_ARE},
         )
@@ -356,7 +426,9 @@ class Model(FittedModel):
     def read(self, data: Any, **reading: Any) -> Cells:
         first, *others = self.spaces.values()
         known_others = [name for space in others for name in space.names]
-        return open_cells(data, known_others=known_others, **first.expectations(), **reading)
+        expected = first.expectations()
+        expected["known_genes"] |= self.gene_ids
+        return open_cells(data, known_others=known_others, **expected, **reading)
 
     def _coordinates(self, found: Assignment, key: str) -> dict[str, np.ndarray]:
         present = [name for name in self.spaces if name in found.states]
@@ -372,18 +444,9 @@ class Model(FittedModel):
             raise InputError(f"The model has no modality {name!r}, only {examples(self.spaces)}.")
         return name or next(iter(self.spaces))
 
-    def _parts(
-        self, cells: Cells, modality: str | None, batches: np.ndarray | None
-    ) -> tuple[dict[str, Counts], list[Part]]:
-        """The cells on the model's features, and the same parted by those that they measured."""
-        offered = self._offered(cells, modality)
-        groups = np.zeros(len(cells.obs), int) if batches is None else batches.astype(int)
-        for own in offered.values():
-            if own.n_unmeasured is not None:
-                groups = groups * (len(own.features) + 1) + own.n_unmeasured
-        data = {name: self.spaces[name].align(own) for name, own in offered.items()}
-        coverage = {name: _coverage(self.spaces[name], own) for name, own in offered.items()}
-        return data, list(by_features(self.network, data, coverage, groups))
+    def _query(self, cells: Cells, modality: str | None, batches: np.ndarray | None) -> Query:
+        offered, genes = self._offered(cells, modality), (self.gene_ids, self.all_genes)
+        return open_query(offered, self.network, self.spaces, genes, batches)
 
     def _offered(self, cells: Cells, modality: str | None) -> dict[str, Modality]:
         """A single matrix is taken for the modality whose features it has most of."""
@@ -396,9 +459,3 @@ class Model(FittedModel):
             )
             pairs = {name: offered}
         return pairs
-
-
-def _coverage(space: FeatureSpace, query: Modality) -> Coverage:
-    stretched = query.counts.scale == "counts" or bool(space.log_total and query.log_total)
-    found = query.features.get_indexer(list(space.names)) >= 0
-    return Coverage(found, space.scale == "log" and stretched)

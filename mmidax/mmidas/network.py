@@ -92,7 +92,7 @@ class Network:
 
         def shrunk(part: Assignment) -> Assignment:
             rest = jax.tree.map(np.array, part._replace(probabilities=None))  # type: ignore[arg-type]
-            return self.turned(rest._replace(probabilities=_without_zeros(part.probabilities)))
+            return self.turned(rest._replace(probabilities=without_zeros(part.probabilities)))
 
         variables = self.variables._replace(state_axes={}, profiles={})
         parts = on_cells(_assign, cells, variables, allowed, static=(modalities,), then=shrunk)
@@ -238,7 +238,7 @@ def _assign(
     return Assignment(category, q, choices, embeddings, states, verdict)  # type: ignore[arg-type]
 
 
-def _without_zeros(q: np.ndarray) -> sparse.csr_array:
+def without_zeros(q: np.ndarray) -> sparse.csr_array:
     """NumPy finds the places several times faster in a flat mask than SciPy does in `q`."""
     places = np.flatnonzero(q != 0)
     return sparse.csr_array(

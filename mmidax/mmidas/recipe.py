@@ -16,6 +16,7 @@ from mmidax.engine import Checkpoints, Devices, Progress
 from mmidax.engine.local import dealing_to
 from mmidax.engine.resident import keeping_cells
 from mmidax.errors import InputError
+from mmidax.mmidas.all_genes import AllGenes, fit_all_genes
 from mmidax.mmidas.augmenters import choose_augmenters, train_generator
 from mmidax.mmidas.evidence import (
     Layout,
@@ -63,6 +64,10 @@ class Fit(NamedTuple):
     """What a new batch is compared with."""
     flags: np.ndarray
     """[types] "doublets", "dying" or empty."""
+    all_genes: AllGenes | None
+    """The types on every gene of the first modality, if that is expression."""
+    all_columns: np.ndarray
+    """Those genes."""
 
 
 def fit_arrays(
@@ -149,7 +154,9 @@ def fit_arrays(
                 network = stages.run(resuming=bool(saved))
         columns = next(iter(start.columns.values()))
         technical = {name: known[name][columns] for name in TECHNICAL if name in known}
-        return _finish(network, training_set, augmenters, record, generators, progress, technical)
+        return _finish(
+            network, training_set, first, augmenters, record, generators, progress, technical
+        )
 
 
 def _start_on_shared_genes(
@@ -169,6 +176,7 @@ def _start_on_shared_genes(
 def _finish(
     network: Network,
     training_set: TrainingSet,
+    whole: Counts,
     augmenters: Mapping[str, Augmenter | None],
     record: Record,
     generators: dict[str, Tree],
@@ -189,9 +197,13 @@ def _finish(
     sizes = np.bincount(assignment.category + 1, minlength=n_categories + 1)[1:]
     categories = np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes)]
     types = places(categories, n_categories)[assignment.category]
+    start, trusted = training_set.start, types.copy()
+    given = training_set.given[start.rows]
+    trusted[start.rows[(given >= 0) & (start.labels >= 0) & (start.labels != given)]] = -1
     progress.stage("Testing the types")
     with one_thread(), ThreadPoolExecutor(1) as aside:  # The host is idle while the devices test.
-        means = aside.submit(type_means, network, training_set.data, types, training_set.batches)
+        means = aside.submit(type_means, network, training_set.data, trusted, training_set.batches)
+        all_genes = aside.submit(fit_all_genes, whole, trusted, training_set.batches)
         layout = type_layout(network, training_set, types, len(categories))
         progress.stage("Testing the programmes")
         network = with_state_axes(network, training_set, assignment, technical)
@@ -208,6 +220,7 @@ def _finish(
         generators,
         means.result(),
         flags[categories],
+        *all_genes.result(),
     )
 
 

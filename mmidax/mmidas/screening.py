@@ -189,14 +189,15 @@ class _Cells:
         return network.assign(data, fixed=fixed, batches=batches)
 
 
-def note_new_cells(novelty: np.ndarray, key: str) -> None:
+def note_new_cells(novelty: np.ndarray, key: str, without_batch: bool) -> None:
     n_new, n_cells = (novelty > 0.5).sum(), np.isfinite(novelty).sum()
     said = f"{n_new:,} of {n_cells:,} cells look new ({key}_novelty above 0.5)"
     if n_new > _MANY_NEW * n_cells:
-        logger.warning(
-            "%s. They may be of types that the model lacks, or of a batch that it has not seen; "
-            "for that, use model.adapt or predict --adapt.",
-            said,
-        )
+        advice = "model.extend or mmidax extend adds types that the model lacks"
+        if without_batch:
+            advice = f"Their batch has been taken out, so they may be new or damaged: {advice}"
+        else:
+            advice = f"For a new batch, use model.adapt or predict --adapt; {advice}"
+        logger.warning("%s. %s.", said, advice)
     elif n_cells:
         logger.info("%s. Among cells of known types, a few in a hundred do.", said)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from mmidax.cluster.atlas import Atlas, Found
 from mmidax.cluster.discovery import find_types
 from mmidax.cluster.graph_cut import cut_graph
-from mmidax.cluster.labelled import spread_labels
+from mmidax.cluster.labelled import spread_labels, trusted_labels, with_rare_labels
 from mmidax.cluster.neighbours import neighbours_within
 from mmidax.cluster.tree import resize
 from mmidax.data.counts import Counts
@@ -107,8 +108,8 @@ def find_start(
     everyone = np.repeat(np.arange(len(rows))[:, None], neighbours.shape[1], axis=1)
     everyone[seen] = np.flatnonzero(seen)[neighbours]
     if given.max() >= 0:
-        used = seen & ~held_out
-        labels = _with_given(points[trained], labels, given[rows], used, held_out, settings)
+        space = partial(_type_space, cells, chosen)
+        labels = _with_given(points, space, labels, given[rows], seen, held_out, settings)
     return StartingPoint(rows, held_out, labels, everyone, columns, states[columns[name]])
 
 
@@ -236,15 +237,22 @@ def _features_of(measured: Counts, rows: np.ndarray, settings: Settings) -> np.n
 
 def _with_given(
     points: np.ndarray,
+    space: Callable[[np.ndarray], np.ndarray],
     found: np.ndarray,
     given: np.ndarray,
-    used: np.ndarray,
+    seen: np.ndarray,
     held_out: np.ndarray,
     settings: Settings,
 ) -> np.ndarray:
-    labels = np.where(held_out, -1, given).astype(np.int32)
+    """`points` are the cells `seen` in the `space` of the `found` types."""
+    labels, used = np.where(held_out, -1, given).astype(np.int32), seen & ~held_out
     if settings.start.enabled and labels[used].max() >= 0:
+        labels[used] = trusted_labels(points[used[seen]], labels[used])
+        # With no axis of its own, a rare label would take the odd cells of the type around it.
+        if ((finer := with_rare_labels(found[seen], labels[seen])) != found[seen]).any():
+            points = space(finer)
         groups, room = to_groups(found[used]), settings.n_types or settings.max_types
-        n_spare = room - (given.max() + 1) if room else len(groups)
-        labels[used] = spread_labels(points, labels[used], groups, given.max() + 1, n_spare)
+        n_given = given.max() + 1
+        n_spare = room - n_given if room else len(groups)
+        labels[used] = spread_labels(points[used[seen]], labels[used], groups, n_given, n_spare)
     return labels

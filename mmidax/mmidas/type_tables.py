@@ -77,6 +77,20 @@ class Tables(NamedTuple):
         gaps = np.vstack([self.gaps[~np.isin(self.gaps[:, 0], measured)], gaps])
         return Tables(types, whole_numbers(matrix), gaps)
 
+    def added(
+        self, rows: pd.DataFrame, agreement: np.ndarray, gaps: np.ndarray, bar: float
+    ) -> "Tables":
+        """With new `rows`, whose `gaps` and `agreement` [types, types] were measured in a query."""
+        n_old, old = len(self.types), self.types.assign(markers=self.types.get("markers", ""))
+        types = pd.concat([old, rows.assign(supported=True)], ignore_index=True)
+        for k, nearest in enumerate(rows["nearest"], n_old):
+            _judge(types, k, gaps[gaps[:, 0] == k], bar)
+            if types["nearest"][k] < 0:
+                types.loc[k, "nearest"] = nearest
+        matrix = agreement.astype(int)
+        matrix[:n_old, :n_old] = self.matrix
+        return Tables(types, matrix, np.vstack([self.gaps, gaps]))
+
     def results(
         self, old: Mapping[str, Any], names: list[str], subtypes: Subtypes, leaves: Leaves
     ) -> tuple[dict[str, Any], Leaves]:
@@ -106,6 +120,24 @@ class Tables(NamedTuple):
         return Tables(
             types.assign(nearest=np.append(to_new, -1)[types["nearest"]]), self.matrix, gaps
         )
+
+
+def with_branches(
+    tree: np.ndarray, classes: np.ndarray, distances: np.ndarray
+) -> tuple[np.ndarray, list[str]]:
+    """The tree and the types' classes, with new types at `distances` [new, old and new].
+
+    Each joins the branch that it is closest to on average, and the old types keep their distances.
+    """
+    names, heights = list(map(str, classes)), np.zeros((distances.shape[1],) * 2)
+    if len(tree):
+        heights[: len(names), : len(names)] = squareform(hierarchy.cophenet(tree))
+    for k, own in enumerate(distances, len(names)):
+        nearest = own[:k].argmin()
+        height = own[:k][heights[nearest, :k] <= own[nearest]].mean()
+        heights[k, :k] = heights[:k, k] = np.maximum(height, heights[nearest, :k])
+        names.append(names[nearest] if height <= CLASS_DISTANCE else str(max(map(int, names)) + 1))
+    return hierarchy.linkage(squareform(heights, checks=False), "average"), names
 
 
 def whole_numbers(values: np.ndarray) -> np.ndarray:

@@ -65,6 +65,8 @@ class FittedModel(ABC):
         result = self.predict(adata, key_added=key, **options)
         for name in (*(f"{key}_{column}" for column in self.COLUMNS), CHECKSUM, N_GENES):
             adata.obs[name] = result.obs[name].array
+        if (branch := f"{key}_branch") in result.obs:
+            adata.obs[branch] = result.obs[branch].array
         for name, values in result.obsm.items():
             adata.obsm[name] = values
         adata.uns[key] = result.uns[key]

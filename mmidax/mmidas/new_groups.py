@@ -1,0 +1,174 @@
+"""Groups of a query's cells that are of none of the model's types.
+
+A group is set against what its cells' types would show on the query's platform, which the other
+groups measure. The test is the fit's own: genes that are on in one and off in the other.
+"""
+
+import logging
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
+from sklearn.cluster import KMeans
+from sklearn.utils.extmath import randomized_svd
+
+from mmidax.cluster.components import unit
+from mmidax.cluster.contrasts import Cluster, best, explained_variance, specificity
+from mmidax.cluster.criterion import FEW_CELLS, N_MARKERS
+from mmidax.confidence.platforms import observed_and_expected, shared_factors
+from mmidax.confidence.profiles import Profiles
+from mmidax.data.groups import group_sums, to_groups, to_labels
+from mmidax.mmidas.all_genes import AllGenes
+from mmidax.mmidas.query import Query
+from mmidax.nn.normalise import log_normalised
+from mmidax.preprocess.programmes import programme_genes
+from mmidax.preprocess.sampling import thinned
+
+logger = logging.getLogger(__name__)
+
+_STRONG, _GAINED, _LOST = 0.15, 0.06, 0.025
+"""A group is new with markers of the first strength. The second will do if it has also lost some of
+its types' own, of the third. Another donor's cells gain genes too, but seldom lose those."""
+_FEWEST = 10
+_TESTED_GENES = 1500
+_CELLS, _GENES, _AXES, _CELLS_PER_GROUP, _MOST_GROUPS = 3000, 800, 20, 30, 30
+_ALIKE = 0.5
+"""The cosine between their markers from which two new groups are told of as one."""
+
+
+class NewGroup(NamedTuple):
+    rows: np.ndarray
+    scores: np.ndarray
+    """[genes] how well each marks it, against its cells' types."""
+
+    def markers(self, genes: Sequence[str]) -> str:
+        order = np.argsort(-self.scores, kind="stable")[:N_MARKERS]
+        return ", ".join(genes[i] for i in order if self.scores[i] > 0)
+
+
+def new_groups(
+    profiles: Profiles,
+    counts: sparse.csr_array,
+    types: np.ndarray,
+    groups: np.ndarray,
+    genes: Sequence[str],
+    enough: float = 1.0,
+) -> list[NewGroup]:
+    """Those of the `groups` [cells] that differ from their cells' `types`, the largest first.
+
+    They must have `enough` of the markers that make a new type.
+    """
+    groups = np.unique(groups, return_inverse=True)[1]
+    members, totals = to_groups(groups), counts.sum(axis=1) + 1e-6
+    observed, expected = observed_and_expected(profiles.shares, counts, types, groups)
+    sizes = np.bincount(groups)[:, None]
+    differences = np.square(np.sqrt(observed / sizes) - np.sqrt(expected / sizes))
+    differences *= specificity(observed, expected) * (sizes >= _FEWEST)
+    differences /= differences.sum(1, keepdims=True) + 1e-12
+    of_states = np.any([*programme_genes(genes).values()], axis=0)
+    tested = np.argsort(-differences.max(0) * ~of_states)[: min(_TESTED_GENES, (~of_states).sum())]
+    observed, expected = observed[:, tested], expected[:, tested]
+    alike = sparse.diags_array((np.bincount(groups, totals) / sizes[:, 0])[groups] / totals)
+    squares = group_sums((alike @ counts[:, tested]).power(2), groups, len(members)).toarray()
+    dispersions, usual = profiles.dispersions[tested], np.median(profiles.shares[:, tested], axis=0)
+
+    def compared(g: int, voters: np.ndarray) -> tuple[float, np.ndarray]:
+        """How new it is, 1 being enough, and [genes] how well each marks it."""
+        others = voters & (np.arange(len(voters)) != g)
+        factors = shared_factors(observed[others], expected[others])
+        own, due = observed[g] / sizes[g], expected[g] / sizes[g]
+        seen = _cluster(members[g], own, np.maximum(squares[g] / sizes[g] - own**2, own))
+        # The platform may excuse a difference but not make one, as ambient RNA would.
+        most, least = due * factors.clip(1), due * factors.clip(None, 1)
+        marks = due / due.sum() > 2 * usual / usual.sum()
+        gained, lost = np.zeros((2, len(genes)))
+        gained[tested] = _marker_scores(seen, most, dispersions) * (own > most)
+        lost[tested] = _marker_scores(seen, least, dispersions) * (own < least) * marks
+        gained /= 1 + FEW_CELLS / sizes[g]  # A few odd cells may have any genes.
+        needed = _GAINED if best(lost, len(genes)) > _LOST else _STRONG
+        return best(gained, len(genes)) / needed, gained
+
+    # A new group has no say in what the platform does, or its relatives would hide behind it.
+    voters, found = (sizes[:, 0] >= _FEWEST) & (len(tested) > 0), []
+    while voters.any():
+        results = {g: compared(g, voters) for g in np.flatnonzero(voters).tolist()}
+        if (strongest := max(newness for newness, _ in results.values())) <= enough:
+            break
+        for g, (newness, scores) in results.items():
+            if newness > max(enough, strongest / 2):
+                voters[g] = False
+                found.append(NewGroup(members[g], scores))
+    return sorted(found, key=lambda group: -len(group.rows))
+
+
+def _marker_scores(seen: Cluster, levels: np.ndarray, dispersions: np.ndarray) -> np.ndarray:
+    """[genes] against as many cells whose counts have these means."""
+    due = _cluster(seen.rows, levels, levels + dispersions * levels**2)
+    (genes, explained), scores = explained_variance(seen, due), np.zeros(len(levels))
+    scores[genes] = explained * specificity(seen.moments[2], levels)[genes]
+    return scores
+
+
+def _cluster(rows: np.ndarray, level: np.ndarray, variance: np.ndarray) -> Cluster:
+    """With the moments that the logs of such counts have, to first order."""
+    mean = np.log1p(level)
+    return Cluster(rows, len(rows) * np.stack([mean, mean**2 + variance / (1 + level) ** 2, level]))
+
+
+def groups_that_look_new(
+    known: AllGenes, query: Query, genes: Iterable[str], types: np.ndarray, called: np.ndarray
+) -> pd.DataFrame:
+    """A quick look at a sample. `types` [cells] are the fitted ones, and `called` their names."""
+    part = max(query.measured, key=lambda each: len(each.rows))
+    usable = np.flatnonzero(part.counts.present & (types[part.rows] >= 0))
+    rows, records = thinned(usable, _CELLS), []
+    if len(rows) >= 2 * _CELLS_PER_GROUP and len(part.genes) > 1:
+        counts, cells, profiles = part.counts.take(rows), part.rows[rows], known.profiles
+        names = list(np.array(list(genes), object)[part.genes])
+        profiles, groups = profiles.genes(part.genes), _k_means(counts)
+        # A type that k-means has cut into pieces shows its markers better as a whole.
+        if found := new_groups(profiles, counts, types[cells], groups, names, enough=0.5):
+            found = new_groups(profiles, counts, types[cells], _joined(found, groups), names)
+        for group in found:
+            records.append(
+                {
+                    "n_cells": round(len(group.rows) * len(usable) / len(rows)),
+                    "called": pd.Series(called[cells[group.rows]]).mode()[0],
+                    "markers": group.markers(names),
+                }
+            )
+    return pd.DataFrame(records, columns=["n_cells", "called", "markers"])
+
+
+def note_new_groups(table: pd.DataFrame, key: str) -> None:
+    n_cells, called, markers = table.iloc[0]
+    logger.warning(
+        "%d group(s) of cells look new, and are listed in uns[%r]['new_groups']. The largest, of "
+        "about %s cells, is called %r but has %s. model.extend or mmidax extend adds such types.",
+        *(len(table), key, f"{n_cells:,}", called, markers),
+    )
+
+
+def _k_means(counts: sparse.csr_array) -> np.ndarray:
+    """[cells] more groups than there are types."""
+    logs = log_normalised(counts, max(np.median(counts.sum(axis=1)), 1))
+    variances = logs.power(2).mean(axis=0) - logs.mean(axis=0) ** 2
+    x = logs[:, np.argsort(-variances)[:_GENES]].toarray()
+    turns, lengths, _ = randomized_svd(x - x.mean(0), _AXES, n_iter=2, random_state=0)
+    points = turns * lengths
+    n = min(len(x) // _CELLS_PER_GROUP, _MOST_GROUPS, len(np.unique(points.round(3), axis=0)))
+    fitted = KMeans(n, n_init=1, random_state=0).fit(points)
+    return fitted.transform(points)[:, np.bincount(fitted.labels_, minlength=n) >= _FEWEST].argmin(
+        1
+    )
+
+
+def _joined(found: list[NewGroup], groups: np.ndarray) -> np.ndarray:
+    """[cells] the `groups`, with those `found` that have the same markers as one."""
+    scores = unit(np.array([group.scores for group in found]))
+    parts = groups.max() + 1 + connected_components(scores @ scores.T > _ALIKE)[1]
+    places = to_labels([group.rows for group in found], len(groups))
+    return np.where(places >= 0, parts[places], groups)

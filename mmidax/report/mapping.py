@@ -1,0 +1,77 @@
+"""The files of a query that was mapped onto a model, with a page of plain tables."""
+
+from importlib.resources import files
+from pathlib import Path
+
+import jinja2
+import pandas as pd
+from anndata import AnnData
+
+from mmidax.data.write import replacing, write_csv, write_h5ad
+from mmidax.report.parts import Table, counted, table
+from mmidax.run.folder import CELL_TABLE, CELLS, REPORT
+
+_ASSETS = files("mmidax.report") / "assets"
+
+
+def write_mapping(folder: Path, cells: AnnData, key: str) -> None:
+    """`cells` are what `predict` gave."""
+    write_h5ad(cells, folder / CELLS)
+    write_csv(cells.obs, folder / CELL_TABLE)
+    confidence, record = cells.obs[f"{key}_confidence"], cells.uns[key]
+    tables = [_shares(cells.obs, record["types"], key)]
+    if "new_groups" in record:
+        tables.append(_new_groups(record["new_groups"]))
+    if "markers" in record["types"]:
+        tables.append(_added(record["types"][record["types"]["markers"] != ""]))
+    summary = (
+        f"Of {counted(cells.n_obs, 'cell')}, {(confidence > 0.5).mean():.0%} have a type with a "
+        f"confidence above 0.5, and {(confidence > 0.9).mean():.0%} above 0.9."
+    )
+    templates = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    template = templates.from_string((_ASSETS / "mapping.html").read_text("utf-8"))
+    style = (_ASSETS / "page.css").read_text("utf-8")
+    with replacing(folder / REPORT) as temporary:
+        temporary.write_text(template.render(summary=summary, tables=tables, style=style), "utf-8")
+
+
+def _shares(obs: pd.DataFrame, types: pd.DataFrame, key: str) -> Table:
+    confidence = obs[f"{key}_confidence"]
+    scores = {"median": confidence, "sure": confidence > 0.5, "new": obs[f"{key}_novelty"] > 0.5}
+    by_type = pd.DataFrame(scores).groupby(obs[f"{key}_type"].array, observed=False)
+    sizes, usual = by_type.size(), types.set_index("type")["n_cells"] / types["n_cells"].sum()
+    columns = {
+        "Type": (sizes.index, ""),
+        "Cells": (sizes, ","),
+        "Share": (sizes / sizes.sum(), ".1%"),
+        "Median confidence": (by_type["median"].median(), ".2f"),
+        "Confident": (by_type["sure"].mean(), ".0%"),
+        "Look new": (by_type["new"].mean(), ".0%"),
+    }
+    if list(usual.index) == list(sizes.index):  # Other levels of the tree have other names.
+        columns["Share in the reference"] = usual, ".1%"
+    caption = "A cell is confident, or looks new, if that score is above 0.5."
+    return table("Types", dict(columns), caption)
+
+
+def _new_groups(groups: pd.DataFrame) -> Table:
+    columns = {
+        "Cells": (groups["n_cells"], ","),
+        "Called": (groups["called"], ""),
+        "Markers": (groups["markers"], ""),
+    }
+    caption = (
+        "These groups have genes that the type which they were given lacks, even if each cell is "
+        "confident. The numbers are estimated from a sample. mmidax extend adds such types."
+    )
+    return table("Groups that look new", dict(columns), caption)
+
+
+def _added(types: pd.DataFrame) -> Table:
+    columns = {
+        "Type": (types["type"], ""),
+        "Nearest": (types["nearest"], ""),
+        "Supported": (types["supported"].map({True: "yes", False: "no"}), ""),
+        "Markers": (types["markers"], ""),
+    }
+    return table("Types that were added to the model", dict(columns))
