@@ -14,6 +14,7 @@ from mmidax.cluster.components import unit
 from mmidax.cluster.contrasts import summarise
 from mmidax.cluster.discovery import Start
 from mmidax.cluster.joining import Judge
+from mmidax.confidence.flags import made_of_doublets
 from mmidax.confidence.platforms import measure_platform
 from mmidax.confidence.profiles import fit_profiles
 from mmidax.data.counts import Counts
@@ -34,6 +35,7 @@ from mmidax.mmidas.splitting import agreement_within
 from mmidax.mmidas.start import find_start
 from mmidax.mmidas.state_axes import TECHNICAL
 from mmidax.mmidas.type_tables import Tables, with_branches
+from mmidax.preprocess.ambient import empty_droplets
 from mmidax.preprocess.expression import Expression
 from mmidax.preprocess.pca import one_thread
 from mmidax.preprocess.programmes import programme_genes
@@ -120,11 +122,27 @@ def search(
     rows, groups = found.rows[places], found.labels[places]
     counts, profiles = whole.take(rows), require_extensible(model).profiles.genes(genes)
     new = new_groups(profiles, counts, types[rows], groups, names)
+    new = _without_artefacts(new, counts, groups)
     shares = np.bincount(found.labels[found.labels >= 0]) / np.count_nonzero(found.labels >= 0)
     sizes = np.round(whole.present.sum() * shares[[groups[group.rows[0]] for group in new]])
     return Sample(
         rows, groups, types[rows], counts, genes, found.columns[""], new, sizes.astype(int)
     )
+
+
+def _without_artefacts(
+    new: list[NewGroup], counts: sparse.csr_array, groups: np.ndarray
+) -> list[NewGroup]:
+    """Less the groups of doublets or of empty droplets, which have other types' genes."""
+    _, groups, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    flagged = made_of_doublets(counts, groups, sizes)
+    flagged |= np.bincount(groups, empty_droplets(counts, groups)) > sizes / 2
+    kept = [group for group in new if not flagged[groups[group.rows[0]]]]
+    if n_left := len(new) - len(kept):
+        logger.warning(
+            "%d group(s) of doublets or empty droplets get no type of their own.", n_left
+        )
+    return kept
 
 
 def extended(model: Extensible, sample: Sample, inputs: Inputs) -> Changes:

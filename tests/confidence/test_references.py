@@ -84,6 +84,7 @@ def test_confidence_falls_as_far_as_a_panel_fails(model, blood):
     obs = model.predict(cells[:, 100:112].copy()).obs
     right = (obs["mmidax_type"].astype(str) == obs["truth"]).mean()
     assert right < 0.95 and abs(obs["mmidax_confidence"].mean() - right) < 0.08
+    obs = obs[obs["mmidax_type"].notna()]  # The others have no counts of these genes.
     within = obs["mmidax_branch"].str.split(" or ")
     assert np.mean([t in names for t, names in zip(obs["truth"], within, strict=True)]) > 0.9
     assert 1 < within.map(len).mean() < 3
@@ -163,6 +164,12 @@ def test_an_edited_model_is_extended_twice(model, reference, query, blood):
 def test_known_types_on_another_platform_add_none(model, query):
     known = query[query.obs["truth"].isin(model.type_names)].copy()
     assert model.extend(known).type_names == model.type_names
+
+
+def test_doublets_are_no_new_type(model, blood):
+    cells, spare = blood(4, T=150, Mono=150), blood(5, T=50, Mono=50)
+    counts = sparse.vstack([cells.X, spare.X[:50] + spare.X[50:]], format="csr")
+    assert model.extend(anndata.AnnData(counts, var=cells.var)).type_names == model.type_names
 
 
 def test_the_commands_map_and_extend(model, query, tmp_path, capsys):
