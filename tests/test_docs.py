@@ -62,6 +62,13 @@ def test_the_other_fits_adapt_and_find_digits(adata, tmp_path, monkeypatch):
     assert adjusted_rand_score(adapted["cell_type"], adapted["mmidax_type"]) > 0.9
 
 
+def test_a_reference_gains_the_type_that_it_lacked(adata, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    new = adata.obs["cell_type"] == "type_2"
+    query = run("references.md", mx=mx, reference=adata[~new].copy(), query=adata)["query"]
+    assert (query.obs["mmidax_type"].eq("new_0") == new).mean() > 0.97
+
+
 def test_the_analyses_run_on_a_file_with_their_columns(adata, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     donor = np.arange(len(adata)) % 6

@@ -1,7 +1,7 @@
 """Groups of a query's cells that are of none of the model's types.
 
 A group is set against what its cells' types would show on the query's platform, which the other
-groups measure. The test is the fit's own: genes that are on in one and off in the other.
+groups measure. As in a fit, they are parted by strong markers or by many lesser differences.
 """
 
 import logging
@@ -29,9 +29,11 @@ from mmidax.preprocess.sampling import thinned
 
 logger = logging.getLogger(__name__)
 
-_STRONG, _GAINED, _LOST = 0.15, 0.06, 0.025
-"""A group is new with markers of the first strength. The second will do if it has also lost some of
-its types' own, of the third. Another donor's cells gain genes too, but seldom lose those."""
+_STRONG = 0.15
+"""The strength of markers that makes a group new."""
+_EXPLAINED, _BEYOND_OTHERS = 3.0, 4.0
+"""So do many lesser differences, if the shares of their genes' variance add up to this much, as
+between the halves of a gradient, and to this many times what the better fitting groups leave."""
 _FEWEST = 10
 _TESTED_GENES = 1500
 _CELLS, _GENES, _AXES, _CELLS_PER_GROUP, _MOST_GROUPS = 3000, 800, 20, 30, 30
@@ -59,7 +61,7 @@ def new_groups(
 ) -> list[NewGroup]:
     """Those of the `groups` [cells] that differ from their cells' `types`, the largest first.
 
-    They must have `enough` of the markers that make a new type.
+    They must have `enough` of what makes a new type.
     """
     groups = np.unique(groups, return_inverse=True)[1]
     members, totals = to_groups(groups), counts.sum(axis=1) + 1e-6
@@ -73,43 +75,41 @@ def new_groups(
     observed, expected = observed[:, tested], expected[:, tested]
     alike = sparse.diags_array((np.bincount(groups, totals) / sizes[:, 0])[groups] / totals)
     squares = group_sums((alike @ counts[:, tested]).power(2), groups, len(members)).toarray()
-    dispersions, usual = profiles.dispersions[tested], np.median(profiles.shares[:, tested], axis=0)
+    dispersions = profiles.dispersions[tested]
+    # Donors differ a little in any genes, and types in those that tell other types apart.
+    telling = np.isin(tested, profiles.telling(_TESTED_GENES))
 
     def compared(g: int, voters: np.ndarray) -> tuple[float, np.ndarray]:
-        """How new it is, 1 being enough, and [genes] how well each marks it."""
+        """The variance that parts it from its types, and [genes] how well each marks it."""
         others = voters & (np.arange(len(voters)) != g)
         factors = shared_factors(observed[others], expected[others])
         own, due = observed[g] / sizes[g], expected[g] / sizes[g]
-        seen = _cluster(members[g], own, np.maximum(squares[g] / sizes[g] - own**2, own))
         # The platform may excuse a difference but not make one, as ambient RNA would.
-        most, least = due * factors.clip(1), due * factors.clip(None, 1)
-        marks = due / due.sum() > 2 * usual / usual.sum()
-        gained, lost = np.zeros((2, len(genes)))
-        gained[tested] = _marker_scores(seen, most, dispersions) * (own > most)
-        lost[tested] = _marker_scores(seen, least, dispersions) * (own < least) * marks
-        gained /= 1 + FEW_CELLS / sizes[g]  # A few odd cells may have any genes.
-        needed = _GAINED if best(lost, len(genes)) > _LOST else _STRONG
-        return best(gained, len(genes)) / needed, gained
+        due = own.clip(due * factors.clip(None, 1), due * factors.clip(1))
+        differ, explained = explained_variance(
+            _cluster(members[g], own, np.maximum(squares[g] / sizes[g] - own**2, own)),
+            _cluster(members[g], due, due + dispersions * due**2),
+        )
+        scores = np.zeros(len(genes))
+        scores[tested[differ]] = explained * (specificity(own, due) * (own > due))[differ]
+        trust = 1 / (1 + FEW_CELLS / len(members[g]))  # A few odd cells may have any genes.
+        return trust * explained[telling[differ]].sum(), trust * scores
 
     # A new group has no say in what the platform does, or its relatives would hide behind it.
     voters, found = (sizes[:, 0] >= _FEWEST) & (len(tested) > 0), []
     while voters.any():
         results = {g: compared(g, voters) for g in np.flatnonzero(voters).tolist()}
-        if (strongest := max(newness for newness, _ in results.values())) <= enough:
+        newness = {}
+        for g, (explained, scores) in results.items():
+            rest = sorted(own for h, (own, _) in results.items() if h != g) or [np.inf]
+            needed = max(_EXPLAINED, _BEYOND_OTHERS * rest[len(rest) // 4])
+            newness[g] = max(explained / needed, best(scores, len(genes)) / _STRONG)
+        if (strongest := max(newness.values())) <= enough:
             break
-        for g, (newness, scores) in results.items():
-            if newness > max(enough, strongest / 2):
-                voters[g] = False
-                found.append(NewGroup(members[g], scores))
+        for g in (g for g in results if newness[g] > max(enough, strongest / 2)):
+            voters[g] = False
+            found.append(NewGroup(members[g], results[g][1]))
     return sorted(found, key=lambda group: -len(group.rows))
-
-
-def _marker_scores(seen: Cluster, levels: np.ndarray, dispersions: np.ndarray) -> np.ndarray:
-    """[genes] against as many cells whose counts have these means."""
-    due = _cluster(seen.rows, levels, levels + dispersions * levels**2)
-    (genes, explained), scores = explained_variance(seen, due), np.zeros(len(levels))
-    scores[genes] = explained * specificity(seen.moments[2], levels)[genes]
-    return scores
 
 
 def _cluster(rows: np.ndarray, level: np.ndarray, variance: np.ndarray) -> Cluster:
