@@ -132,7 +132,7 @@ class TypeStates(NamedTuple):
 
         def points(own: LeafStates) -> np.ndarray:
             middles = own.offsets[members.leaves, None]
-            return np.vstack(np.hstack([middles, middles + spreads * own.turns[members.leaves]]))
+            return np.concatenate([*middles, *(middles + spreads * own.turns[members.leaves])])
 
         known = points(self.of_leaves)
         found = np.linalg.lstsq(np.c_[known, np.ones(len(known))], points(after), rcond=1e-6)[0]

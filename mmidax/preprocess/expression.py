@@ -117,7 +117,7 @@ class Expression:
 
     def only(self, rows: np.ndarray) -> Self:
         """These cells of counts, as if there were no others."""
-        cells = replace(Counts.of(self.values[rows]), dtype=self.values.dtype)
+        cells = replace(Counts.of(self.values[rows]), dtype=self.values.dtype.type)
         batches = None if self.batches is None else self.batches[rows]
         return self.of(cells, batches, self.state_genes, len(self.table))
 
