@@ -327,7 +327,7 @@ def _describe(model: "Model", out: Path) -> None:
     if "n_supported" in summary and summary["n_types"] > 1:
         found += f" Supported as discrete: {summary['n_supported']}."
     if summary["consensus"] >= 0:  # It is NaN when there is nothing to compare.
-        found += f" The arms agree on {summary['consensus']:.0%} of held-out cells."
+        found += f" Overall agreement on held-out cells: {summary['consensus']:.0%}."
     show_run(found, out)
 
 

@@ -48,6 +48,15 @@ def branches(tree: np.ndarray, n_groups: int, sizes: np.ndarray) -> list[str]:
     return list(map(str, rank[group]))
 
 
+def newick(tree: np.ndarray, names: list[str]) -> str:
+    """Every name is quoted, and a branch is as long as the fall in the tree's height."""
+    nodes = [("'" + name.replace("'", "''") + "'", 0.0) for name in names]
+    for a, b, height, _ in tree:
+        parts = (f"{text}:{height - below:.6g}" for text, below in (nodes[int(a)], nodes[int(b)]))
+        nodes.append((f"({','.join(parts)})", height))
+    return nodes[-1][0] + ";"
+
+
 class Division(NamedTuple):
     """A group of cells in two parts. Each part's own divisions follow."""
 

@@ -12,7 +12,7 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
-from mmidax.cluster.tree import branches
+from mmidax.cluster.tree import branches, newick
 from mmidax.confidence.flags import EMPTY
 from mmidax.confidence.screening import Screening
 from mmidax.data.cells import Cells, Modality, open_cells
@@ -72,6 +72,11 @@ class Model(FittedModel):
     """The types on all of the reference's genes, unless it held no expression."""
     gene_ids: dict[str, str] = field(default_factory=dict)
     """Those genes' names, each with its id or nothing."""
+
+    def __post_init__(self) -> None:
+        types = self.results["types"]
+        disputed = types["consensus"] < self.settings.pruning.bar(len(self.spaces))
+        types["failed"] = np.select([types["supported"], disputed], ["", "consensus"], "valley")
 
     def __repr__(self) -> str:
         features = ", ".join(f"{len(s.names):,} {name} features" for name, s in self.spaces.items())
@@ -266,6 +271,10 @@ class Model(FittedModel):
             return {name: name for name in self.type_names}
         groups = branches(self.results["tree"], n_types, types["n_cells"].to_numpy())
         return dict(zip(self.type_names, groups, strict=True))
+
+    def newick(self) -> str:
+        """The tree of types as text, for programs such as ape, ETE and iTOL."""
+        return newick(self.results["tree"], self.type_names)
 
     def decode(self, types: Sequence[str], states: Any, modality: str | None = None) -> np.ndarray:
         """[n, features] the expected log-normalised expression at n types and `states` [n, S]."""

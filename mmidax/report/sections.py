@@ -30,6 +30,7 @@ _TYPE_COLUMNS = {
         "",
         "A type is supported if a gap parts it from its neighbours and its consensus is not low.",
     ),
+    "failed": ("Fails on", "", "For a type that is not, Fails on names the test that it failed."),
     "flag": ("Flag", "", "A flag marks a group that may be no cell type, such as doublets."),
     "consensus": (
         "Consensus",

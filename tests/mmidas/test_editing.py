@@ -113,6 +113,7 @@ def test_a_forced_split_is_unsupported_and_joining_undoes_it(model, adata):
     assert table["supported"].to_dict() == {"0_1": False, "0_2": False, "1": True, "2": True}
     assert table["nearest"]["0_1"] == "0_2" and table["valley"]["0_1"] > 0.6
     assert edited.summary["n_supported"] == 2
+    assert list(table["failed"][["0_1", "1"]]) == ["valley", ""]
     inside = cells.obs[cells.obs["truth"] == 0]
     assert abs(np.corrcoef(inside["gradient"], inside["mmidax_type"] == "0_1")[0, 1]) > 0.7
     assert_consistent(edited, adata)

@@ -9,6 +9,7 @@ import pytest
 from sklearn.metrics import adjusted_rand_score
 
 import mmidax as mx
+from mmidax.cluster.tree import newick
 from mmidax.mmidas.batches import note_confounding
 
 
@@ -22,6 +23,7 @@ def test_arms_disagree_on_types_forced_on_noise(quick):
     model = mx.fit(blind(counts), n_types=4, config=quick, devices=1)
     assert model.summary["consensus"] < 0.45
     assert not model.types["supported"].any()
+    assert set(model.types["failed"]) == {"consensus"}
 
 
 def test_arms_agree_on_cuts_through_a_gradient_but_none_is_supported(quick):
@@ -71,3 +73,10 @@ def test_types_that_follow_a_sample_are_pointed_out(column, follows, key, messag
     with caplog.at_level(logging.WARNING):
         note_confounding(obs, types, key)
     assert message in caplog.text and bool(caplog.text) == bool(message)
+
+
+def test_newick_quotes_names_and_gives_the_trees_heights():
+    tree = np.array([[0, 2, 0.25, 2], [1, 3, 1.0, 3]])
+    expected = "('B (a, b)':1,('T':0.25,'Paneth''s':0.25):0.75);"
+    assert newick(tree, ["T", "B (a, b)", "Paneth's"]) == expected
+    assert newick(np.empty((0, 4)), ["only"]) == "'only';"
