@@ -200,7 +200,7 @@ def _needed_bytes(
         a = settings.other_architecture if i else settings.architecture
         genes, layers = min(n_features, settings.n_genes), a.encoder_layers + a.decoder_layers
         wide = (a.hidden if a.encoder_layers else a.embedding) + n_batches + a.profiles * categories
-        wide += a.hidden if a.decoder_layers else 0
+        wide += a.hidden if a.decoder_layers else min(a.programmes, categories * a.state)
         narrow = max(layers - 2, 0) * a.hidden**2 + (a.embedding + a.hidden) * (
             categories + a.state
         )

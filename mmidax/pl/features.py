@@ -12,6 +12,9 @@ from mmidax.errors import InputError
 from mmidax.pl import style
 from mmidax.pl.style import BLUE, GREY, INK, RED
 
+_NAMES = 2.6
+"""Inches for the name of a programme, which may be three genes."""
+
 
 def markers(
     profiles: pd.DataFrame,
@@ -69,7 +72,9 @@ def programmes(
         )
         shown = (strength > 0).sum(axis=1).sort_values(ascending=False, kind="stable").index[:40]
         matrix = strength.loc[shown] ** 0.5
-        ax = style.panel(ax, style.extent(matrix.shape[1], least=2), max(0.2 * len(matrix), 1))
+        ax = style.panel(
+            ax, style.extent(matrix.shape[1], least=2), max(0.2 * len(matrix), 1), _NAMES
+        )
         style.heat_map(
             ax, matrix.to_numpy(), shown, matrix.columns, "Strength", matrix.max(axis=None)
         )
@@ -78,7 +83,7 @@ def programmes(
     features = table.groupby("axis").head(n_features)["feature"].unique()
     matrix = table.pivot_table("loading", ["axis", "programme"], "feature", fill_value=0)[features]
     ax, top = (
-        style.panel(ax, style.extent(len(features)), 0.3 * len(matrix)),
+        style.panel(ax, style.extent(len(features)), 0.3 * len(matrix), _NAMES),
         matrix.abs().max(axis=None),
     )
     image = ax.imshow(matrix, cmap="RdBu_r", vmin=-top, vmax=top, aspect="auto")

@@ -64,12 +64,12 @@ def font_size(n: int) -> float:
     return float(np.clip(0.8 * 72 * MAX_WIDTH / max(n, 1), 3, 9))
 
 
-def panel(ax: Axes | None, width: float, height: float) -> Axes:
-    """The caller's axes, or new ones whose drawing area has this size in inches."""
+def panel(ax: Axes | None, width: float, height: float, left: float = 1.4) -> Axes:
+    """The caller's axes, or new ones whose drawing area has this size and margin in inches."""
     if ax is None:
-        figure, ax = plt.subplots(figsize=(width + 2.4, height + 1.8))
+        figure, ax = plt.subplots(figsize=(left + width + 1, height + 1.8))
         across, up = figure.get_size_inches()
-        ax.set_position((1.4 / across, 1.3 / up, width / across, height / up))
+        ax.set_position((left / across, 1.3 / up, width / across, height / up))
     return tidy(ax)
 
 
