@@ -17,6 +17,7 @@ import mmidax as mx
 from mmidax.mmidas.settings import Settings, to_dict
 
 DOCS = Path(__file__).parents[1] / "docs"
+PAGES = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
 
 
 def run(page, **names):
@@ -32,20 +33,34 @@ def adata():
     return cells[cells.obs.groupby("cell_type", observed=True).cumcount() < 100].copy()
 
 
-def test_the_guides_study_ends_with_the_planted_finding(tmp_path, monkeypatch):
+def test_the_guides_reader_sees_what_it_says(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = run("guide.md")
-    cells = anndata.read_h5ad("annotated.h5ad")
-    assert adjusted_rand_score(cells.obs["cell_type"], cells.obs["mmidax_type"]) > 0.95
-    assert set(names["suggested"]["name"]) == set(cells.obs["cell_type"])
-    assert not names["finer"].types.set_index("type")["supported"][["T_1", "T_2"]].any()
-    more, shift = (names[table].set_index("type") for table in ("abundance", "shift"))
-    assert more["log2_odds_ratio"]["B"] > 0 and more["q_value"]["B"] < 0.05
-    assert shift["q_value"]["T"] < 0.05 < shift["q_value"]["B"]
-    varying = names["varying"]["feature"]
-    assert len(varying) == 10 and varying.isin(names["changed"]["feature"]).all()
-    assert (cells.var["gradient_effect"][varying] != 0).all()
-    assert varying.iloc[0] in Path("report.html").read_text("utf-8")
+    types = names["model"].types.set_index("type")
+    assert len(types) == 9 and types["supported"].all() and not types["flag"].any()
+
+    cells = anndata.read_h5ad("annotated.h5ad").obs
+    labels = pd.crosstab(cells["bulk_labels"], cells["mmidax_type"])
+    assert labels["Progenitor"]["CD34+"] == labels["Progenitor"].sum() == labels.loc["CD34+"].sum()
+    assert set(labels.loc["CD19+ B"].nlargest(2).index) == {"B", "Plasma"}
+    assert set(labels["NK"].nlargest(2).index) == {"CD56+ NK", "CD8+ Cytotoxic T"}
+    assert labels[labels.index.str.match(r"CD[48]\+")].sum().idxmax() == "T"
+
+    suggested = names["suggested"].set_index("type")["name"]
+    markers = names["markers"].groupby("type", observed=True).head(6).groupby("type")["feature"]
+    left = {suggested[name]: set(genes) for name, genes in markers if name not in names["known"]}
+    assert left.keys() == {"", "Monocyte"}
+    assert left[""] >= {"IRF8", "CPVL"} and left["Monocyte"] >= {"NKG7", "GNLY"}
+    assert (len(names["lumped"].types), len(names["finer"].types)) == (8, 10)
+
+    leading = names["programmes"].groupby("axis").head(3).groupby("axis")["feature"].agg(set)
+    cytotoxic = {"CCL5", "GZMK", "NKG7"}
+    assert leading[1] >= {"STMN1", "HMGB2"} and leading[names["axis"]] == cytotoxic
+    assert set(names["varying"].query("change > 0")["feature"]) >= cytotoxic
+    technical = names["technical"].set_index("axis").rename(str).abs()
+    assert technical.loc[str(names["axis"])].max() < 0.4 < technical.loc["1"].min()
+    assert names["by_label"].idxmax() == "CD8+ Cytotoxic T"
+    assert "bulk_labels" in Path("report.html").read_text("utf-8")
 
 
 def test_the_other_fits_adapt_and_find_digits(adata, tmp_path, monkeypatch):
@@ -69,18 +84,33 @@ def test_a_reference_gains_the_type_that_it_lacked(adata, tmp_path, monkeypatch)
     assert (query.obs["mmidax_type"].eq("new_0") == new).mean() > 0.97
 
 
-def test_the_analyses_run_on_a_file_with_their_columns(adata, tmp_path, monkeypatch):
+def test_the_analyses_find_what_a_treatment_did(tmp_path, monkeypatch):
+    """It moves the largest type along its gradient, and makes the other two more frequent."""
     monkeypatch.chdir(tmp_path)
-    donor = np.arange(len(adata)) % 6
+    adata, rng = mx.simulate(1800, 400, 3), np.random.default_rng(0)
+    truth = adata.obs["cell_type"]
+    treated = np.where(truth == truth.mode()[0], adata.obs["gradient"], 0.7) > rng.normal(size=1800)
+    donor = 3 * treated + rng.integers(3, size=1800)
     adata.obs = adata.obs.assign(donor=donor.astype(str), age=donor * 10.0, stage=donor // 2)
-    adata.obs["group"] = np.where(donor < 3, "control", "treated")
+    adata.obs["group"] = np.where(treated, "treated", "control")
     adata.write_h5ad("counts.h5ad")
     Path("markers.csv").write_text("cell_type,gene\nfirst,gene_0\n")
     Path("pathways.gmt").write_text("first\t\tgene_0\tgene_1\tgene_2\n")
     nodes = {"label": ["root", "type_0", "type_1", "type_2"], "parent": [None, *["root"] * 3]}
     pd.DataFrame(nodes | {"height": [1, 0, 0, 0]}).to_csv("tree.csv", index=False)
-    assert set(run("analyses.md")["markers"]["type"]) == {"0", "1", "2"}
-    assert "gene_" in Path("report.html").read_text("utf-8")
+    names = run("analyses.md")
+    assert set(names["markers"]["type"]) == {"0", "1", "2"}
+    assert adjusted_rand_score(truth, names["types"]) > 0.95
+    more, shift = (names[table].set_index("type") for table in ("abundance", "shift"))
+    assert more["log2_odds_ratio"]["1"] > 0 and more["q_value"]["1"] < 0.05
+    assert shift["q_value"]["0"] < 0.05 < shift["q_value"]["1"]
+    varying = names["changes"].query("type == '0' and confirmed")["feature"].head(10)
+    changed = names["genes"].query("type == '0' and q_value < 0.05")["feature"]
+    assert len(varying) == 10 and varying.isin(changed).all()
+    assert (adata.var["gradient_effect"][varying] != 0).all()
+    parts = names["model"].split(adata, "0").types.set_index("type")
+    assert not parts["supported"][["0_1", "0_2"]].any()
+    assert varying.iloc[0] in Path("report.html").read_text("utf-8")
 
 
 def test_inclusts_examples_end_with_seven_domains(adata):
@@ -119,3 +149,13 @@ def test_every_setting_is_documented():
     page = (DOCS / "settings.md").read_text("utf-8")
     paths = jax.tree.leaves_with_path(to_dict(Settings()), is_leaf=lambda value: value is None)
     assert [path[-1].key for path, _ in paths if f"{path[-1].key}`" not in page] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings], file
