@@ -19,7 +19,8 @@ from mmidax.mmidas.method import mmidas_method
 from mmidax.mmidas.objective import Distance, ExtraLoss, StatePrior
 from mmidax.mmidas.parts import Parts
 from mmidax.nn.likelihoods import Likelihood
-from mmidax.run.fit import Reading, run_fit
+from mmidax.run.fit import ReadOptions, run_fit
+from mmidax.run.folder import run_folder
 from mmidax.run.saved import model_kind
 from mmidax.run.settings import Config, without_none
 
@@ -50,7 +51,7 @@ def fit(
     state_prior: StatePrior | None = None,
     optimiser: optax.GradientTransformation | None = None,
     devices: int | None = None,
-    **reading: Unpack[Reading],
+    **reading: Unpack[ReadOptions],
 ) -> mmidas_model.Model:
     """Find the types of the cells in `data`, and the state within each. `data` is not changed.
 
@@ -105,17 +106,8 @@ def fit(
     chosen["training"] = without_none(batch_size=batch_size, learning_rate=learning_rate)
     settings, hardware = mmidas_settings.load_settings(preset, config, chosen), Devices.use(devices)
     method = mmidas_method(settings, hardware, label_key, batch_key, parts._replace(**own))
-    return run_fit(
-        method,
-        data,
-        hardware,
-        _write_results,
-        out=out,
-        resume=resume,
-        overwrite=overwrite,
-        config=config,
-        reading=reading,
-    )
+    folder = run_folder(out, resume, overwrite)
+    return run_fit(method, data, reading, hardware, folder, config, _write_results)
 
 
 def fit_inclust(
@@ -138,7 +130,7 @@ def fit_inclust(
     batch_size: int | None = None,
     learning_rate: float | None = None,
     devices: int | None = None,
-    **reading: Unpack[Reading],
+    **reading: Unpack[ReadOptions],
 ) -> inclust_model.Model:
     """Cluster the cells of `data` with covariates removed and information added. It is unchanged.
 
@@ -171,17 +163,8 @@ def fit_inclust(
     columns: Any = () if covariates is None else covariates
     keys = Keys(columns, label_key, spatial_key, section_key, auxiliary_key, histology)
     method = inclust_method(keys, settings, hardware)
-    return run_fit(
-        method,
-        data,
-        hardware,
-        _write_results,
-        out=out,
-        resume=resume,
-        overwrite=overwrite,
-        config=config,
-        reading=reading,
-    )
+    folder = run_folder(out, resume, overwrite)
+    return run_fit(method, data, reading, hardware, folder, config, _write_results)
 
 
 def load(folder: str | Path, **parts: Any) -> Any:

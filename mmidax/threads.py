@@ -1,7 +1,7 @@
 """Work on several threads whose results come back in order."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from functools import cache
@@ -24,7 +24,7 @@ def thread_count() -> int:
 
 def in_order(
     work: Callable[[Item], Result], items: Iterable[Item], n_threads: int | None = None
-) -> Iterator[Result]:
+) -> Generator[Result, None, None]:
     """`work` on each item. The threads run only a little ahead of the caller, to bound memory."""
     items, n_threads = iter(items), n_threads or thread_count()
     first = list(islice(items, 2))

@@ -7,24 +7,16 @@ from typing import TYPE_CHECKING, Annotated
 from cyclopts import Parameter
 
 import mmidax as mx
-from mmidax.cli.flags import (
-    Conditions,
-    Fitting,
-    Hardware,
-    Information,
-    Modelling,
-    Reading,
-    Sections,
-)
+from mmidax.cli import flags
 from mmidax.errors import InputError, local_path
 
 if TYPE_CHECKING:
     from mmidax.mmidas.model import Model
-_MODELLING, _SECTIONS = Modelling(), Sections()
-_CONDITIONS = Conditions()
-_INFORMATION = Information()
-Inputs = Annotated[list[Path], Parameter(name="INPUT")]
-FITTING, READING, HARDWARE = Fitting(), Reading(), Hardware()
+Paths = Annotated[list[Path], Parameter(name="INPUT")]
+MODELLING, INFORMATION, FITTING = flags.Modelling(), flags.Information(), flags.Fitting()
+READING, HARDWARE, PLANTING = flags.Reading(), flags.Hardware(), flags.Planting()
+CONDITIONS, SECTIONS = flags.Conditions(), flags.Sections()
+_NEED_EXPRESSION = "condition_key", "marker_lists", "root", "gene_sets", "gene", "reference_key"
 
 
 def demo(*, out: Path = Path("mmidax-demo"), overwrite: bool = False) -> None:
@@ -43,16 +35,16 @@ def demo(*, out: Path = Path("mmidax-demo"), overwrite: bool = False) -> None:
 
 
 def fit(
-    inputs: Inputs,
+    inputs: Paths,
     /,
     *,
     out: Path,
     resume: bool = False,
     overwrite: bool = False,
-    modelling: Modelling = _MODELLING,
-    fitting: Fitting = FITTING,
-    reading: Reading = READING,
-    hardware: Hardware = HARDWARE,
+    modelling: flags.Modelling = MODELLING,
+    fitting: flags.Fitting = FITTING,
+    reading: flags.Reading = READING,
+    hardware: flags.Hardware = HARDWARE,
 ) -> None:
     """Find types and states, and write a model, tables and a report.
 
@@ -73,7 +65,7 @@ def fit(
 
 def predict(
     run: Path,
-    inputs: Inputs,
+    inputs: Paths,
     /,
     *,
     out: Path,
@@ -82,7 +74,7 @@ def predict(
     modality: str | None = None,
     adapt: bool = False,
     batch_key: str | None = None,
-    reading: Reading = READING,
+    reading: flags.Reading = READING,
 ) -> None:
     """Give cells the types and states of a fitted model.
 
@@ -106,10 +98,9 @@ def predict(
     from mmidax.run.settings import without_none
 
     key = "inclust" if model_kind(run) == "inclust" else "mmidax"
-    if key == "inclust" and (
-        flags := without_none(n_types=n_types, modality=modality, batch_key=batch_key)
-    ):
-        flag = next(iter(flags)).replace("_", "-")
+    of_mmidas = without_none(n_types=n_types, modality=modality, batch_key=batch_key)
+    if key == "inclust" and of_mmidas:
+        flag = next(iter(of_mmidas)).replace("_", "-")
         raise InputError(f"--{flag} is for a model from mmidax fit. Leave it out for inClust.")
     start_jax()
     model, options = mx.load(run), without_none(modality=modality)
@@ -131,13 +122,13 @@ def predict(
 
 def extend(
     run: Path,
-    inputs: Inputs,
+    inputs: Paths,
     /,
     *,
     out: Path,
     overwrite: bool = False,
     batch_key: str | None = None,
-    reading: Reading = READING,
+    reading: flags.Reading = READING,
 ) -> None:
     """Add to a model the types of new cells that it lacks. The reference's cells are not needed.
 
@@ -193,7 +184,7 @@ def edit(
     out: Path,
     overwrite: bool = False,
     inputs: Annotated[tuple[Path, ...], Parameter(name="--input")] = (),
-    reading: Reading = READING,
+    reading: flags.Reading = READING,
 ) -> None:
     """Name, join or split a run's types, and write the result as a new run.
 
@@ -223,9 +214,9 @@ def report(
     /,
     *,
     inputs: Annotated[tuple[Path, ...], Parameter(name="--input")] = (),
-    conditions: Conditions = _CONDITIONS,
-    sections: Sections = _SECTIONS,
-    reading: Reading = READING,
+    conditions: flags.Conditions = CONDITIONS,
+    sections: flags.Sections = SECTIONS,
+    reading: flags.Reading = READING,
 ) -> None:
     """Write a run's report again, with further analyses.
 
@@ -247,15 +238,7 @@ def report(
     options = {name: value for name, value in asdict(reading).items() if value and name != "obs"}
     start_jax()
     model, (cells, markers, key), source = mx.load(run), read_results(run), None
-    need_expression = (
-        "condition_key",
-        "marker_lists",
-        "root",
-        "gene_sets",
-        "gene",
-        "reference_key",
-    )
-    if inputs or options or any(map(chosen.get, need_expression)) or "umap" not in cells.uns[key]:
+    if inputs or options or any(map(chosen.get, _NEED_EXPRESSION)) or "umap" not in cells.uns[key]:
         files, how = choose_input(run, inputs, options)
         if files:
             source = open_input(files, how, model, cells.obs, exact=not inputs and not options)
@@ -271,54 +254,20 @@ def report(
         print(f"Table:  {path}")
 
 
-def simulate(
-    *,
-    out: Path,
-    cells: int = 5000,
-    genes: int = 2000,
-    types: int = 10,
-    seed: int = 0,
-    depth: float | None = None,
-    sort: bool = False,
-    atlas: bool = False,
-    background: int = 0,
-    compress: bool = False,
-    overwrite: bool = False,
-) -> None:
+def simulate(*, out: Path, overwrite: bool = False, planting: flags.Planting = PLANTING) -> None:
     """Write counts with planted types and a planted gradient.
 
     Args:
         out: The h5ad file to write.
-        cells: How many cells. By default, 5000.
-        genes: How many genes. By default, 2000.
-        types: How many types. By default, 10.
-        seed: Fixes every random choice.
-        depth: The median total count of a cell. By default, 3000, and 2000 in an atlas.
-        sort: Order the cells by type.
-        atlas: Nest the types 5 x 5 x 5 in classes, with a gradient for each 25 types.
-        background: Add this many genes that are alike in all cells, and hold half the counts.
-        compress: Store the counts under gzip, as most shared files do.
         overwrite: Replace the file if it exists.
     """
-    out = new_h5ad(out, overwrite, [])
+    out, options = new_h5ad(out, overwrite, []), asdict(planting)
+
     from mmidax.data.simulate import write_simulation
 
-    write_simulation(
-        out,
-        cells,
-        genes,
-        types,
-        seed=seed,
-        depth=depth,
-        sort=sort,
-        atlas=atlas,
-        background=background,
-        compress=compress,
-    )
-    print(
-        f"Wrote {cells:,} cells and {genes + background:,} genes to {out}. "
-        "obs holds their true cell_type."
-    )
+    write_simulation(out, *map(options.pop, ("cells", "genes", "types")), **options)
+    size = f"{planting.cells:,} cells and {planting.genes + planting.background:,} genes"
+    print(f"Wrote {size} to {out}. obs holds their true cell_type.")
 
 
 def _describe(model: "Model", out: Path) -> None:
@@ -332,16 +281,16 @@ def _describe(model: "Model", out: Path) -> None:
 
 
 def inclust(
-    inputs: Inputs,
+    inputs: Paths,
     /,
     *,
     out: Path,
     resume: bool = False,
     overwrite: bool = False,
-    information: Information = _INFORMATION,
-    fitting: Fitting = FITTING,
-    reading: Reading = READING,
-    hardware: Hardware = HARDWARE,
+    information: flags.Information = INFORMATION,
+    fitting: flags.Fitting = FITTING,
+    reading: flags.Reading = READING,
+    hardware: flags.Hardware = HARDWARE,
 ) -> None:
     """Transfer labels, find new types or spatial domains, or learn a condition's effect.
 
@@ -365,14 +314,14 @@ def inclust(
 
 def generate(
     run: Path,
-    inputs: Inputs,
+    inputs: Paths,
     /,
     *,
     out: Path,
     changes: Annotated[tuple[str, ...], Parameter(name="--set")],
     overwrite: bool = False,
     adapt: bool = False,
-    reading: Reading = READING,
+    reading: flags.Reading = READING,
 ) -> None:
     """Predict how cells would look under other covariates, with a model from inclust.
 
@@ -404,7 +353,7 @@ def generate(
     print(f"Generated {frame.n_obs:,} cells and {frame.n_vars:,} features.\nResults: {out}")
 
 
-def start_jax(hardware: Hardware = HARDWARE) -> bool:
+def start_jax(hardware: flags.Hardware = HARDWARE) -> bool:
     """Prepare this process, and say whether it is the one that speaks."""
     place = hardware.coordinator, hardware.processes, hardware.process_index
     if not hardware.distributed and place != (None, None, None):

@@ -16,7 +16,7 @@ def explain(error: BaseException) -> int:
             print(_message(error), file=sys.stderr)
         return status
     print(_message(error), file=sys.stderr, flush=True)
-    if _is_distributed():
+    if (distributed := sys.modules.get("jax.distributed")) and distributed.is_initialized():
         # An orderly exit waits for the other processes, which are waiting for this one.
         os._exit(status)
     return status
@@ -39,8 +39,3 @@ def _message(error: BaseException) -> str:
             "training.sample_size, or use a larger machine."
         )
     return "".join(traceback.format_exception(error)).rstrip()
-
-
-def _is_distributed() -> bool:
-    distributed = sys.modules.get("jax.distributed")
-    return distributed is not None and distributed.is_initialized()

@@ -136,3 +136,26 @@ class Sections:
     """A GMT file of gene sets to follow along the state."""
     gene: tuple[str, ...] = ()
     """A gene to colour the map by, if the page lacks it. Repeat the flag for more."""
+
+
+@Parameter(name="*", group=Group("Simulation", sort_key=0))
+@dataclass(frozen=True, kw_only=True)
+class Planting:
+    cells: int = 5000
+    """How many cells. By default, 5000."""
+    genes: int = 2000
+    """How many genes. By default, 2000."""
+    types: int = 10
+    """How many types. By default, 10."""
+    seed: int = 0
+    """Fixes every random choice."""
+    depth: float | None = None
+    """The median total count of a cell. By default, 3000, and 2000 in an atlas."""
+    sort: bool = False
+    """Order the cells by type."""
+    atlas: bool = False
+    """Nest the types 5 x 5 x 5 in classes, with a gradient for each 25 types."""
+    background: int = 0
+    """Add this many genes that are alike in all cells, and hold half the counts."""
+    compress: bool = False
+    """Store the counts under gzip, as most shared files do."""

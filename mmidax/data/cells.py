@@ -6,22 +6,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from mmidax.data.checksums import of_no_values
 from mmidax.data.formats import open_path, reading
-from mmidax.data.genes import GeneList, KnownGenes, gene_names
+from mmidax.data.genes import KnownGenes, gene_names
 from mmidax.data.metadata import join_metadata
 from mmidax.data.modality import Modality, read_modality
 from mmidax.data.names import examples, positions
-from mmidax.data.scale import Scale
-from mmidax.data.stored import Choices, OnDemand, Orientation, Preference, Stored, from_object
+from mmidax.data.stored import Choices, OnDemand, Stored, from_object
 from mmidax.errors import InputError
-
-__all__ = ["RNA", "Cells", "Modality", "Orientation", "open_cells"]
 
 logger = logging.getLogger(__name__)
 
@@ -80,66 +77,27 @@ def file_column(obs: pd.DataFrame) -> pd.Series | None:
 def open_cells(
     source: Any,
     *,
-    layer: str | None = None,
-    scale: Scale | None = None,
-    genes: GeneList | None = None,
-    exclude_genes: GeneList | None = None,
     obs: str | Path | pd.DataFrame | None = None,
-    orientation: Orientation | None = None,
-    genome: str | None = None,
     known_genes: KnownGenes | Iterable[str] | None = None,
     known_others: Iterable[str] = (),
-    default_layer: str | None = None,
-    default_scale: Scale | None = None,
-    prefer: Preference = "counts",
-    panels: bool = False,
-    distinct: bool = False,
+    **options: Any,
 ) -> Cells:
     """Check cells and make them ready to be read in blocks. The source is never changed.
 
     Args:
         source: An AnnData, a MuData, a path, or a list of paths whose cells are joined. Cells
             that are open already are returned as they are.
-        layer: The layer to read in place of X, or "raw" for `.raw`.
-        scale: What the values are, if that should not be judged from them.
-        genes: The only genes to keep: names, shell patterns, or a text file of them.
-        exclude_genes: Genes to leave out, given in the same way.
         obs: A table of metadata to join by barcode.
-        orientation: Which way round a table or an mtx file is.
-        genome: Which genome of a 10x file to read.
         known_genes: A model's genes, or their ids by name. The input's genes take these names.
         known_others: The features of its other modalities. A matrix of those is not read as RNA.
-        default_layer: A model's layer, read if the source has it and `layer` is not given.
-        default_scale: The scale named for a model's input, taken unless the values rule it out.
-        prefer: Which matrix to read if neither layer is given.
-        panels: Read NaN as 0 where it marks the genes that a whole group of cells lacks.
-        distinct: Refuse cells of which many are exact repeats, as a fit must.
-
-    In a MuData the options on the matrix apply to the RNA modality, or else to the first.
+        options: The `Choices`. In a MuData they apply to the RNA modality, or else to the first.
     """
-    if isinstance(source, Cells):
-        return source
-    if orientation not in (None, *get_args(Orientation)):
-        raise InputError(
-            f"Unknown orientation {orientation!r}. Use {examples(get_args(Orientation))}."
-        )
     if not isinstance(known_genes, Mapping):
         known_genes = dict.fromkeys(() if known_genes is None else known_genes, "")
+    choices = Choices(known=known_genes, **options)
+    if isinstance(source, Cells):
+        return source
     others = {name: "" for name in known_others if name not in known_genes}
-    choices = Choices(
-        layer=layer,
-        scale=scale,
-        genes=genes,
-        exclude_genes=exclude_genes,
-        orientation=orientation,
-        genome=genome,
-        known=known_genes,
-        default_layer=default_layer,
-        default_scale=default_scale,
-        prefer=prefer,
-        panels=panels,
-        distinct=distinct,
-    )
     sources = source if isinstance(source, list | tuple) else [source]
     any_modality = replace(choices, known={**known_genes, **others})
     parts = [part for each in sources for part in _stored(each, any_modality)]

@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 from scipy import sparse
 
-from mmidax.data.scale import Scale
+from mmidax.data.scale import Scale, is_expression
 from mmidax.errors import InputError
 from mmidax.threads import in_order
 
@@ -76,7 +76,7 @@ class Counts:
 
     @property
     def is_expression(self) -> bool:
-        return self.scale in ("counts", "log")
+        return is_expression(self.scale)
 
     @property
     def block_size(self) -> int:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from itertools import zip_longest
 from typing import Any
 
@@ -12,10 +13,10 @@ from scipy import sparse
 from mmidax.data.counts import Counts, with_values
 from mmidax.data.modality import Modality
 from mmidax.data.names import examples
-from mmidax.data.scale import Reading, Scale
+from mmidax.data.scale import Scale, StoredScale, is_expression
 from mmidax.data.stored import Preference
 from mmidax.errors import InputError
-from mmidax.nn.normalise import LOG_TOTAL, log_normalised
+from mmidax.nn.normalise import LOG_TOTAL, at_depth, log_normalised
 
 logger = logging.getLogger(__name__)
 
@@ -98,7 +99,7 @@ class FeatureSpace:
         columns = modality.features.get_indexer(list(self.names))
         if not checked:
             self._check_overlap(modality, columns >= 0, panel)
-        if self.scale in ("counts", "log"):
+        if is_expression(self.scale):
             return replace(self._expression(modality, columns), scale=self.scale)
         # Features in their own units can look like anything, so only a change of values counts.
         if query.scale == "log" or (query.scale == "counts" and self.scale == "real"):
@@ -108,26 +109,26 @@ class FeatureSpace:
     def _expression(self, modality: Modality, columns: np.ndarray) -> Counts:
         query = modality.counts
         selected = query.columns(columns)
-        if query.scale not in ("counts", "log"):
+        if not query.is_expression:
             raise self._other_scale(modality, "--layer to choose counts or log-normalised values")
         if self.scale == "counts":
-            return selected if query.scale == "counts" else selected.transformed(_unlogged)
+            return (
+                selected if query.scale == "counts" else selected.transformed(lambda x: x.expm1())
+            )
         if query.scale == "counts" and self.log_total:
-            return _normalised(query, self.log_total).columns(columns)
+            return query.transformed(partial(log_normalised, total=self.log_total)).columns(columns)
         if query.scale == "counts":
-            return _normalised(selected, self.typical_total or LOG_TOTAL)
-        if (
-            self.log_base
-            and modality.log_base not in (None, self.log_base)
-            and not modality.certain
-        ):
+            total = self.typical_total or LOG_TOTAL
+            return selected.transformed(partial(log_normalised, total=total))
+        guessed_base = None if modality.certain else modality.log_base
+        if self.log_base and guessed_base not in (None, self.log_base):
             # A part of the training data may lack the marks that showed the base of the whole.
-            factor = np.log(self.log_base) / np.log(modality.log_base)
+            factor = np.log(self.log_base) / np.log(guessed_base)
             return selected.transformed(lambda block: with_values(block, block.data * factor))
         ratio = self.log_total / modality.log_total if self.log_total and modality.log_total else 1
         if abs(ratio - 1) < 0.01:
             return selected
-        return selected.transformed(lambda b: with_values(b, np.log1p(np.expm1(b.data) * ratio)))
+        return selected.transformed(lambda block: with_values(block, at_depth(block.data, ratio)))
 
     def _check_overlap(self, modality: Modality, found: np.ndarray, panel: bool) -> None:
         overlap = f"The input has {found.sum():,} of the model's {len(found):,} features"
@@ -147,18 +148,10 @@ class FeatureSpace:
     def _other_scale(self, modality: Modality, remedy: str) -> InputError:
         return InputError(
             f"The model was trained on the scale {self.scale!r}, but the input is on the scale "
-            f"{modality.counts.scale!r} ({Reading(modality.counts.scale, np.e)}), and one "
+            f"{modality.counts.scale!r} ({StoredScale(modality.counts.scale, np.e)}), and one "
             "cannot be made from the other. Prepare the input as the training data was, or use "
             f"{remedy}."
         )
-
-
-def _unlogged(block: sparse.csr_array) -> sparse.csr_array:
-    return with_values(block, np.expm1(block.data))
-
-
-def _normalised(rows: Counts, total: float) -> Counts:
-    return rows.transformed(lambda block: log_normalised(block, total))
 
 
 def _missing_as_nan(rows: Counts, missing: np.ndarray) -> Counts:

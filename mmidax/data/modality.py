@@ -22,7 +22,7 @@ from mmidax.data.genes import (
     without_controls,
 )
 from mmidax.data.names import DNA_BARCODE, are_cells, are_genes, are_places, examples, positions
-from mmidax.data.scale import Reading, Scale, is_scaled, recognise
+from mmidax.data.scale import Scale, StoredScale, is_expression, is_scaled, recognise
 from mmidax.data.stored import MAIN, Choices, Stored, place
 from mmidax.data.survey import (
     Survey,
@@ -100,7 +100,7 @@ def read_modality(parts: Sequence[Stored], choices: Choices, *, is_rna: bool = T
         remedy = f"Give counts for all the cells{remedy}. If they are on one scale, set --scale."
         refuse_mixed_scales(counts, found, cells, remedy)
         if not reading.certain and is_scaled(counts.spaced_sample()):
-            reading = Reading("real", certain=False)
+            reading = StoredScale("real", certain=False)
     if choices.scale is None and _yields_to(reading, choices.default_scale):
         choices = replace(choices, scale=choices.default_scale)
         reading = _reading(counts, found, choices.scale, is_rna)
@@ -109,7 +109,7 @@ def read_modality(parts: Sequence[Stored], choices: Choices, *, is_rna: bool = T
     if choices.distinct:
         refuse_repeats(found, reading.scale, cells)
     _log_reading(parts, keys[0], counts, reading, given=choices.scale is not None)
-    if is_rna and reading.scale in ("counts", "log") and are_places(features):
+    if is_rna and is_expression(reading.scale) and are_places(features):
         logger.warning(
             "The genes of %s have numbers in place of names (%s). They match other data by their "
             "order alone, and no list of markers.",
@@ -227,10 +227,10 @@ def _without_nan(block: sparse.csr_array) -> sparse.csr_array:
     return with_values(block, np.nan_to_num(block.data))
 
 
-def _yields_to(reading: Reading, default: Scale | None) -> bool:
+def _yields_to(reading: StoredScale, default: Scale | None) -> bool:
     """Expression that bears the exact marks of its scale is taken for what it is."""
-    if default in ("counts", "log"):
-        return not reading.certain and reading.scale in ("counts", "log")
+    if is_expression(default):
+        return not reading.certain and is_expression(reading.scale)
     return default is not None
 
 
@@ -244,13 +244,13 @@ def _require_one_scale(parts: Sequence[Stored], keys: list[str]) -> None:
         raise InputError(f"The files are on different scales: {held}. Give counts for all of them.")
 
 
-def _reading(counts: Counts, found: Survey, scale: Scale | None, is_rna: bool) -> Reading:
+def _reading(counts: Counts, found: Survey, scale: Scale | None, is_rna: bool) -> StoredScale:
     if is_rna or scale:
         return read_scale(counts, found.extent, scale)
     if found.n_missing.any():
-        return Reading("units")
+        return StoredScale("units")
     reading = read_scale(counts, found.extent, None)
-    return reading if reading.certain and reading.scale != "real" else Reading("units")
+    return reading if reading.certain and reading.scale != "real" else StoredScale("units")
 
 
 def _refuse_empty_droplets(totals: np.ndarray, cells: pd.Index) -> None:
@@ -267,11 +267,11 @@ def _refuse_empty_droplets(totals: np.ndarray, cells: pd.Index) -> None:
 
 
 def _log_reading(
-    parts: Sequence[Stored], key: str, counts: Counts, reading: Reading, given: bool
+    parts: Sequence[Stored], key: str, counts: Counts, reading: StoredScale, given: bool
 ) -> None:
     name = parts[0].name if len(parts) == 1 else f"{len(parts)} files"
     size = f"{counts.shape[0]:,} cells and {counts.shape[1]:,} "
-    size += "genes" if reading.scale in ("counts", "log") else "features"
+    size += "genes" if is_expression(reading.scale) else "features"
     logger.info("Read %s from %s: %s in %s.", size, name, reading, place(key))
     if not reading.certain and not given:
         logger.warning(

@@ -18,8 +18,12 @@ _LINEAR = 0.0
 _BASES = (np.e, 2.0, 10.0)
 
 
+def is_expression(scale: str | None) -> bool:
+    return scale in ("counts", "log")
+
+
 @dataclass(frozen=True)
-class Reading:
+class StoredScale:
     """What a matrix's stored values are."""
 
     scale: Scale
@@ -58,25 +62,25 @@ class Extent:
         return Extent(lowest, highest, self.whole and other.whole)
 
 
-def recognise(sample: sparse.csr_array, extent: Extent | None = None) -> Reading:
+def recognise(sample: sparse.csr_array, extent: Extent | None = None) -> StoredScale:
     """The scale of a matrix, from a sample of its cells and the extent of all its values."""
     extent = extent or Extent.of(sample.data)
     if extent.lowest < 0:
-        return Reading("real")
+        return StoredScale("real")
     if extent.whole:
         # Counts thin out long before their largest value; 8-bit pixels pile up near it.
         pixels = 250 <= extent.highest <= 255 and np.sum(sample.data > 127) > sample.nnz / 2
-        return Reading("real" if pixels else "counts")
+        return StoredScale("real" if pixels else "counts")
     cells = [sample.data[a:b].astype(float) for a, b in pairwise(sample.indptr) if b > a]
     bases = (_LINEAR, *_BASES) if extent.highest < LARGEST_LOG else (_LINEAR,)
     base = min(bases, key=lambda base: _spread_of_totals(cells, base))
     if _spread_of_totals(cells, base) < 2e-3:
         total = np.median([_unlogged(cell, base).sum() for cell in cells])
-        return Reading("log", base or None, float(f"{total:.4g}"))
+        return StoredScale("log", base or None, float(f"{total:.4g}"))
     base = min(bases, key=lambda base: _distance_from_multiples(cells, base))
     multiples = _distance_from_multiples(cells, base) < 0.03
     if multiples and base != _LINEAR:
-        return Reading("log", base)
+        return StoredScale("log", base)
     return _likeliest(sample.data, extent.highest, multiples)
 
 
@@ -107,10 +111,10 @@ def is_scaled(sample: sparse.csr_array) -> bool:
     return bool(slope < -0.6 and np.mean(sample.data[rare[sample.indices]] <= 1) < 0.1)
 
 
-def normalisations(sample: sparse.csr_array) -> dict[Reading, int]:
+def normalisations(sample: sparse.csr_array) -> dict[StoredScale, int]:
     """How many of the cells are scaled, and how many share each total under each kind of log."""
     cells = [sample.data[a:b].astype(float) for a, b in pairwise(sample.indptr) if b - a >= 10]
-    found = {Reading("real"): sum(cell.min() < 0 for cell in cells)}
+    found = {StoredScale("real"): sum(cell.min() < 0 for cell in cells)}
     for base in (_LINEAR, *_BASES):
         largest = LARGEST_LOG if base else np.inf
         possible = [cell for cell in cells if cell.min() > 0 and cell.max() < largest]
@@ -120,19 +124,19 @@ def normalisations(sample: sparse.csr_array) -> dict[Reading, int]:
             # Neither copies of a cell nor chance give one total to many cells of different sizes.
             sharing = sizes[abs(totals / total - 1) < 2e-5]
             if len(np.unique(sharing)) >= 6:
-                found[Reading("log", base or None, float(f"{total:.3g}"))] = len(sharing)
+                found[StoredScale("log", base or None, float(f"{total:.3g}"))] = len(sharing)
     return {reading: n for reading, n in found.items() if n}
 
 
-def _likeliest(values: np.ndarray, highest: float, multiples: bool) -> Reading:
+def _likeliest(values: np.ndarray, highest: float, multiples: bool) -> StoredScale:
     """A judgement on positive fractions that bear no exact mark of normalisation."""
     if highest <= 1:
-        return Reading("real", certain=False)
+        return StoredScale("real", certain=False)
     # Ambient-RNA correction takes a little off whole numbers.
     just_under_whole = np.count_nonzero(np.ceil(values) - values < 0.25) > len(values) / 2
     if highest > 20 or multiples or just_under_whole:
-        return Reading("counts", certain=False)
-    return Reading("log", np.e if highest < np.log(1.1e6) else 2.0, certain=False)
+        return StoredScale("counts", certain=False)
+    return StoredScale("log", np.e if highest < np.log(1.1e6) else 2.0, certain=False)
 
 
 def _unlogged(values: np.ndarray, base: float) -> np.ndarray:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy import sparse
@@ -150,18 +150,10 @@ def _shifts(
     return ((order < share * n_genes) * rng.normal(0, sd, order.shape))[groups]
 
 
-def simulate(
-    n_cells: int,
-    n_genes: int,
-    n_types: int,
-    *,
-    seed: int = 0,
-    depth: float | None = None,
-    sort: bool = False,
-    atlas: bool = False,
-    background: int = 0,
-) -> AnnData:
+def simulate(n_cells: int, n_genes: int, n_types: int, **options: Any) -> AnnData:
     """Negative binomial counts of cell types that come in families of five.
+
+    The options are `seed`, `depth`, `sort`, `atlas` and `background`.
 
     A family shifts 10% of the genes' log means and a type 4%, each by sd 1.2, and one standard
     normal gradient shifts 10% by sd 0.5. Abundances span 30-fold. `depth` is the median total
@@ -177,54 +169,19 @@ def simulate(
     `background` adds that many genes that are alike in all cells, as most of a transcriptome is.
     They have log-normal means (sd 2) and Poisson noise, and together as many counts as the others.
     """
-    simulation = plan_simulation(
-        n_cells,
-        n_genes,
-        n_types,
-        seed=seed,
-        depth=depth,
-        sort=sort,
-        atlas=atlas,
-        background=background,
-    )
+    simulation = plan_simulation(n_cells, n_genes, n_types, **options)
     adata = _annotations(simulation)
     adata.X = sparse.csr_matrix(simulation.counts())
     return adata
 
 
-def write_simulation(
-    path: str | Path,
-    n_cells: int,
-    n_genes: int,
-    n_types: int,
-    *,
-    seed: int = 0,
-    depth: float | None = None,
-    sort: bool = False,
-    atlas: bool = False,
-    background: int = 0,
-    compress: bool = False,
-) -> None:
+def write_simulation(path: str | Path, *sizes: int, compress: bool = False, **options: Any) -> None:
     """Write what `simulate` returns to an h5ad file, holding few cells in memory at a time."""
     from mmidax.data.write import write_h5ad
 
-    simulation = plan_simulation(
-        n_cells,
-        n_genes,
-        n_types,
-        seed=seed,
-        depth=depth,
-        sort=sort,
-        atlas=atlas,
-        background=background,
-    )
-    write_h5ad(
-        _annotations(simulation),
-        path,
-        blocks=simulation.blocks(),
-        most_values=simulation.most_values,
-        compress=compress,
-    )
+    plan = plan_simulation(*sizes, **options)
+    cells = _annotations(plan)
+    write_h5ad(cells, path, blocks=plan.blocks(), most_values=plan.most_values, compress=compress)
 
 
 def _annotations(simulation: Simulation) -> AnnData:

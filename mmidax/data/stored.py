@@ -1,10 +1,11 @@
 """The tables and matrices of one AnnData, in memory or in a file, and which matrix to read."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import UserDict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import anndata
 import pandas as pd
@@ -14,7 +15,7 @@ from scipy import sparse
 from mmidax.data.counts import Counts
 from mmidax.data.genes import SYMBOL_HEADING, GeneList, KnownGenes
 from mmidax.data.hdf5 import for_threads
-from mmidax.data.names import are_ids, numbered_cells
+from mmidax.data.names import are_ids, examples, numbered_cells
 from mmidax.data.scale import Scale, is_scaled, recognise
 from mmidax.errors import InputError
 
@@ -33,7 +34,7 @@ has negative values, and with no doubt about how it was made."""
 
 @dataclass(frozen=True)
 class Choices:
-    """What the user said about the input, and what a model expects of it. See `open_cells`."""
+    """What the user said about the input (see `mmidax.fit`), and what a model expects of it."""
 
     layer: str | None = None
     scale: Scale | None = None
@@ -43,29 +44,25 @@ class Choices:
     genome: str | None = None
     known: KnownGenes = field(default_factory=dict)
     default_layer: str | None = None
+    """A model's layer, read if the source has it and `layer` is not given."""
     default_scale: Scale | None = None
+    """The scale named for a model's input, taken unless the values rule it out."""
     prefer: Preference = "counts"
     panels: bool = False
+    """Read NaN as 0 where it marks the genes that a whole group of cells lacks."""
     distinct: bool = False
+    """Refuse cells of which many are exact repeats, as a fit must."""
+
+    def __post_init__(self) -> None:
+        if self.orientation not in (None, *(ways := get_args(Orientation))):
+            raise InputError(f"Unknown orientation {self.orientation!r}. Use {examples(ways)}.")
 
 
-class OnDemand(Mapping[str, Any]):
-    """A mapping that reads a value only when it is asked for."""
-
-    def __init__(self, readers: Mapping[str, Callable[[], Any]]) -> None:
-        self._readers = readers
+class OnDemand(UserDict[str, Any]):
+    """Made of a function for each key, which reads its value only when that is asked for."""
 
     def __getitem__(self, key: str) -> Any:
-        return self._readers[key]()
-
-    def __contains__(self, key: object) -> bool:
-        return key in self._readers
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._readers)
-
-    def __len__(self) -> int:
-        return len(self._readers)
+        return self.data[key]()
 
 
 @dataclass(frozen=True)
@@ -85,7 +82,8 @@ class Matrix:
                 logger.warning(
                     "The matrix is CSC, so it is loaded whole. Save it as CSR to stream."
                 )
-            return Counts.of(_checked(matrix.to_memory()))
+            matrix = matrix.to_memory()
+            matrix.check_format()  # SciPy's compiled code would crash on a damaged index.
         if isinstance(matrix, pd.DataFrame):
             return Counts.of(matrix.to_numpy())
         return Counts.of(for_threads(matrix))
@@ -93,13 +91,10 @@ class Matrix:
     def glimpse(self) -> sparse.csr_array:
         """Enough values to judge the scale by, read cheaply."""
         matrix = self.open()
-        if isinstance(matrix, CSCDataset):
-            return Counts.of(
-                _lines(matrix).take(range(min(500, matrix.shape[1]))).T
-            ).spaced_sample()
-        if getattr(matrix, "format", None) == "csc":
-            return Counts.of(matrix[:, : min(500, matrix.shape[1])]).spaced_sample()
-        return self.counts().spaced_sample()
+        if getattr(matrix, "format", None) != "csc":
+            return self.counts().spaced_sample()
+        genes = _lines(matrix) if isinstance(matrix, CSCDataset) else Counts.of(matrix.T)
+        return Counts.of(genes.take(range(min(500, len(genes)))).T).spaced_sample()
 
 
 def _lines(matrix: CSRDataset | CSCDataset) -> Counts:
@@ -107,11 +102,6 @@ def _lines(matrix: CSRDataset | CSCDataset) -> Counts:
     data, indices, indptr = (matrix.group[key] for key in ("data", "indices", "indptr"))
     length = matrix.shape[matrix.format == "csr"]
     return Counts.of_csr(for_threads(data), for_threads(indices), indptr, length)
-
-
-def _checked(matrix: Any) -> Any:
-    matrix.check_format()  # SciPy's compiled code would crash on a damaged index.
-    return matrix
 
 
 @dataclass(frozen=True)

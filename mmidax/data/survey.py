@@ -11,7 +11,15 @@ from scipy import sparse
 from mmidax.data.checksums import gene_weights, value_checksums
 from mmidax.data.counts import Counts, with_values
 from mmidax.data.packed import Block, Packed, narrowed
-from mmidax.data.scale import LARGEST_LOG, Extent, Reading, Scale, normalisations, recognise
+from mmidax.data.scale import (
+    LARGEST_LOG,
+    Extent,
+    Scale,
+    StoredScale,
+    is_expression,
+    normalisations,
+    recognise,
+)
 from mmidax.errors import InputError
 from mmidax.nn.normalise import log_normalised
 
@@ -90,11 +98,11 @@ def _refuse_non_finite(
         )
 
 
-def read_scale(counts: Counts, extent: Extent, scale: Scale | None) -> Reading:
+def read_scale(counts: Counts, extent: Extent, scale: Scale | None) -> StoredScale:
     """The scale of the values, or a check that they can be on the `scale` that is given."""
     if scale not in (None, *get_args(Scale)):
         raise InputError(f"Unknown scale {scale!r}. Choose from {', '.join(get_args(Scale))}.")
-    if scale in ("counts", "log") and extent.lowest < 0:
+    if is_expression(scale) and extent.lowest < 0:
         raise InputError(
             f"The scale is given as {scale}, but values go down to {extent.lowest:.3g}. "
             "Use --scale real, or choose unscaled values with --layer."
@@ -105,11 +113,11 @@ def read_scale(counts: Counts, extent: Extent, scale: Scale | None) -> Reading:
             "expression does. Leave out --scale, or use --scale counts."
         )
     if scale not in (None, "log"):
-        return Reading(scale)
+        return StoredScale(scale)
     reading = recognise(counts.spaced_sample(), extent)
     if scale is None:
         return reading
-    return reading if reading.base else Reading("log", np.e, certain=False)
+    return reading if reading.base else StoredScale("log", np.e, certain=False)
 
 
 def refuse_mixed_scales(counts: Counts, found: Survey, cells: Sequence[str], remedy: str) -> None:
@@ -141,7 +149,7 @@ def refuse_mixed_scales(counts: Counts, found: Survey, cells: Sequence[str], rem
     raise InputError(f"The matrix mixes scales: {held}. {remedy}")
 
 
-def _differ(kinds: list[Reading]) -> bool:
+def _differ(kinds: list[StoredScale]) -> bool:
     """Samples that were each normalised to their median total differ by little, and may stay."""
     totals = [kind.total or 1 for kind in kinds]
     return len(kinds) > 1 and (len({k.base for k in kinds}) > 1 or max(totals) >= 10 * min(totals))
@@ -169,7 +177,7 @@ def refuse_repeats(found: Survey, scale: Scale, cells: Sequence[str]) -> None:
         )
 
 
-def on_scale(counts: Counts, reading: Reading) -> Counts:
+def on_scale(counts: Counts, reading: StoredScale) -> Counts:
     """On the scale that was read, with any kind of normalised value turned into a natural log."""
     counts = replace(counts, scale=reading.scale)
     if reading.scale != "log" or reading.base == np.e:
@@ -182,7 +190,7 @@ def on_scale(counts: Counts, reading: Reading) -> Counts:
 
 def present_cells(found: Survey, scale: Scale, n_features: int) -> np.ndarray:
     """[cells] true where anything was measured."""
-    if scale in ("counts", "log"):
+    if is_expression(scale):
         return found.n_stored > found.n_missing
     return found.n_missing < n_features
 

@@ -14,9 +14,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
+from scipy import sparse
 
 from mmidax.batch import AXIS
-from mmidax.data.counts import Counts, padded
+from mmidax.data.counts import Counts, padded, stacked
 from mmidax.engine import resident
 from mmidax.engine.local import dealt, device_memory, local_mesh, replicated
 from mmidax.threads import in_order, thread_count
@@ -79,9 +80,9 @@ def on_items(
             return array
 
         compiled = _compiled(program, static, room if memory else 1, True, local_mesh())
-        stacked = jax.tree.map(stack, *(items[i] for i in some))
+        arrays = jax.tree.map(stack, *(items[i] for i in some))
         counts = np.bincount(device, minlength=n_devices).astype(np.int32)
-        found = jax.device_get(compiled(*dealt((stacked, counts)), shared))
+        found = jax.device_get(compiled(*dealt((arrays, counts)), shared))
         return [jax.tree.map(lambda x, i=i: x[i].copy(), found) for i in places]
 
     results: dict[int, Any] = {}
@@ -138,8 +139,12 @@ def on_cells(
 
 
 def joined(parts: Iterable[Any]) -> Any:
-    """The results of `on_cells` for all the cells."""
-    return jax.tree.map(lambda *pieces: np.concatenate(pieces), *parts)
+    """Trees of dense or sparse arrays, such as the results of `on_cells`, one below another."""
+
+    def join(*pieces: Any) -> Any:
+        return stacked(list(pieces)) if sparse.issparse(pieces[0]) else np.concatenate(pieces)
+
+    return jax.tree.map(join, *parts)
 
 
 def _power_of_two(most: float) -> int:

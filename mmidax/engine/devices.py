@@ -124,11 +124,6 @@ class Devices:
         payload = payload if self.is_leader else np.zeros(size, np.uint8)
         return pickle.loads(multihost_utils.broadcast_one_to_all(payload).astype(np.uint8).data)
 
-    def barrier(self, name: str) -> None:
-        """Wait until every process has reached the barrier of this name."""
-        if self.process_count > 1:
-            multihost_utils.sync_global_devices(name)
-
 
 def is_key(leaf: Any) -> bool:
     """Whether this is a typed random key, which NumPy cannot hold."""

@@ -73,7 +73,7 @@ class Source(Protocol):
         """Host arrays [n_steps, len(slots), ...], or None for data held on the device.
 
         A step's arrays depend on its number alone, so a run resumes at the right position.
-        Calls come from one background thread, in order of step.
+        Calls come one at a time, in order of step, and may come from another thread.
         """
 
     def draw(self, context: PyTree, fed: PyTree, slots: jax.Array, key: jax.Array, /) -> Batch:

@@ -1,7 +1,6 @@
 """The training loop: many steps a dispatch, with the host one dispatch ahead of the devices."""
 
-from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -26,6 +25,7 @@ from mmidax.engine.step import (
     make_step,
 )
 from mmidax.errors import TrainingError
+from mmidax.threads import in_order
 
 # XLA keeps to 256-bit vectors unless told otherwise, which halves the likelihood's speed on a CPU
 # with wider ones. Its higher levels of optimisation take longer and give a step that is no faster.
@@ -86,7 +86,8 @@ class Trainer:
         """
         state = self._copy(self.devices.replicate(state))
         context = self.devices.replicate(context)
-        spans = self._spans(int(state.step), n_steps)
+        steps, length = range(first := int(state.step), first + n_steps), self.steps_per_dispatch
+        spans = [steps[start : start + length] for start in range(0, n_steps, length)]
         history: list[dict[str, np.ndarray]] = []
 
         def finish(span: range, report: _Report) -> None:
@@ -95,7 +96,8 @@ class Trainer:
                 on_progress(len(span))
 
         running = None
-        with closing(self._prefetch(spans)) as feeds:
+        # A thread reads and transfers each span's data while the one before runs.
+        with closing(in_order(self._feed, spans, n_threads=1)) as feeds:
             for span, fed in zip(spans, feeds, strict=True):
                 state, report = self.dispatch(state, context, fed, np.int32(len(span)))
                 if running is not None:
@@ -116,24 +118,11 @@ class Trainer:
         fed = self._feed(range(self.steps_per_dispatch))
         return self.dispatch.trace(state, context, fed, np.int32(self.steps_per_dispatch))
 
-    def _spans(self, first_step: int, n_steps: int) -> list[range]:
-        steps, length = range(first_step, first_step + n_steps), self.steps_per_dispatch
-        return [steps[start : start + length] for start in range(0, n_steps, length)]
-
     def _feed(self, span: range) -> PyTree:
         """A dispatch's data on the devices, padded so that a short one has the usual shape."""
         slots = self.devices.local_slots(self.source.batch_size)
         fed = self.source.feed(span.start, len(span), slots)
         return self.devices.spread(fed, self.steps_per_dispatch)
-
-    def _prefetch(self, spans: list[range]) -> Generator[PyTree, None, None]:
-        """Yield each span's data while a thread reads and transfers the next one's."""
-        with ThreadPoolExecutor(1, thread_name_prefix="mmidax-feed") as thread:
-            reading = [thread.submit(self._feed, span) for span in spans[:1]]
-            for span in spans[1:]:
-                reading.append(thread.submit(self._feed, span))
-                yield reading.pop(0).result()
-            yield from (last.result() for last in reading)
 
 
 def _repeat(

@@ -70,8 +70,7 @@ def read_annotations(cells: Cells, keys: Keys, settings: Settings) -> Annotation
     metadata = keys.metadata(design, cells, settings.spatial.window)
     known = Annotations(*training_labels(cells.obs, keys.label_key), design, metadata)
     check_fit(expression(cells).counts, known.labels, metadata, settings)
-    shape = expression(cells).counts.shape
-    refuse_beyond_memory(_needed_bytes(settings, shape))
+    refuse_beyond_memory(_needed_bytes(settings, expression(cells).counts.shape))
     return known
 
 

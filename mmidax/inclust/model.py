@@ -14,6 +14,7 @@ from scipy import sparse
 
 from mmidax.data.cells import Cells, open_cells
 from mmidax.data.features import FeatureSpace
+from mmidax.engine.blocks import joined
 from mmidax.errors import InputError
 from mmidax.inclust.covariates import (
     Column,
@@ -83,7 +84,7 @@ class Model(FittedModel):
         fixed = np.append(self.clusters, -1)[kept]
         parts = [self._assign(part, fixed[part.rows]) for part in query.parts]
         order = np.argsort(np.concatenate([part.rows for part in query.parts]))
-        found = Assignment(*(_stacked(each)[order] for each in zip(*parts, strict=True)))
+        found = Assignment(*(each[order] for each in joined(parts)))
         return self.describe(query.cells.identified_obs, found, key_added)
 
     def adapt(self, data: Any, **reading: Any) -> "Model":
@@ -241,7 +242,3 @@ class Model(FittedModel):
 
 
 load = Model.load
-
-
-def _stacked(parts: tuple[Any, ...]) -> Any:
-    return sparse.vstack(parts, "csr") if sparse.issparse(parts[0]) else np.concatenate(parts)

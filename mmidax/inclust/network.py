@@ -9,12 +9,12 @@ import numpy as np
 from scipy import sparse, special
 
 from mmidax.data.counts import Counts, padded
+from mmidax.data.scale import is_expression
 from mmidax.engine.blocks import joined, on_cells
 from mmidax.inclust.objective import Context, Objective, call, reconstruct
 from mmidax.inclust.settings import Settings
 from mmidax.nn.layers import Tree
 from mmidax.nn.vae import ArithmeticVae
-from mmidax.preprocess.normalise import is_expression
 
 BLOCK = 256
 """Blocks are padded to this size, so that one compiled program gives every cell's result."""

@@ -13,7 +13,7 @@ from mmidax.nn import noise
 from mmidax.nn.elementary import row_sum
 from mmidax.nn.layers import Tree, masked_mean
 from mmidax.nn.likelihoods import gaussian_log_prob
-from mmidax.nn.normalise import Normaliser
+from mmidax.nn.normalise import Normaliser, at_depth
 from mmidax.nn.vae import ArithmeticVae, Latent
 
 VIEW, AUXILIARY = "rna", "auxiliary"
@@ -60,9 +60,7 @@ class Context(NamedTuple):
     """Logs are taken again for the encoder, of this multiple of the values before the log."""
 
     def encoder_input(self, values: jax.Array) -> jax.Array:
-        if self.depth is not None:
-            values = jnp.log(1 + self.depth * (jnp.exp(values) - 1))
-        return self.encoder(values)
+        return self.encoder(values if self.depth is None else at_depth(values, self.depth))
 
 
 def init(key: jax.Array, vae: ArithmeticVae) -> Tree:

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from scipy import sparse
 
@@ -18,7 +19,7 @@ from mmidax.inclust.prototypes import find_prototypes
 from mmidax.inclust.settings import Settings
 from mmidax.inclust.training import History, train
 from mmidax.inclust.training_set import Selection, TrainingSet, select_cells_and_genes
-from mmidax.preprocess.normalise import is_expression, normalised
+from mmidax.preprocess.normalise import normalised
 from mmidax.preprocess.pca import one_thread
 from mmidax.run.checks import hash_arrays, quick_fingerprint, require_cells
 
@@ -95,7 +96,7 @@ def _measure(
     if settings.as_published:
         generator = generator._replace(responses=0 * responses)
     prototypes = None
-    if is_expression(data.scale):
+    if data.is_expression:
         with one_thread():
             y[sample.labels >= 0] = np.eye(y.shape[1])[sample.labels[sample.labels >= 0]]
             prototypes = find_prototypes(logs, mean, unified, y, selection, settings.seed)
@@ -105,7 +106,7 @@ def _measure(
 
 def check_fit(data: Counts, labels: np.ndarray, metadata: Metadata, settings: Settings) -> None:
     """Refuse data and settings that cannot be fitted together."""
-    if {x.shape[0] for x in (labels, *_arrays(metadata))} != {len(data.present)}:
+    if {x.shape[0] for x in (labels, *jax.tree.leaves(metadata))} != {len(data.present)}:
         raise InputError("The labels and all metadata must have one row for each cell.")
     if labels.max() < 0 and not settings.n_new:
         raise InputError(
@@ -122,18 +123,7 @@ def check_fit(data: Counts, labels: np.ndarray, metadata: Metadata, settings: Se
         raise InputError(f"{settings.n_new} clusters need a training.sample_size of {needed}.")
 
 
-def _arrays(metadata: Metadata) -> list[Any]:
-    arrays = (
-        metadata.covariates,
-        metadata.groups,
-        *metadata.auxiliary,
-        metadata.coordinates,
-        metadata.sections,
-    )
-    return [x for x in arrays if x is not None]
-
-
 def hash_metadata(labels: np.ndarray, metadata: Metadata) -> bytes:
     """A hash of everything that a fit reads besides the expression."""
-    covariates, *others = _arrays(metadata)
+    covariates, *others = jax.tree.leaves(metadata)
     return hash_arrays([labels, covariates.data, covariates.indices, covariates.indptr, *others])

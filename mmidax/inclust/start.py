@@ -31,19 +31,6 @@ _LEAD = 1.5
 """A label needs this many times the votes of the next."""
 
 
-def cluster_unlabelled(
-    sample: Table,
-    components: np.ndarray,
-    added: list[np.ndarray],
-    with_neighbours: bool,
-    settings: Settings,
-) -> np.ndarray:
-    """[cells] a cluster for each, when none has a label."""
-    # A neighbourhood's mean includes the cell, whose own values would only add noise.
-    matrices = added if with_neighbours else [components, *added]
-    return first_clusters(matrices, sample.covariates, settings.n_new, settings.seed)
-
-
 def extend_labels(
     sample: Table,
     components: np.ndarray,

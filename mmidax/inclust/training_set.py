@@ -14,11 +14,10 @@ from mmidax.inclust.metadata import Metadata, Table, added_matrices, joined
 from mmidax.inclust.network import Sizes
 from mmidax.inclust.objective import AUXILIARY, VIEW, Context, Weights
 from mmidax.inclust.settings import Settings
-from mmidax.inclust.start import cluster_unlabelled, extend_labels
+from mmidax.inclust.start import extend_labels, first_clusters
+from mmidax.nn.normalise import at_depth
 from mmidax.preprocess.normalise import (
     Genes,
-    at_depth,
-    is_expression,
     normalised,
     standardiser,
     survey_genes,
@@ -101,19 +100,21 @@ class TrainingSet:
         self._auxiliary, self._added = joined(added, len(given)), [x[rows] for x in added]
         values, covariates = self._rows.take(rows).toarray(), metadata.covariates[rows].toarray()
         self.sample = Table(values, covariates, self._auxiliary[rows], given[rows], rows)
-        self._depth = usual_depth(values) if is_expression(data.scale) else None
+        self._depth = usual_depth(values) if data.is_expression else None
 
     def first_labels(self) -> np.ndarray:
         """[sampled cells] the given labels, and the start's for the other cells."""
         sample, settings = self.sample, self.settings
         if not settings.start.enabled or sample.labels.min() >= 0:
             return sample.labels
-        known = sample, self.selection.projection(sample.values), self._added
+        components, added = self.selection.projection(sample.values), self._added
         with one_thread():
-            if sample.labels.max() < 0:
-                labels = cluster_unlabelled(*known, self.metadata.coordinates is not None, settings)
+            if sample.labels.max() >= 0:
+                labels = extend_labels(sample, components, added, self._views(), settings)
             else:
-                labels = extend_labels(*known, self._views(), settings)
+                # A neighbourhood's mean includes the cell, whose own values would only add noise.
+                matrices = [components, *added] if self.metadata.coordinates is None else added
+                labels = first_clusters(matrices, sample.covariates, settings.n_new, settings.seed)
         return labels.astype(np.int32)
 
     def sizes(self, first_labels: np.ndarray) -> Sizes:

@@ -32,7 +32,7 @@ from mmidax.nn.simplex import gumbel_softmax, masked_log_softmax
 _INPUT_DROPOUT, _INPUT_NOISE, _ENCODER, _CATEGORY, _STATE, _STATE_DROPOUT = range(6)
 
 MARKER_SCALE = 0.1
-"""Slows `Markers`, whose thousands of weights would each move a logit by a whole Adam step."""
+"""Slows `MarkerHead`, whose thousands of weights would each move a logit by a whole Adam step."""
 
 _STARTS = {
     "profiles": "decoder/profiles",
@@ -125,7 +125,7 @@ class Encoder(nn.Module):
         return x
 
 
-class Markers(nn.Module):
+class MarkerHead(nn.Module):
     """The category's logits, linear in the features that its statistic `genes` lists.
 
     At first those are all of them. A place beyond the last feature stands for none.
@@ -219,7 +219,7 @@ class Arm(nn.Module):
     def setup(self) -> None:
         a = self.architecture
         if a.own_genes:
-            self.markers = Markers(a.categories, a.dtype)
+            self.markers = MarkerHead(a.categories, a.dtype)
         else:
             self.category = Dense(a.categories)
         self.state_mean = Dense(a.state)

@@ -34,6 +34,13 @@ def log_normalised(counts: Any, total: Any = LOG_TOTAL, library: Any = None) -> 
     return sparse.csr_array((logs, counts.indices, counts.indptr), counts.shape)
 
 
+def at_depth(logs: Any, factor: Any) -> Any:
+    """Log-normalised values as they would be, had they been scaled to `factor` times the total."""
+    # A CPU's compiled expm1 does not fuse with what follows.
+    linear = jnp.exp(logs) - 1 if isinstance(logs, jax.Array) else np.expm1(logs)
+    return log_normalised(linear, factor, library=1)
+
+
 def _log1p(x: np.ndarray) -> np.ndarray:
     """In place. Most CPUs take four times as long over NumPy's own, which is no more exact."""
     x = np.ascontiguousarray(x)

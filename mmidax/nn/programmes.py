@@ -99,4 +99,4 @@ class Programmes(nn.Module):
 
     def _mixing(self, category: jax.Array) -> jax.Array:
         """[cells, axes, programmes]"""
-        return MIXING_SCALE * self.mixing[category].reshape(len(category), self.n_axes, -1)
+        return MIXING_SCALE * self.mixing.reshape(self.n_categories, self.n_axes, -1)[category]

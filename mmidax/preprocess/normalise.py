@@ -7,6 +7,7 @@ from scipy import sparse
 
 from mmidax.data.counts import Counts, with_values
 from mmidax.data.groups import streamed_sums
+from mmidax.data.scale import is_expression
 from mmidax.errors import InputError
 from mmidax.nn.normalise import LOG_TOTAL, Normaliser, log_normalised
 from mmidax.preprocess.sampling import thinned
@@ -28,10 +29,6 @@ class Genes(NamedTuple):
     """[features] the mean normalised expression before the log, where it was measured."""
     detection: np.ndarray
     """[features] the share of those cells in which it is not zero."""
-
-
-def is_expression(scale: str) -> bool:
-    return scale in ("counts", "log")
 
 
 def count_detections(rows: Counts, groups: np.ndarray, n_groups: int) -> np.ndarray:
@@ -93,7 +90,7 @@ def normalised(measured: Counts, genes: Genes, found: np.ndarray | None = None) 
     total = float(genes.means[basis].sum(dtype=float))
 
     def normalise(block: sparse.csr_array) -> sparse.csr_array:
-        linear = _unlogged(block, measured.scale)
+        linear = block.expm1() if measured.scale == "log" else block
         library = (linear @ basis.astype(np.float64))[:, None]
         return log_normalised(linear, total * (library > 0), library)
 
@@ -108,14 +105,6 @@ def usual_depth(logs: np.ndarray) -> float:
     some = thinned(logs, 2000)
     smallest = np.where(some > 0, some, np.inf).min(1)
     return float(1 / np.expm1(np.median(smallest).clip(np.log(2), np.log(LOG_TOTAL))))
-
-
-def at_depth(logs: np.ndarray, depth: float) -> np.ndarray:
-    return log_normalised(np.expm1(logs), depth, library=1)
-
-
-def _unlogged(block: sparse.csr_array, scale: str) -> sparse.csr_array:
-    return block.expm1() if scale == "log" else block
 
 
 def _shares(block: sparse.csr_array, shared: np.ndarray) -> sparse.csr_array:

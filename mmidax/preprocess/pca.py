@@ -7,7 +7,8 @@ from sklearn.utils.extmath import randomized_svd
 from threadpoolctl import threadpool_limits
 
 from mmidax.data.groups import to_groups
-from mmidax.preprocess.normalise import is_expression, standardiser
+from mmidax.data.scale import is_expression
+from mmidax.preprocess.normalise import standardiser
 from mmidax.preprocess.sampling import thinned
 
 N_COMPONENTS = 50

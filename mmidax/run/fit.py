@@ -11,11 +11,11 @@ from typing import Any, Generic, TypedDict, TypeVar
 
 from anndata import AnnData
 
-from mmidax.data.cells import Cells, Orientation, open_cells
+from mmidax.data.cells import Cells, open_cells
 from mmidax.data.genes import GeneList
 from mmidax.data.scale import Scale
+from mmidax.data.stored import Orientation
 from mmidax.engine import Devices, timed, timing_stages
-from mmidax.errors import InputError
 from mmidax.run import console
 from mmidax.run.folder import RunFolder
 from mmidax.run.inputs import fingerprint, input_paths, input_record
@@ -48,7 +48,7 @@ class Method(Generic[Model]):
     """The user's code, which a saved model is opened with."""
 
 
-class Reading(TypedDict, total=False):
+class ReadOptions(TypedDict, total=False):
     """How a fit reads its input. `mmidax.fit` describes each."""
 
     layer: str | None
@@ -67,22 +67,15 @@ WriteResults = Callable[[RunFolder, FittedModel, AnnData, Cells, dict[str, Any],
 def run_fit(
     method: Method[Model],
     data: Any,
+    reading: ReadOptions,
     devices: Devices,
-    write_results: WriteResults,
-    *,
-    out: str | Path | None,
-    resume: bool,
-    overwrite: bool,
+    folder: RunFolder | None,
     config: object,
-    reading: Reading,
+    write_results: WriteResults,
 ) -> Model:
     """Fit `data`, opened with `reading`. No file of theirs, nor `config`, is ever replaced."""
-    if unknown := [name for name in reading if name not in Reading.__annotations__]:
+    if unknown := [name for name in reading if name not in ReadOptions.__annotations__]:
         raise TypeError(f"fit() got an unexpected keyword argument {unknown[0]!r}")
-    if resume and overwrite:
-        raise InputError("Give --resume or --overwrite, not both.")
-    if (resume or overwrite) and out is None:
-        raise InputError("resume and overwrite act on a run folder. Give it as out.")
     read = partial(open_cells, data, panels=method.reads_panels, distinct=True, **reading)
     with ExitStack() as stack:
         if not console.logger.hasHandlers():
@@ -90,9 +83,9 @@ def run_fit(
         if not devices.is_leader:
             stack.enter_context(console.quiet())
         logger.info("Running on %s.", devices)
-        if out is None:
+        if folder is None:
             return method.fit(read(), None)[0]
-        folder = stack.enter_context(closing(RunFolder(out, resume=resume, overwrite=overwrite)))
+        stack.enter_context(closing(folder))
         files = [data, config, *map(reading.get, ["genes", "exclude_genes", "obs"])]
         seconds = stack.enter_context(timing_stages())
         facts = {"stage_seconds": seconds} | input_record(data, reading, folder.path)

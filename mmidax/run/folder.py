@@ -142,6 +142,15 @@ class RunFolder:
             shutil.rmtree(doomed, ignore_errors=True)
 
 
+def run_folder(out: str | Path | None, resume: bool, overwrite: bool) -> RunFolder | None:
+    """The folder that a fit's arguments ask for, if any."""
+    if resume and overwrite:
+        raise InputError("Give --resume or --overwrite, not both.")
+    if (resume or overwrite) and out is None:
+        raise InputError("resume and overwrite act on a run folder. Give it as out.")
+    return None if out is None else RunFolder(out, resume=resume, overwrite=overwrite)
+
+
 def refuse_to_replace(inputs: Iterable[Path], outputs: list[Path]) -> None:
     """Refuse an output that is an input, or a folder around one, under any name."""
     for path in filter(os.path.exists, inputs):  # Unlike Path, it takes a long list of genes.

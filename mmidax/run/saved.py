@@ -3,13 +3,13 @@
 import json
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
 from io import BytesIO
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
 import numpy as np
+from flax.traverse_util import empty_node, flatten_dict, unflatten_dict
 
 from mmidax.data.write import replacing
 from mmidax.errors import InputError
@@ -18,7 +18,7 @@ from mmidax.run.migration import migrate
 FORMAT = 3
 
 _LOADERS = {"mmidas": "mmidax.load", "inclust": "mmidax.inclust.load"}
-_EMPTY = "%"  # Stands inside an empty dict. No quoted key is a bare percent sign.
+_EMPTY = "/%"  # Ends the path of an empty dict. No quoted key is a bare percent sign.
 
 
 def write_model(
@@ -91,46 +91,27 @@ def _description(folder: Path) -> dict[str, Any]:
         ) from None
 
 
+def pack(tree: dict[str, Any]) -> bytes:
+    """The bytes of an .npz file whose names are the paths through `tree`."""
+    with zipfile.ZipFile(buffer := BytesIO(), "w") as archive:
+        for path, value in flatten_dict(tree, keep_empty_nodes=True).items():
+            name = "/".join(quote(key, safe="") for key in path) + _EMPTY * (value is empty_node)
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, [] if value is empty_node else value, allow_pickle=False)
+    return buffer.getvalue()
+
+
 def load_arrays(path: str | Path) -> dict[str, Any]:
-    """Read a file of what `pack` gave, as NumPy arrays."""
+    """Read a file of what `pack` gave, as NumPy arrays. NumPy refuses a pickle."""
+    flat = {}
     try:
-        return _unpack(Path(path).read_bytes())
+        with zipfile.ZipFile(path) as archive:
+            for member in archive.namelist():
+                name, array = member.removesuffix(".npy"), np.load(BytesIO(archive.read(member)))
+                keys = tuple(map(unquote, name.removesuffix(_EMPTY).split("/")))
+                flat[keys] = empty_node if name.endswith(_EMPTY) else array
     except (OSError, EOFError, ValueError, zipfile.BadZipFile) as error:
         raise InputError(
             f"{path} is missing or damaged ({error}). Copy it again from where it was saved."
         ) from error
-
-
-def pack(tree: Mapping[str, Any]) -> bytes:
-    """The bytes of an .npz file whose names are the paths through `tree`."""
-    buffer = BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        for name, array in _flatten(tree, ""):
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, array, allow_pickle=False)
-    return buffer.getvalue()
-
-
-def _unpack(data: bytes) -> dict[str, Any]:
-    """The inverse of `pack`."""
-    tree: dict[str, Any] = {}
-    with zipfile.ZipFile(BytesIO(data)) as archive:
-        for name in archive.namelist():
-            *parents, last = name.removesuffix(".npy").split("/")
-            branch = tree
-            for parent in parents:
-                branch = branch.setdefault(unquote(parent), {})
-            if last != _EMPTY:
-                branch[unquote(last)] = np.load(BytesIO(archive.read(name)), allow_pickle=False)
-    return tree
-
-
-def _flatten(tree: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, np.ndarray]]:
-    if not tree:
-        yield prefix + _EMPTY, np.empty(0)
-    for key, value in tree.items():
-        name = prefix + quote(key, safe="")
-        if isinstance(value, Mapping):
-            yield from _flatten(value, f"{name}/")
-        else:
-            yield name, np.asarray(value)
+    return unflatten_dict(flat)

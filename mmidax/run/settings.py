@@ -10,6 +10,8 @@ from functools import reduce
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from flax.traverse_util import flatten_dict
+
 from mmidax.errors import InputError
 
 S = TypeVar("S")
@@ -61,11 +63,7 @@ def preset_files(method: str) -> dict[str, Path]:
     package = Path(__file__).parents[1]
     folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
     files = {path.stem: path for path in sorted(folder.glob("*.toml"))}
-    return {name: path for name, path in files.items() if _method_of(name) == method}
-
-
-def _method_of(preset: str) -> str:
-    return "inclust" if preset.endswith("-inclust") else "mmidas"
+    return {key: file for key, file in files.items() if ("inclust" in key) == (method == "inclust")}
 
 
 @dataclass(frozen=True)
@@ -95,7 +93,7 @@ class SettingsReader(Generic[S]):
             first = error.errors()[0]
             name = ".".join(map(str, first["loc"]))
             raise InputError(f"The setting {name} is {first['input']!r}. {first['msg']}.") from None
-        for name, value in _flat(self.to_dict(settings)).items():
+        for name, value in flatten_dict(self.to_dict(settings), sep=".").items():
             self._check(name, value)
         return settings
 
@@ -133,7 +131,7 @@ class SettingsReader(Generic[S]):
         return merged
 
     def _suggestion(self, name: str) -> str:
-        known = _flat(self.to_dict(self.kind()))
+        known = flatten_dict(self.to_dict(self.kind()), sep=".")
         elsewhere = [other for other in known if other.split(".")[-1] == name.split(".")[-1]]
         close = elsewhere or difflib.get_close_matches(name, known, 1)
         return f"Did you mean {close[0]}?" if close else f"{self.page} lists them all."
@@ -152,10 +150,3 @@ class SettingsReader(Generic[S]):
 
 def _plain(value: Any) -> Any:
     return value.item() if hasattr(value, "item") else repr(value)
-
-
-def _flat(values: Mapping[str, Any], table: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in values.items():
-        flat |= _flat(value, f"{table}{key}.") if isinstance(value, dict) else {table + key: value}
-    return flat

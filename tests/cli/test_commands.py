@@ -20,7 +20,7 @@ from mmidax.data.counts import Counts
 from mmidax.mmidas import method
 from mmidax.mmidas.parts import Parts
 from mmidax.report import results
-from mmidax.run.fit import Reading
+from mmidax.run.fit import ReadOptions
 
 FILES = {"cells.csv", "cells.h5ad", "markers.csv", "programmes.csv", "report.html", "summary.json"}
 FILES |= {"model/arrays.npz", "model/model.json"}
@@ -223,7 +223,7 @@ def test_every_keyword_of_fit_is_a_flag():
     groups = flags.Fitting, flags.Modelling, flags.Reading, flags.Hardware
     names = {field.name for group in groups for field in fields(group)}
     keywords = set(inspect.signature(mx.fit).parameters) - {"reading"}
-    assert Reading.__annotations__.keys() <= names
+    assert ReadOptions.__annotations__.keys() <= names
     only_in_python = set(Parts._fields) - {"augmenter", "likelihood"}
     assert keywords - names == {"data", "out", "resume", "overwrite", *only_in_python}
 

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.experimental import multihost_utils
 
 from mmidax import engine
 from mmidax.batch import AXIS, Batch, View
@@ -125,7 +126,7 @@ def main():
     result["message"] = devices.broadcast({"data": DATA.astype(float)} if args.index == 0 else None)
     Path(args.folder, f"gpus{args.index}").write_text(jax.config.values["jax_cuda_visible_devices"])
     Path(args.folder, f"result{args.index}.npz").write_bytes(pack(result))
-    devices.barrier("written")
+    multihost_utils.sync_global_devices("written")
 
 
 if __name__ == "__main__":
