@@ -19,7 +19,8 @@ from mmidax.analysis.annotations import (
 )
 from mmidax.analysis.sampling import at_most
 from mmidax.analysis.umap import embedding_map
-from mmidax.pl.style import INK, MOST_TYPES, extent, legend, name_ticks, panel, plain, type_colours
+from mmidax.pl import style
+from mmidax.pl.style import INK, MOST_TYPES, legend, panel, plain, type_colours
 
 CELLS_PER_TILE = 500
 SPOTS_PER_MAP = 100_000
@@ -144,8 +145,8 @@ def states(
             label = leading.get(
                 (name, str(axis)), f"axis {axis}" + " (may be noise)" * (genes is not None)
             )
-            style: dict[str, Any] = {"ha": "center", "va": "center", "rotation": 90 * (axis - 1)}
-            ax.text(*place, plain(label, int(side * 15)), fontsize=7 if side > 1.5 else 6, **style)
+            where: dict[str, Any] = {"ha": "center", "va": "center", "rotation": 90 * (axis - 1)}
+            ax.text(*place, plain(label, int(side * 15)), fontsize=7 if side > 1.5 else 6, **where)
     point_colours = np.repeat([colours[name] for name in clouds], list(map(len, points)), axis=0)
     xy = np.concatenate(points)
     ax.scatter(xy[:, 0], xy[:, 1], c=point_colours, s=3 * side, lw=0, alpha=0.7, rasterized=True)
@@ -172,10 +173,9 @@ def pseudotime(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     order = cells.groupby("type", observed=True)["pseudotime"].median().sort_values().index
     groups = members(cells["type"].array).values()
     cells = cells.iloc[np.concatenate([at_most(rows, CELLS_PER_TILE, rng) for rows in groups])]
-    ax = panel(ax, 6, extent(len(order)))
+    ax = style.rows(ax, order, 6, least=3)
     places = order.get_indexer(cells["type"]) + rng.uniform(-0.3, 0.3, len(cells))
     colours = type_colours(len(cells["type"].cat.categories))[cells["type"].cat.codes]
     ax.scatter(cells["pseudotime"], places, c=colours, s=5, lw=0, alpha=0.6, rasterized=True)
-    name_ticks(ax.yaxis, order)
-    ax.set(xlabel="Pseudotime", ylabel="Type", ylim=(len(order) - 0.4, -0.6))
+    ax.set(xlabel="Pseudotime", ylabel="Type")
     return ax

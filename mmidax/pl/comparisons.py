@@ -16,7 +16,7 @@ def mutual_information(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """The matrix of `analysis.mutual_information`, with each label beside its best type."""
     matrix = information_matrix(table)
     ax = style.panel(ax, style.extent(matrix.shape[1]), style.extent(matrix.shape[0]))
-    style.heat_map(ax, matrix.to_numpy(), matrix.index, matrix.columns, "Mutual information")
+    style.heat_map(ax, matrix, "Mutual information")
     ax.set(xlabel="Type", ylabel="Reference label")
     return ax
 
@@ -24,12 +24,11 @@ def mutual_information(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
 def merged_taxonomy(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """A bar for each class of `analysis.merge_taxonomy`, cut into the labels that it joins."""
     classes = table.groupby("merged")["n_cells"].sum().sort_values(ascending=False).index
-    ax = style.panel(ax, style.extent(len(classes)), 2.8)
+    ax = style.columns(ax, classes, 2.8, "Merged class")
     below = table.groupby("merged")["n_cells"].cumsum() - table["n_cells"]
     places = classes.get_indexer(table["merged"])
     ax.bar(places, table["n_cells"], bottom=below, color=BLUE, edgecolor="white", linewidth=0.6)
-    style.name_ticks(ax.xaxis, classes)
-    ax.set(xlabel="Merged class", ylabel="Cells")
+    ax.set(ylabel="Cells")
     return ax
 
 
@@ -54,7 +53,7 @@ def clusterability(table: pd.DataFrame) -> Figure:
 
 def state_against_metadata(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """Each type's score from `analysis.state_against_metadata`, beside its chance level."""
-    ax = style.panel(ax, style.extent(2 * len(table)), 2.6)
+    ax = style.columns(ax, table["type"], 2.6)
     places, scored = np.arange(len(table)), table["score"].notna().to_numpy()
     # R² has no lower limit, and one bad score would flatten all the others.
     score, chance = table["score"].clip(lower=-1), table["chance"].where(scored)
@@ -63,10 +62,8 @@ def state_against_metadata(table: pd.DataFrame, *, ax: Axes | None = None) -> Ax
         ax.scatter(places, score, c=BLUE, s=22, zorder=3),
         ax.scatter(places, chance, c=INK, marker="_"),
     ]
-    style.name_ticks(ax.xaxis, table["type"])
     style.legend(ax, keys, ["Held-out score", "Chance"])
-    ax.set(xlim=(-0.8, len(table) - 0.2), ylim=(min([0, *score[scored]]) - 0.05, 1.03))
-    ax.set(xlabel="Type", ylabel=table["metric"].iloc[0])
+    ax.set(ylim=(min([0, *score[scored]]) - 0.05, 1.03), ylabel=table["metric"].iloc[0])
     ax.set_title(style.plain(table["metadata"].iloc[0]), fontsize=10)
     return ax
 
@@ -74,9 +71,8 @@ def state_against_metadata(table: pd.DataFrame, *, ax: Axes | None = None) -> Ax
 def connectivity(table: pd.DataFrame, *, n_pairs: int = 30, ax: Axes | None = None) -> Axes:
     """The pairs of types in `analysis.connectivity` that share most links."""
     pairs = table.nlargest(n_pairs, "shared")
-    ax = style.panel(ax, 5, style.extent(len(pairs), least=1))
+    ax = style.rows(ax, pairs["type"].astype(str) + " – " + pairs["other"].astype(str), 5)
     ax.barh(range(len(pairs)), pairs["shared"], color=BLUE)
-    style.name_ticks(ax.yaxis, pairs["type"].astype(str) + " – " + pairs["other"].astype(str))
     ax.xaxis.set_major_formatter(PercentFormatter(1))
-    ax.set(xlabel="Share of the smaller type's links", ylim=(len(pairs) - 0.4, -0.6))
+    ax.set_xlabel("Share of the smaller type's links")
     return ax

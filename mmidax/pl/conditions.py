@@ -54,11 +54,10 @@ def state_shift(
 ) -> Axes:
     """How far each type's state moves, from `analysis.state_shift`. Findings are red."""
     table = _of_condition(table, condition)
-    ax = style.panel(ax, style.extent(2 * len(table)), 2.8)
+    ax = style.columns(ax, table["type"], 2.8)
     colours = np.where(table["q_value"] < FALSE_DISCOVERY_RATE, RED, GREY).tolist()
     ax.bar(range(len(table)), table["shift"].abs(), color=colours)
-    style.name_ticks(ax.xaxis, table["type"])
-    ax.set(xlabel="Type", ylabel="Shift of the state (sd)")
+    ax.set(ylabel="Shift of the state (sd)")
     return ax
 
 
@@ -78,7 +77,7 @@ def abundance(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
 def _shares(
     table: pd.DataFrame, before: pd.Series, after: pd.Series, names: list[str], ax: Axes | None
 ) -> Axes:
-    ax = style.panel(ax, style.extent(2 * len(table)), 3)
+    ax = style.columns(ax, table["type"], 3)
     places = np.arange(len(table))
     colours = np.where(table["q_value"] < FALSE_DISCOVERY_RATE, RED, GREY).tolist()
     ax.vlines(places, before, after, colors=colours)
@@ -97,9 +96,7 @@ def _shares(
         ax.scatter([], [], c=RED),
     ]
     style.legend(ax, keys, [*names, f"q < {FALSE_DISCOVERY_RATE}"])
-    style.name_ticks(ax.xaxis, table["type"])
-    ax.set(xlim=(-0.8, len(table) - 0.2), ylim=(-0.001 * top, top))
-    ax.set(xlabel="Type", ylabel="Mean share of a sample's cells")
+    ax.set(ylim=(-0.001 * top, top), ylabel="Mean share of a sample's cells")
     return ax
 
 

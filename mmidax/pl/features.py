@@ -72,24 +72,12 @@ def programmes(
         )
         shown = (strength > 0).sum(axis=1).sort_values(ascending=False, kind="stable").index[:40]
         matrix = strength.loc[shown] ** 0.5
-        ax = style.panel(
-            ax, style.extent(matrix.shape[1], least=2), max(0.2 * len(matrix), 1), _NAMES
-        )
-        style.heat_map(
-            ax, matrix.to_numpy(), shown, matrix.columns, "Strength", matrix.max(axis=None)
-        )
-        ax.set_xlabel("Type")
-        return ax
+        return _by_type(ax, matrix, "Strength", _NAMES)
     features = table.groupby("axis").head(n_features)["feature"].unique()
     matrix = table.pivot_table("loading", ["axis", "programme"], "feature", fill_value=0)[features]
-    ax, top = (
-        style.panel(ax, style.extent(len(features)), 0.3 * len(matrix), _NAMES),
-        matrix.abs().max(axis=None),
-    )
-    image = ax.imshow(matrix, cmap="RdBu_r", vmin=-top, vmax=top, aspect="auto")
-    style.name_ticks(ax.xaxis, features)
-    style.name_ticks(ax.yaxis, [f"{axis}: {name}" for axis, name in matrix.index])
-    style.colour_bar(ax, image, "Loading")
+    matrix.index = pd.Index([f"{axis}: {name}" for axis, name in matrix.index])
+    ax = style.panel(ax, style.extent(len(features)), 0.3 * len(matrix), _NAMES)
+    style.heat_map(ax, matrix, "Loading", matrix.abs().max(axis=None), signed=True)
     ax.set_title(style.plain(type_name))
     return ax
 
@@ -117,28 +105,28 @@ def traversal(
     matrix = table[table["feature"].isin(features)].pivot_table(
         "variation", "feature", "type", aggfunc="max", observed=True
     )
-    matrix = matrix.loc[features]
-    ax = style.panel(ax, style.extent(matrix.shape[1], least=2), max(0.18 * len(matrix), 1))
-    top_value = matrix.max(axis=None) or 1.0
-    style.heat_map(ax, matrix.to_numpy(), matrix.index, matrix.columns, "Variation (sd)", top_value)
+    return _by_type(ax, matrix.loc[features], "Variation (sd)")
+
+
+def _by_type(ax: Axes | None, matrix: pd.DataFrame, label: str, left: float = 1.4) -> Axes:
+    ax = style.panel(ax, style.extent(matrix.shape[1], least=2), max(0.2 * len(matrix), 1), left)
     ax.set_xlabel("Type")
-    return ax
+    return style.heat_map(ax, matrix, label, matrix.max(axis=None) or 1.0)
 
 
 def gene_set_variation(table: pd.DataFrame, *, n_sets: int = 25, ax: Axes | None = None) -> Axes:
     """The most variable sets of `analysis.gene_set_variation`, with a dot for each type."""
     middle = table.groupby("gene_set")["median"].median().nlargest(n_sets)
     shown = table[table["gene_set"].isin(middle.index)]
-    ax = style.panel(ax, 6, style.extent(len(middle), least=1.2))
+    ax = style.rows(ax, middle.index, 6)
     rows = middle.index.get_indexer(shown["gene_set"])
     keys = [
         ax.scatter(shown["median"], rows, s=18, c=BLUE, alpha=0.45, lw=0),
         ax.scatter(middle, range(len(middle)), marker="|", s=200, c=INK),
         ax.axvline(table["background"].median(), c=GREY, ls="--"),
     ]
-    style.name_ticks(ax.yaxis, middle.index)
     style.legend(ax, keys, ["One type", "Median over types", "All genes"])
-    ax.set(ylim=(len(middle) - 0.4, -0.6), xlim=(0, None), xlabel="Median variation (sd)")
+    ax.set(xlim=(0, None), xlabel="Median variation (sd)")
     return ax
 
 
@@ -160,7 +148,5 @@ def quality(table: pd.DataFrame, *, axis: int | str = "main", ax: Axes | None = 
     if matrix.empty:
         raise InputError(f"The table has no figures for the axis {axis!r}.")
     ax = style.panel(ax, style.extent(matrix.shape[1]), 2)
-    names = matrix.index.str.replace("_", " ")
-    style.heat_map(ax, matrix.to_numpy(), names, matrix.columns, "|Correlation|")
     ax.set_xlabel("Type")
-    return ax
+    return style.heat_map(ax, matrix.set_axis(matrix.index.str.replace("_", " ")), "|Correlation|")

@@ -30,42 +30,36 @@ CELLS_PER_TYPE = 300
 def type_sizes(adata: Annotated, *, key: str = "mmidax", ax: Axes | None = None) -> Axes:
     """The number of cells of each type, on a log scale if they differ over a hundredfold."""
     sizes = types_of(adata, key).value_counts()
-    ax = style.panel(ax, style.extent(2 * len(sizes)), 2.4)
+    ax = style.columns(ax, sizes.index, 2.4)
     log = sizes.max() > 100 * sizes.min()
     ax.bar(range(len(sizes)), sizes, color=style.type_colours(len(sizes)), log=log)
-    style.name_ticks(ax.xaxis, sizes.index)
     ax.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
-    ax.set(xlim=(-0.8, len(sizes) - 0.2), xlabel="Type", ylabel="Cells" + " (log scale)" * int(log))
+    ax.set(ylabel="Cells" + " (log scale)" * int(log))
     return ax
 
 
 def tree(adata: Annotated, *, key: str = "mmidax", ax: Axes | None = None) -> Axes:
     """The tree over the types."""
-    order, linkage = (
-        tree_order(fit_record(adata, key)),
-        np.asarray(fit_record(adata, key)["tree"], float),
-    )
-    ax = style.panel(ax, style.extent(2 * len(order)), 2.8)
+    record = fit_record(adata, key)
+    order, linkage = tree_order(record), np.asarray(record["tree"], float)
+    ax = style.columns(ax, order, 2.8)
     if linkage.size:
         drawing = hierarchy.dendrogram(linkage, no_plot=True)
         # SciPy puts the leaves at 5, 15, 25, ...
         links = np.stack([(np.array(drawing["icoord"]) - 5) / 10, drawing["dcoord"]], axis=2)
         ax.add_collection(LineCollection(list(links), colors=INK, linewidths=1))
         ax.set_ylim(0, 1.05 * linkage[:, 2].max() or 1)
-    style.name_ticks(ax.xaxis, order)
-    ax.set(xlim=(-0.8, len(order) - 0.2), xlabel="Type", ylabel="Distance")
+    ax.set(ylabel="Distance")
     return ax
 
 
 def consensus_matrix(adata: Annotated, *, key: str = "mmidax", ax: Axes | None = None) -> Axes:
     """Where a second network puts the cells of each of the first's types, of those held out."""
-    order = tree_order(fit_record(adata, key))
-    places = pd.Index(fit_record(adata, key)["types"]["type"].astype(str)).get_indexer(order)
-    counts = np.asarray(fit_record(adata, key)["consensus_matrix"])[np.ix_(places, places)]
-    side = style.extent(len(order))
-    ax = style.panel(ax, side, side)
-    shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
-    style.heat_map(ax, shares, order, order, "Share of the row")
+    record = fit_record(adata, key)
+    names, order = record["types"]["type"].astype(str), tree_order(record)
+    counts = pd.DataFrame(record["consensus_matrix"], names, names).loc[order, order]
+    side, shares = style.extent(len(order)), counts.div(counts.sum(axis=1).clip(1), axis=0)
+    ax = style.heat_map(style.panel(ax, side, side), shares, "Share of the row")
     ax.set(xlabel="Type by the second network", ylabel="Type by the first network")
     return ax
 
@@ -110,16 +104,15 @@ def composition(
     """A bar for each type, cut into the batches that its cells come from."""
     types = types_of(adata, key)
     shares = metadata.composition(style.first_labels(types), labels_of(adata, batch_key))
-    ax = style.panel(ax, style.extent(2 * len(shares)), 2.8)
+    ax = style.columns(ax, shares.index, 2.8)
     below, colours = shares.cumsum(axis=1) - shares, style.type_colours(shares.shape[1])
     bars = [
         ax.bar(range(len(shares)), shares[name], bottom=below[name], color=colour)
         for name, colour in zip(shares, colours, strict=True)
     ]
-    style.name_ticks(ax.xaxis, shares.index)
     style.legend(ax, bars, shares.columns, style.plain(batch_key))
     ax.yaxis.set_major_formatter(PercentFormatter(1))
-    ax.set(xlim=(-0.8, len(shares) - 0.2), ylim=(0, 1), xlabel="Type", ylabel="Share of the cells")
+    ax.set(ylim=(0, 1), ylabel="Share of the cells")
     return ax
 
 
@@ -131,10 +124,9 @@ def novelty(adata: Annotated, *, key: str = "inclust", ax: Axes | None = None) -
     groups = members(types, np.isfinite(scores)).values()
     rows = np.concatenate([at_most(rows, CELLS_PER_TYPE, rng) for rows in groups])
     codes, n_types = types.codes[rows], len(types.categories)
-    ax = style.panel(ax, style.extent(2 * n_types), 2.6)
+    ax = style.columns(ax, types.categories, 2.6)
     places, colours = codes + rng.uniform(-0.3, 0.3, len(rows)), style.type_colours(n_types)[codes]
     ax.scatter(places, scores[rows], c=colours, s=8, lw=0, alpha=0.6, rasterized=True)
     ax.axhline(0.5, c=style.GREY, lw=1, ls="--")
-    style.name_ticks(ax.xaxis, types.categories)
-    ax.set(xlim=(-0.8, n_types - 0.2), ylim=(-0.04, 1.04), xlabel="Type", ylabel="Novelty")
+    ax.set(ylim=(-0.04, 1.04), ylabel="Novelty")
     return ax

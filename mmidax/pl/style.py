@@ -1,6 +1,6 @@
 """What every plot shares: safe labels, colours and sizes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 import pandas as pd
@@ -40,9 +40,9 @@ def first_types(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def rows_of(table: pd.DataFrame, type_name: str) -> pd.DataFrame:
-    if (rows := table[table["type"] == type_name]).empty:
+    if (own := table[table["type"] == type_name]).empty:
         raise InputError(f"The table has no type {type_name!r}. Choose from its `type` column.")
-    return rows
+    return own
 
 
 def type_colours(n: int) -> np.ndarray:
@@ -60,10 +60,6 @@ def extent(n: int, least: float = 3.0) -> float:
     return float(np.clip(0.28 * n, least, MAX_WIDTH))
 
 
-def font_size(n: int) -> float:
-    return float(np.clip(0.8 * 72 * MAX_WIDTH / max(n, 1), 3, 9))
-
-
 def panel(ax: Axes | None, width: float, height: float, left: float = 1.4) -> Axes:
     """The caller's axes, or new ones whose drawing area has this size and margin in inches."""
     if ax is None:
@@ -71,6 +67,22 @@ def panel(ax: Axes | None, width: float, height: float, left: float = 1.4) -> Ax
         across, up = figure.get_size_inches()
         ax.set_position((left / across, 1.3 / up, width / across, height / up))
     return tidy(ax)
+
+
+def columns(ax: Axes | None, names: Collection, height: float, label: str = "Type") -> Axes:
+    """A panel with a place for each name along its foot."""
+    ax = panel(ax, extent(2 * len(names)), height)
+    name_ticks(ax.xaxis, names)
+    ax.set(xlim=(-0.8, len(names) - 0.2), xlabel=label)
+    return ax
+
+
+def rows(ax: Axes | None, names: Collection, width: float, least: float = 1.2) -> Axes:
+    """A panel with a place for each name down its side."""
+    ax = panel(ax, width, extent(len(names), least))
+    name_ticks(ax.yaxis, names)
+    ax.set_ylim(len(names) - 0.4, -0.6)
+    return ax
 
 
 def tidy(ax: Axes) -> Axes:
@@ -86,10 +98,9 @@ def name_ticks(axis: Axis, names: Iterable[object]) -> None:
     places, labels = range(0, len(labels), step), labels[::step]
     crowded = sum(map(len, labels)) > 30 and max(map(len, labels)) > 2
     upright = axis.axis_name == "x" and (crowded or len(labels) > 50)  # type: ignore[attr-defined]
+    size = np.clip(0.8 * 72 * MAX_WIDTH / max(len(labels), 1), 3, 9)
     axis.set_ticks(places, labels)
-    axis.set_tick_params(
-        labelsize=font_size(len(labels)), labelrotation=90 * upright, length=2, pad=2
-    )
+    axis.set_tick_params(labelsize=size, labelrotation=90 * upright, length=2, pad=2)
 
 
 def legend(ax: Axes, handles: Sequence, names: Iterable[object], title: str | None = None) -> None:
@@ -118,11 +129,13 @@ def colour_bar(ax: Axes, colours: ScalarMappable, label: str) -> None:
 
 
 def heat_map(
-    ax: Axes, values: np.ndarray, rows: Sequence, columns: Sequence, label: str, top: float = 1
-) -> None:
-    """A matrix of values from 0 to `top`, with named rows and columns."""
-    image = ax.imshow(values, cmap="Blues", vmin=0, vmax=top, aspect="auto", interpolation="none")
-    name_ticks(ax.xaxis, columns)
-    name_ticks(ax.yaxis, rows)
+    ax: Axes, matrix: pd.DataFrame, label: str, top: float = 1, signed: bool = False
+) -> Axes:
+    """Values from 0 to `top`, or from -`top` if they are `signed`, under the matrix's names."""
+    colours, low = ("RdBu_r", -top) if signed else ("Blues", 0)
+    image = ax.imshow(matrix, colours, vmin=low, vmax=top, aspect="auto", interpolation="none")
+    name_ticks(ax.xaxis, matrix.columns)
+    name_ticks(ax.yaxis, matrix.index)
     ax.spines[:].set(visible=True, color=GREY)
     colour_bar(ax, image, label)
+    return ax
