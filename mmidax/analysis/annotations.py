@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy.cluster import hierarchy
 
+from mmidax.data.groups import to_groups
 from mmidax.data.labels import read_column, read_labels, spelling
 from mmidax.data.names import examples
 from mmidax.errors import InputError
@@ -40,9 +41,14 @@ def as_labels(values: pd.Series) -> pd.Categorical:
     return pd.Categorical.from_codes(np.append(kept.get_indexer(names), -1)[labels.codes], kept)
 
 
+def in_use(labels: pd.Categorical) -> pd.Categorical:
+    """Without the categories that no cell has. pandas's own method sorts all the cells."""
+    return labels.set_categories(labels.categories[labels.value_counts().to_numpy() > 0])
+
+
 def labels_of(adata: Annotated, name: str) -> pd.Categorical:
     """A column that sorts cells into groups, without the groups that have no cell."""
-    return _few_enough(as_labels(read_column(adata.obs, name)).remove_unused_categories(), name)
+    return _few_enough(in_use(as_labels(read_column(adata.obs, name))), name)
 
 
 def known_labels_of(adata: Annotated, name: str) -> pd.Categorical:
@@ -77,13 +83,7 @@ def types_of(adata: Annotated, key: str, label_key: str | None = None) -> pd.Cat
 
 def members(labels: pd.Categorical, usable: np.ndarray | bool = True) -> dict[str, np.ndarray]:
     """The rows of each label's usable cells, in category order."""
-    rows = np.flatnonzero(usable & (labels.codes >= 0))
-    codes = labels.codes[rows]
-    ends = np.cumsum(np.bincount(codes, minlength=len(labels.categories)))
-    groups = np.split(rows[np.argsort(codes, kind="stable")], ends[:-1])
-    return {
-        name: group for name, group in zip(labels.categories, groups, strict=True) if len(group)
-    }
+    return {labels[rows[0]]: rows for rows in to_groups(np.where(usable, labels.codes, -1))}
 
 
 def states_of(adata: Annotated, key: str, modality: str | None) -> np.ndarray:
@@ -124,10 +124,8 @@ def programmes_of(record: dict[str, Any], modality: str | None = None) -> pd.Dat
 
 def tree_order(record: dict[str, Any]) -> list[str]:
     """The type names with similar types side by side."""
-    names, linkage = (
-        list(map(str, record["types"]["type"])),
-        np.asarray(record.get("tree", []), float),
-    )
+    names = list(map(str, record["types"]["type"]))
+    linkage = np.asarray(record.get("tree", []), float)
     return [names[leaf] for leaf in hierarchy.leaves_list(linkage)] if linkage.size else names
 
 

@@ -1,11 +1,11 @@
 """Read the expression of annotated cells from their source, without holding it all."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from scipy import sparse
-from sklearn.decomposition import PCA
 
 from mmidax.analysis.annotations import Annotated
 from mmidax.data.cells import Modality
@@ -13,6 +13,7 @@ from mmidax.data.counts import Counts, stacked
 from mmidax.data.matching import locate
 from mmidax.errors import InputError
 from mmidax.nn.normalise import LOG_TOTAL, log_normalised
+from mmidax.preprocess.pca import principal_axes
 from mmidax.threads import in_order
 
 N_VARIABLE = 2_000
@@ -49,19 +50,14 @@ class Moments:
         """From some cells and their groups' codes, of which none is negative."""
         lengths, order = np.diff(block.indptr), np.argsort(codes, kind="stable")
         block = block[order] if (np.diff(codes) < 0).any() else block
-        offsets = np.append(0, np.cumsum(np.bincount(codes, lengths, n_groups))).astype(
-            block.indptr.dtype
-        )
+        offsets = np.append(0, np.cumsum(np.bincount(codes, lengths, n_groups)))
+        offsets, shape = offsets.astype(block.indptr.dtype), (n_groups, block.shape[1])
 
         def summed(values: np.ndarray) -> np.ndarray:
             """With a group's cells as one row, making it dense adds them up."""
-            return sparse.csr_array(
-                (values, block.indices, offsets), (n_groups, block.shape[1])
-            ).toarray()
+            return sparse.csr_array((values, block.indices, offsets), shape).toarray()
 
-        n = np.broadcast_to(
-            np.bincount(codes, minlength=n_groups).astype("i4")[:, None], (n_groups, block.shape[1])
-        )
+        n = np.broadcast_to(np.bincount(codes, minlength=n_groups).astype("i4")[:, None], shape)
         values = block.data.astype(np.float64)
         if (gaps := np.isnan(block.data)).any():
             values[gaps], n = 0, n - summed(gaps.astype(np.int32))
@@ -70,15 +66,28 @@ class Moments:
 
     def pooled(self) -> "Moments":
         """[features] the sums over all groups."""
-        return Moments(*(sums.sum(axis=0) for sums in vars(self).values()))
+        return Moments(*(sums.sum(axis=0) for sums in self.sums))
 
     def __sub__(self, part: "Moments") -> "Moments":
-        return Moments(*map(np.subtract, vars(self).values(), vars(part).values()))
+        return Moments(*map(np.subtract, self.sums, part.sums))
 
     def __getitem__(self, index: Any) -> "Moments":
-        return Moments(*(sums[index] for sums in vars(self).values()))
+        return Moments(*(sums[index] for sums in self.sums))
+
+    def block(self, groups: np.ndarray, features: np.ndarray) -> "Moments":
+        """`self[np.ix_(groups, features)]`, which takes several times as long."""
+        places = groups[:, None] * self.n.shape[1] + features
+        return Moments(*(sums.take(places) for sums in self.sums))
+
+    def where(self, chosen: np.ndarray, others: "Moments") -> "Moments":
+        pairs = zip(self.sums, others.sums, strict=True)
+        return Moments(*(np.where(chosen, own, other) for own, other in pairs))
 
     @property
+    def sums(self) -> tuple[np.ndarray, ...]:
+        return self.n, self.total, self.squares, self.positive
+
+    @cached_property
     def mean(self) -> np.ndarray:
         return self.total / np.where(self.n > 0, self.n, np.nan)
 
@@ -96,8 +105,10 @@ def read_features(counts: Counts, rows: np.ndarray, columns: np.ndarray) -> spar
 
     def read(_: slice, block: sparse.csr_array) -> sparse.csr_array:
         total = LOG_TOTAL if counts.scale == "counts" else None
-        return log_normalised(block[:, columns], total, block.sum(axis=1)[:, None])
+        some = block if is_all else block[:, columns]
+        return log_normalised(some, total, block.sum(axis=1)[:, None])
 
+    is_all = np.array_equal(columns, np.arange(counts.n_features))
     rising, back = np.unique(rows, return_inverse=True)
     values = stacked([*counts.cells(rising).map(read)] or [counts.columns(columns).take([])])
     return values if np.array_equal(rows, rising) else values[back]
@@ -117,7 +128,7 @@ def moments_by_group(counts: Counts, codes: np.ndarray, n_groups: int) -> Moment
 
     sums = [np.zeros((n_groups, counts.n_features), kind) for kind in ("i4", "f8", "f8", "i4")]
     for groups, part in in_order(summed, np.split(rows, range(size, len(rows), size))):
-        for whole, own in zip(sums, vars(part).values(), strict=True):
+        for whole, own in zip(sums, part.sums, strict=True):
             whole[groups] += own
     return Moments(*sums)
 
@@ -132,16 +143,14 @@ def principal_components(
     sample = read_features(measured, basis, np.arange(measured.shape[1]))
     moments = Moments.of(sample, np.zeros(len(basis), int), 1)
     mean, variance = np.nan_to_num(moments.mean[0]), np.nan_to_num(moments.variance[0])
-    columns = np.argsort(-variance)[:N_VARIABLE]
-    unit = np.sqrt(np.where(variance > 0, variance, 1))[columns] if measured.scale == "units" else 1
+    columns = np.sort(np.argsort(-variance)[:N_VARIABLE])
+    spread = np.sqrt(np.where((variance > 0) & (measured.scale == "units"), variance, 1))
+    centre, scale = mean[columns].astype("f4"), (1 / spread[columns]).astype("f4")
 
     def centred(block: sparse.csr_array) -> np.ndarray:
-        return np.nan_to_num((block.toarray() - mean[columns]) / unit).astype("f4")
+        x = (block.toarray() - centre) * scale
+        return np.where(np.isnan(x), 0, x)
 
-    pca = PCA(min(n_pcs, len(basis), len(columns)), svd_solver="randomized", random_state=0)
-    with np.errstate(invalid="ignore"):  # Identical cells have no variance to share out.
-        pca.fit(centred(sample[:, columns]))
+    axes = principal_axes(centred(sample[:, columns]), n_pcs)
     chunks = np.split(rows, range(_STRETCH, len(rows), _STRETCH))
-    return np.concatenate(
-        [pca.transform(centred(read_features(measured, some, columns))) for some in chunks]
-    )
+    return np.concatenate([centred(read_features(measured, x, columns)) @ axes for x in chunks])

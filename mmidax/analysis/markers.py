@@ -62,14 +62,10 @@ def markers(
     codes[rows] = labels.codes
     nearest = {} if nearest is None else dict(nearest)
     tables = [
-        pd.DataFrame(columns | {"modality": name})
+        _markers_in(modality, codes, labels.categories, nearest, n_markers).assign(modality=name)
         for name, modality in cells.modalities.items()
-        for columns in _markers_in(modality, codes, labels.categories, nearest, n_markers)
-        if len(columns["rank"])
     ]
-    return (
-        pd.concat(tables, ignore_index=True)[COLUMNS] if tables else pd.DataFrame(columns=COLUMNS)
-    )
+    return pd.concat(tables, ignore_index=True)[COLUMNS]
 
 
 def _located(
@@ -82,22 +78,39 @@ def _located(
 
 def _markers_in(
     modality: Modality, codes: np.ndarray, names: pd.Index, nearest: Mapping[str, str], n: int
-) -> Iterator[dict[str, Any]]:
+) -> pd.DataFrame:
     moments = moments_by_group(modality.counts, codes, len(names))
-    pooled = moments.pooled()
-    margin = MARGIN if modality.counts.is_expression else 0
-    for code, (name, rivals) in enumerate(zip(names, _rivals(moments, pooled), strict=True)):
-        inside, outside = moments[code], pooled - moments[code]
-        candidates = _highest(cohens_d(inside, outside), max(n, N_CANDIDATES))
-        specificity = _specificity(inside[candidates], moments[np.ix_(rivals, candidates)], margin)
-        best = candidates[np.argsort(-specificity, kind="stable")[:n]]
-        heading = {"type": name, "comparison": "rest", "nearest": ""}
-        yield heading | _columns(modality, best, inside, outside)
-        if (other := nearest.get(name)) in names:
-            outside = moments[names.get_loc(other)]
-            best = _highest(cohens_d(inside, outside), n)
-            heading = {"type": name, "comparison": "nearest", "nearest": other}
-            yield heading | _columns(modality, best, inside, outside)
+    pooled, margin = moments.pooled(), MARGIN * modality.counts.is_expression
+    found = [np.empty((4, 0), int)]  # Each marker's type, the other type or -1, rank and feature.
+
+    def add(code: int, other: int, best: np.ndarray) -> None:
+        found.append(np.array(np.broadcast_arrays(code, other, np.arange(len(best)) + 1, best)))
+
+    others = names.get_indexer([nearest.get(name) for name in names])
+    for code, (other, rivals) in enumerate(zip(others, _rivals(moments, pooled), strict=True)):
+        own = moments[code]
+        candidates = _highest(cohens_d(own, pooled - own), max(n, N_CANDIDATES))
+        specificity = _specificity(own[candidates], moments.block(rivals, candidates), margin)
+        add(code, -1, candidates[np.argsort(-specificity, kind="stable")[:n]])
+        if other >= 0:
+            add(code, other, _highest(cohens_d(own, moments[other]), n))
+
+    types, others, ranks, features = np.hstack(found)
+    inside = moments[types, features]
+    outside = moments[others, features].where(others >= 0, pooled[features] - inside)
+    columns = {
+        "type": names[types],
+        "comparison": np.where(others < 0, "rest", "nearest"),
+        "nearest": np.append(names, "")[others],
+        "rank": ranks,
+        "feature": modality.features[features],
+        "effect_size": cohens_d(inside, outside),
+        "mean_in": inside.mean,
+        "mean_out": outside.mean,
+        "share_in": _share(inside, modality.counts),
+        "share_out": _share(outside, modality.counts),
+    }
+    return pd.DataFrame(columns)
 
 
 def _rivals(moments: Moments, pooled: Moments) -> Iterator[np.ndarray]:
@@ -133,21 +146,6 @@ def _specificity(inside: Moments, rivals: Moments, margin: float) -> np.ndarray:
 
 def _share(moments: Moments, measured: Counts) -> np.ndarray:
     return moments.share if measured.is_expression else moments.share * np.nan
-
-
-def _columns(
-    modality: Modality, best: np.ndarray, inside: Moments, outside: Moments
-) -> dict[str, Any]:
-    inside, outside = inside[best], outside[best]
-    return {
-        "rank": np.arange(len(best)) + 1,
-        "feature": modality.features[best],
-        "effect_size": cohens_d(inside, outside),
-        "mean_in": inside.mean,
-        "mean_out": outside.mean,
-        "share_in": _share(inside, modality.counts),
-        "share_out": _share(outside, modality.counts),
-    }
 
 
 def marker_profiles(

@@ -58,11 +58,11 @@ def mutual_information(
     return pd.DataFrame(columns, index=pairs).reset_index()
 
 
-def information_matrix(table: pd.DataFrame, most: int = 100) -> pd.DataFrame:
+def information_matrix(table: pd.DataFrame) -> pd.DataFrame:
     """[labels, types] from `mutual_information`: the largest types, each label by its best one."""
     for column in ("type", "reference"):
         sizes = table.groupby(column)["n_cells"].sum()
-        table = table[table[column].isin(sizes.nlargest(most).index)]
+        table = table[table[column].isin(sizes.nlargest(100).index)]
     matrix = table.pivot_table("mutual_information", "reference", "type", sort=False)
     return matrix.iloc[np.argsort(matrix.to_numpy().argmax(axis=1), kind="stable")]
 
@@ -92,8 +92,9 @@ def read_taxonomy(taxonomy: Taxonomy) -> pd.DataFrame:
 
     This is how the Allen Institute writes its dendrograms. A root's parent is empty or NA.
     """
-    table = taxonomy if isinstance(taxonomy, pd.DataFrame) else _read_csv(taxonomy)
-    table = table.rename(columns=lambda name: str(name).strip().lower())
+    if not isinstance(taxonomy, pd.DataFrame):
+        taxonomy = open_delimited(Path(taxonomy)).text()
+    table = taxonomy.rename(columns=lambda name: str(name).strip().lower())
     if any(list(table.columns).count(name) != 1 for name in COLUMNS):
         raise InputError(
             f"A taxonomy must have the columns {examples(COLUMNS)} once each, but this "
@@ -115,10 +116,6 @@ def read_taxonomy(taxonomy: Taxonomy) -> pd.DataFrame:
             row = examples(tree[rows].iloc[0])
             raise InputError(f"The taxonomy's row ({row}) {fault}. Correct or delete it.")
     return tree.assign(parent=tree["parent"].mask(is_root, ""))
-
-
-def _read_csv(path: str | PathLike[str]) -> pd.DataFrame:
-    return open_delimited(Path(path)).text()
 
 
 def merge_taxonomy(

@@ -25,7 +25,7 @@ def sample_with_rare(
 ) -> np.ndarray:
     """About `n` sorted rows. Half are shared equally among the groups; half follow their sizes."""
     even = balanced_sample(groups, n // 2, rng)
-    others = np.setdiff1d(np.concatenate([even, *groups]), even)
+    others = np.setdiff1d(np.sort(np.concatenate([even[:0], *groups])), even, assume_unique=True)
     return np.union1d(even, at_most(others, max(n - len(even), 0), rng))
 
 

@@ -28,6 +28,7 @@ from mmidax.analysis.umap import N_NEIGHBOURS, fuzzy_graph, sampled_embedding
 from mmidax.cluster.neighbours import nearest_neighbours
 from mmidax.data.names import examples
 from mmidax.errors import InputError
+from mmidax.preprocess.batch_shifts import batch_shifts
 
 logger = logging.getLogger(__name__)
 
@@ -137,14 +138,12 @@ def _components(
     """The principal components of these cells, less each batch's shift within the types."""
     modality, places = first_modality(adata, source, layer)
     basis = places[at_most(rows, _CELLS_FOR_PCA, rng)]
-    points = pd.DataFrame(principal_components(modality.counts, basis, places[rows], N_PCS))
-    types = types_of(adata, key).codes[rows]
+    points = principal_components(modality.counts, basis, places[rows], N_PCS)
     for name in batch_keys(adata, key):
-        batches = as_labels(adata.obs[name]).codes[rows]
-        for _ in range(5):  # Batches hold the types in unequal shares, so the two means alternate.
-            within = points - points.groupby(types).transform("mean")
-            points -= within.groupby(batches).transform("mean")
-    return points.to_numpy()
+        types, batches = types_of(adata, key).codes[rows], as_labels(adata.obs[name]).codes[rows]
+        known, batches = np.unique(batches, return_inverse=True)
+        points -= batch_shifts(points, types, batches, len(known))[batches]
+    return points
 
 
 def _diffusion_pseudotime(points: np.ndarray, starts: np.ndarray) -> np.ndarray:

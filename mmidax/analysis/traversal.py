@@ -1,7 +1,7 @@
 """What the state does to each feature: decoding, and the traversal of Eq. 22."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
@@ -44,23 +44,16 @@ class Decoder(Protocol):
     ) -> np.ndarray: ...
 
 
-def principal_axes(states: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The mean [S], the axes in rows [S, S] and the sd along each [S], the main axis first."""
-    states = states.astype(np.float64)
-    variances, vectors = np.linalg.eigh(np.atleast_2d(np.cov(states, rowvar=False, ddof=0)))
-    axes = vectors.T[::-1]
-    # An eigenvector's sign is arbitrary. Fix it, so that tables and plots point the same way.
-    axes = axes * np.sign(axes[np.arange(len(axes)), np.abs(axes).argmax(axis=1)])[:, None]
-    return states.mean(axis=0), axes, np.sqrt(variances[::-1].clip(0))
-
-
 def all_axes(states: np.ndarray) -> list[Axis]:
     return ["main", *range(1, states.shape[1] + 1)] if states.shape[1] > 1 else ["main"]
 
 
 def directions(states: np.ndarray, axes: Sequence[Axis]) -> np.ndarray:
     """[axes, S] unit vectors, for the `states` of one type's cells."""
-    known = dict(enumerate(np.eye(states.shape[1]), 1)) | {"main": principal_axes(states)[1][0]}
+    main = np.linalg.eigh(np.atleast_2d(np.cov(states, rowvar=False, ddof=0)))[1][:, -1]
+    # An eigenvector's sign is arbitrary. Fix it, so that tables and plots point the same way.
+    main *= np.sign(main[np.abs(main).argmax()])
+    known = dict(enumerate(np.eye(states.shape[1]), 1)) | {"main": main}
     if unknown := [axis for axis in axes if axis not in known]:
         raise InputError(f"No axis {unknown[0]!r}. Give 'main' or 1 to {states.shape[1]}.")
     return np.array([known[axis] for axis in axes])
@@ -104,8 +97,8 @@ def traversal(
     """
     if (source := source_of(adata, source)) is None:
         logger.warning("With no expression (source=), the traversal is not checked in the cells.")
-    tables = _traversals(adata, model, [axis], source, layer, key, modality)
-    return _joined([pd.DataFrame(columns) for columns in tables]).drop(columns="axis")
+    parts = _traversals(adata, model, [axis], source, layer, key, modality)
+    return _joined(parts).drop(columns="axis")
 
 
 def leading_genes(
@@ -113,22 +106,25 @@ def leading_genes(
     model: Decoder,
     *,
     n_genes: int = 6,
+    among: Collection[str] | None = None,
     source: Any = None,
     layer: str | None = None,
     key: str = "mmidax",
     modality: str | None = None,
 ) -> pd.DataFrame:
-    """The first confirmed rows of `traversal` in each direction, for every type and `axis`."""
+    """The first confirmed rows of `traversal` in each direction, for every type and `axis`.
+
+    `among` keeps to those types.
+    """
     if (source := source_of(adata, source)) is None:
         raise InputError("These cells hold no expression to confirm genes in. Give it as `source`.")
     axes = all_axes(states_by_type(adata, key, modality)[0])
-    kept = list(_traversals(adata, model, axes, source, layer, key, modality, n_genes))
-    table = pd.DataFrame({name: np.concatenate([part[name] for part in kept]) for name in kept[0]})
-    return _joined([table])
+    return _joined(_traversals(adata, model, axes, source, layer, key, modality, n_genes, among))
 
 
-def _joined(tables: list[pd.DataFrame]) -> pd.DataFrame:
-    table = pd.concat(tables, ignore_index=True)
+def _joined(parts: Iterable[dict[str, np.ndarray]]) -> pd.DataFrame:
+    parts = list(parts)
+    table = pd.DataFrame({name: np.concatenate([x[name] for x in parts]) for name in parts[0]})
     return table.assign(type=pd.Categorical(table["type"], table["type"].unique()))
 
 
@@ -141,12 +137,16 @@ def _traversals(
     key: str,
     modality: str | None,
     n_confirmed: int | None = None,
+    among: Collection[str] | None = None,
 ) -> Iterator[dict[str, np.ndarray]]:
     """The columns of a table for each type: all features, or `n_confirmed` in each direction."""
     states, groups = states_by_type(adata, key, modality)
     _check_types(adata, key, list(groups), model)
     features = np.asarray(model.features(modality), dtype=object)
     spread, sample = np.asarray(model.feature_spread(modality)), bounded(groups)
+    sample = {name: rows for name, rows in sample.items() if among is None or name in among}
+    if not sample:
+        raise InputError(f"`among` names none of the types {examples(groups)}.")
     observed = None if source is None else _read(adata, source, layer, features, sample)
 
     def columns_of(name: str) -> dict[str, np.ndarray]:

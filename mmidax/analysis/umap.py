@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
-from sklearn.decomposition import PCA
 
 from mmidax.analysis.annotations import Annotated, embedding_of, members, types_of
 from mmidax.analysis.sampling import sample_with_rare
 from mmidax.cluster.neighbours import nearest_neighbours
+from mmidax.preprocess.pca import principal_axes
 
 N_NEIGHBOURS = 15
 N_NEGATIVES = 3
@@ -31,7 +31,7 @@ def embedding_map(
     if len(z) <= N_NEIGHBOURS or z.shape[1] <= 2 or not np.ptp(z, axis=0).any():
         points = np.pad(z, [(0, 0), (0, 1)])[:, :2]
     else:
-        start = PCA(2, random_state=seed).fit_transform(z)
+        start = (centred := z - z.mean(axis=0)) @ principal_axes(centred, 2)
         points = _layout(_bridged(fuzzy_graph(z), z, rng), 10 * start / np.abs(start).max(), rng)
     columns = {"type": types, "x": points[:, 0], "y": points[:, 1]}
     return pd.DataFrame(columns, index=adata.obs.index[rows])

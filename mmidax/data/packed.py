@@ -3,8 +3,8 @@
 import mmap
 import tempfile
 import weakref
-from functools import cached_property
-from typing import IO, Any, NamedTuple
+from functools import cache, cached_property
+from typing import IO, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -36,8 +36,9 @@ def narrowed(block: sparse.csr_array, whole: bool) -> Block:
 class _Spilled(NamedTuple):
     """Where an array lies in the scratch file."""
 
-    offset: int
     dtype: np.dtype
+    length: int
+    offset: int
 
 
 class Packed:
@@ -64,27 +65,25 @@ class Packed:
         runs = np.column_stack(
             [first // size, offsets[first] - origins, offsets[last + 1] - origins]
         )
+        many = len(runs) > _RUNS_PER_MAPPING
         values: list[np.ndarray] = []
         columns: list[np.ndarray] = []
         for start in range(0, len(runs), _RUNS_PER_MAPPING):
             some = runs[start : start + _RUNS_PER_MAPPING].tolist()
+            blocks = self._opened({block for block, _, _ in some})
             for i, pieces in enumerate((values, columns)):
-                own = self._pieces([(self._arrays[block][i], *span) for block, *span in some])
-                pieces += own if len(runs) <= _RUNS_PER_MAPPING else [np.concatenate(own)]
+                own = [blocks[block][i][begin:end] for block, begin, end in some]
+                pieces += [np.concatenate(own)] if many else own
         return joined_rows(values, columns, offsets[rows + 1] - offsets[rows], self._n_features)
 
-    def _pieces(self, spans: list[tuple[np.ndarray | _Spilled, int, int]]) -> list[np.ndarray]:
+    def _opened(self, blocks: set[int]) -> dict[int, list[np.ndarray]]:
         """A mapping lasts only for one read, or its pages would count as the process's memory."""
-        if all(isinstance(array, np.ndarray) for array, _, _ in spans):
-            mapped: Any = None
-        else:
-            mapped = mmap.mmap(self._scratch.fileno(), 0, access=mmap.ACCESS_READ)
-        return [
-            np.frombuffer(mapped, x.dtype, stop - start, x.offset + start * x.dtype.itemsize)
-            if isinstance(x, _Spilled)
-            else x[start:stop]
-            for x, start, stop in spans
-        ]
+        mapped = cache(lambda: mmap.mmap(self._scratch.fileno(), 0, access=mmap.ACCESS_READ))
+
+        def opened(x: np.ndarray | _Spilled) -> np.ndarray:
+            return np.frombuffer(mapped(), *x) if isinstance(x, _Spilled) else x
+
+        return {block: list(map(opened, self._arrays[block])) for block in blocks}
 
     @cached_property
     def _offsets(self) -> np.ndarray:
@@ -108,4 +107,4 @@ class Packed:
                 f"{error.strerror or error}. It needs about 4 bytes for each value that is not "
                 "zero. Make room there, or name a folder on a larger disk in TMPDIR."
             ) from error
-        return _Spilled(offset, array.dtype)
+        return _Spilled(array.dtype, len(array), offset)

@@ -1,6 +1,7 @@
 """Write results so that a file is either whole or not there, and opens in older readers."""
 
 import os
+import re
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -17,7 +18,7 @@ from scipy import sparse
 from mmidax.errors import InputError, local_path
 
 _ROWS_AT_ONCE = 50_000
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_FORMULA, _QUOTED = re.compile(r"[ \n]*[-=+@\t\r]"), re.compile(r'[,"\r\n]')
 
 
 @contextmanager
@@ -73,7 +74,7 @@ def write_h5ad(
             if element is not None:
                 anndata.io.write_elem(file, key, element)
     with replacing(path) as temporary:
-        temporary.write_bytes(image.getvalue())
+        temporary.write_bytes(image.getbuffer())
         # The whole matrix may pass 2**31 values, and SciPy needs one type for offsets and columns.
         index_type = "int64" if (most_values or adata.n_obs * adata.n_vars) >= 2**31 else "int32"
         for block in blocks:
@@ -81,33 +82,30 @@ def write_h5ad(
 
 
 def write_csv(frame: pd.DataFrame, path: str | Path, *, index: bool = True) -> None:
-    """Write a table whose text a spreadsheet cannot take for a formula."""
-    safe = frame.copy(deep=False)
-    for position, dtype in enumerate(frame.dtypes):
-        if not pd.api.types.is_numeric_dtype(dtype):
-            safe.isetitem(position, frame.iloc[:, position].map(_as_text, na_action="ignore"))
-    safe = safe.rename(index=_as_text, columns=_as_text)
-    safe = safe.rename_axis(index=_as_text, columns=_as_text)
-    narrow = np.flatnonzero(frame.dtypes == np.float32).tolist()
+    """Write a table whose text a spreadsheet cannot take for a formula.
+
+    pandas's own writer takes three times as long over a million cells.
+    """
+    columns = [frame.index.to_series(name=frame.index.name or "")] * index
+    columns += [column for _, column in frame.items()]
     with replacing(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
-        for start in range(0, max(len(safe), 1), _ROWS_AT_ONCE):
-            rows = safe.iloc[start : start + _ROWS_AT_ONCE].copy()
-            for position in narrow:
-                rows.isetitem(position, _digits(rows.iloc[:, position].tolist()))
-            # With this line ending the writer also quotes a bare carriage return, which would
-            # otherwise begin a new row, and so a new cell, inside a name.
-            rows.to_csv(file, index=index, header=not start, lineterminator="\r\n")
+        file.write(",".join(_field(column.name) for column in columns) + "\r\n")
+        for start in range(0, len(frame), _ROWS_AT_ONCE):
+            fields = (_fields(column.iloc[start : start + _ROWS_AT_ONCE]) for column in columns)
+            file.write("\r\n".join(map(",".join, zip(*fields, strict=True))) + "\r\n")
 
 
-def _digits(values: list[float]) -> np.ndarray:
-    """The seven that a float32 has. pandas takes three times as long to find the shortest form."""
-    text = "%.7g," * len(values) % tuple(values)
-    return np.array(text.replace("nan", "").split(",")[:-1], object)
+def _fields(column: pd.Series) -> list[str]:
+    if column.dtype == np.float32:  # It has seven digits.
+        text = "%.7g," * len(column) % tuple(column.tolist())
+        return text.replace("nan", "").split(",")[:-1]
+    values = column if column.dtype == "category" else column.astype(object)
+    return np.where(column.isna(), "", values.map(_field, na_action="ignore")).tolist()
 
 
-def _as_text(value: Any) -> Any:
-    risky = isinstance(value, str) and value.lstrip(" \n").startswith(_FORMULA_STARTS)
-    return f"'{value}" if risky else value
+def _field(value: Any) -> str:
+    text = f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else str(value)
+    return '"' + text.replace('"', '""') + '"' if _QUOTED.search(text) else text
 
 
 def _append_rows(path: Path, block: sparse.csr_array, index_type: str, compress: bool) -> None:

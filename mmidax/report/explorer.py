@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from mmidax.analysis.annotations import as_labels, members, types_of
+from mmidax.analysis.annotations import as_labels, in_use, members, types_of
 from mmidax.analysis.traversal import directions
 from mmidax.data.cells import CHECKSUM
 from mmidax.report.charts import numbers
@@ -67,7 +67,7 @@ def explorer(
 
 def _column(values: pd.Series, are_labels: bool) -> Column:
     if are_labels or not pd.api.types.is_any_real_numeric_dtype(values):
-        return as_labels(values).remove_unused_categories()
+        return in_use(as_labels(values))
     return values.to_numpy(float, na_value=np.nan)
 
 

@@ -26,8 +26,9 @@ Gene = tuple[str, tuple[float, float], str]
 """Its name, its least and greatest value, and each cell's packed level between them."""
 
 
-def packed(data: bytes) -> str:
-    return base64.b64encode(zlib.compress(data)).decode()
+def packed(data: bytes, strategy: int = zlib.Z_DEFAULT_STRATEGY) -> str:
+    packer = zlib.compressobj(strategy=strategy)
+    return base64.b64encode(packer.compress(data) + packer.flush()).decode()
 
 
 def gene_levels(
@@ -79,7 +80,8 @@ def _quantised(name: str, values: np.ndarray) -> Gene:
     known = np.isfinite(values)
     low, high = (values[known].min(), values[known].max()) if known.any() else (0, 0)
     steps = np.where(known, np.round((values - low) * (N_LEVELS - 1) / (high - low or 1)), N_LEVELS)
-    return name, (low, high), packed(steps.astype(np.uint8).tobytes())
+    # Levels are noise but for runs of zeros, so a search for other repeats would only take time.
+    return name, (low, high), packed(steps.astype(np.uint8).tobytes(), zlib.Z_RLE)
 
 
 def for_the_page(record: dict[str, Any], types: pd.Categorical, n_bytes: int) -> dict[str, Any]:

@@ -10,9 +10,9 @@ import pandas as pd
 from anndata import AnnData
 
 from mmidax import analysis
-from mmidax.analysis.annotations import fit_record, is_other_level, types_of
+from mmidax.analysis.annotations import fit_record, is_other_level, largest, types_of
 from mmidax.analysis.expression import moments_by_group
-from mmidax.analysis.markers import cohens_d
+from mmidax.analysis.markers import PROFILE_TYPES, cohens_d
 from mmidax.data.cells import Cells
 from mmidax.data.matching import locate
 from mmidax.mmidas.model import Model
@@ -48,7 +48,11 @@ def summaries(
         given: dict[str, Any] = {"source": source, "key": key}
         types, has_state = cells.obs[f"{key}_type"], f"X_{key}_state" in cells.obsm
         if has_state and model and not is_other_level(cells, key):
-            jobs["leading_genes"] = partial(analysis.leading_genes, cells, model, **given)
+            # The page shows these only where it has no programmes.
+            among = largest(types_of(cells, key), PROFILE_TYPES) if "programmes" in jobs else None
+            jobs["leading_genes"] = partial(
+                analysis.leading_genes, cells, model, among=among, **given
+            )
         jobs["connectivity"] = partial(analysis.connectivity, cells, **given)
         jobs["marker_profiles"] = partial(analysis.marker_profiles, source, types, markers)
         jobs["low_features"] = partial(_low_features, cells, source, key)
