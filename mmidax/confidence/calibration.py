@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import optimize, special
 
-_RIVALS = 12
+_RIVALS = 16
+"""Only a cell's likeliest categories count in the fit."""
 _KNOTS = np.array([0.1, 0.5, 1.0, 10.0], np.float32)
 """Between these shortfalls of depth, the log of the temperature is linear."""
 _PRIOR = np.array([0.0, 1.0, 1.0, 0.5])
@@ -24,10 +25,9 @@ class Calibration(NamedTuple):
     bias: np.ndarray
     """[categories] Undoes the drift of shallow cells towards the types that have few genes."""
 
-    @classmethod
-    def constant(cls, sharpness: float, n_categories: int) -> Self:
-        weights = np.array([np.log(sharpness), 0, 0, 0], np.float32)
-        return cls(weights, np.zeros(n_categories, np.float32))
+    def at_full_depth(self) -> Self:
+        """For a modality that was not thinned."""
+        return self._replace(weights=self.weights * np.float32([1, 0, 0, 0]), bias=0 * self.bias)
 
     def __call__(self, logits: jax.Array, shortfall: jax.Array) -> jax.Array:
         """[cells, categories] calibrated logits."""
@@ -37,15 +37,21 @@ class Calibration(NamedTuple):
 
 def fit_calibration(logits: np.ndarray, truth: np.ndarray, shortfall: np.ndarray) -> Calibration:
     """From the `logits` [cells, categories] of unseen cells, and their true categories."""
-    logits, shallowness = logits.astype(float), _shallowness(shortfall)
-    bias, is_true = np.zeros(logits.shape[1]), truth[:, None] == np.arange(logits.shape[1])
+    n_categories, shallowness = logits.shape[1], _shallowness(shortfall)
+    rivals = np.argpartition(-logits, min(_RIVALS, n_categories) - 1)[:, :_RIVALS]
+    logits = np.take_along_axis(logits, rivals, 1).astype(float)
+    logits = (logits - logits.max(1, keepdims=True)).clip(-1e4)
+    bias, is_true = np.zeros(n_categories), truth[:, None] == rivals
     weights = _fit_temperature(logits, 0 * logits, is_true, shortfall)
     tempered = np.exp(_log_sharpness(weights, shortfall)) * logits
     for _ in range(8):  # Damped Newton steps on the log-likelihood.
-        p = special.softmax(tempered + shallowness * bias, axis=1)
-        slope = (shallowness * (is_true - p)).sum(0) - _BIAS_PENALTY * bias
-        bias += slope / (2 * (shallowness**2 * p * (1 - p)).sum(0) + _BIAS_PENALTY)
-    weights = _fit_temperature(logits, shallowness * bias, is_true, shortfall)
+        p = special.softmax(tempered + shallowness * bias[rivals], axis=1)
+        slope, curvature = (
+            np.bincount(rivals.ravel(), x.ravel(), n_categories)
+            for x in (shallowness * (is_true - p), shallowness**2 * p * (1 - p))
+        )
+        bias += (slope - _BIAS_PENALTY * bias) / (2 * curvature + _BIAS_PENALTY)
+    weights = _fit_temperature(logits, shallowness * bias[rivals], is_true, shortfall)
     return Calibration(weights.astype(np.float32), bias.astype(np.float32))
 
 
@@ -53,10 +59,6 @@ def _fit_temperature(
     logits: np.ndarray, offsets: np.ndarray, is_true: np.ndarray, shortfall: np.ndarray
 ) -> np.ndarray:
     """By the Brier score, which a few wrongly labelled cells do not sway."""
-    rivals = np.argsort(-logits)[:, :_RIVALS]
-    logits, offsets, is_true = (
-        np.take_along_axis(x, rivals, 1) for x in (logits, offsets, is_true)
-    )
 
     def loss(weights: np.ndarray) -> float:
         p = special.softmax(np.exp(_log_sharpness(weights, shortfall)) * logits + offsets, axis=1)

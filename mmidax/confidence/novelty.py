@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mmidax.confidence.reference import Departures
+from mmidax.confidence.departures import Departures
 from mmidax.data.groups import group_sums
 
 _PRIOR_CELLS = 40
@@ -26,7 +26,7 @@ _WEIGHTS = np.array([[1.4, 1, 1, 1, 1], [0, 0.5, 0.5, 0, 0]], np.float32)
 """Of each measure when it is high, and when low. More of a type's markers than usual is odd too."""
 
 
-class Usual(NamedTuple):
+class Baseline(NamedTuple):
     """The measures of cells that belong to a type but were not used to describe it."""
 
     depths: np.ndarray
@@ -43,7 +43,9 @@ class Usual(NamedTuple):
     """The oddness's."""
 
 
-def fit_usual(found: Departures, depth: np.ndarray, weights: np.ndarray, n_types: int) -> Usual:
+def fit_baseline(
+    found: Departures, depth: np.ndarray, weights: np.ndarray, n_types: int
+) -> Baseline:
     """From cells whose `weights` say how many they stand for, with 0 for simulated ones."""
     nearest, measures = np.asarray(found.nearest), np.asarray(found.measures, float)
     depths, sizes = np.quantile(depth, [0.01, 0.99]), np.bincount(nearest, minlength=n_types)
@@ -63,7 +65,7 @@ def fit_usual(found: Departures, depth: np.ndarray, weights: np.ndarray, n_types
     oddness = _oddness(rest / np.exp(spreads[0]))
     threshold, deviation = _thresholds(oddness, nearest[weights > 0], weights[weights > 0], n_types)
     arrays = depths, trend, levels, spreads, threshold, deviation
-    return Usual(*(np.asarray(array, np.float32) for array in arrays))
+    return Baseline(*(np.asarray(array, np.float32) for array in arrays))
 
 
 def _thresholds(
@@ -85,15 +87,17 @@ def _oddness(standardised: Any) -> Any:
     return (high**2 + low**2).sum(1) ** 0.5
 
 
-def standardised_measures(usual: Usual, found: Departures, depth: jax.Array) -> jax.Array:
+def standardised_measures(baseline: Baseline, found: Departures, depth: jax.Array) -> jax.Array:
     """[cells, measures] in deviations from what is usual for the cell's type and depth."""
-    powers = _powers(depth.clip(*usual.depths))
-    rest = found.measures - powers @ usual.trend - usual.levels[found.nearest]
-    return rest / jnp.exp(usual.spreads[0] + powers[:, :1] * usual.spreads[1])
+    powers = _powers(depth.clip(*baseline.depths))
+    rest = found.measures - powers @ baseline.trend - baseline.levels[found.nearest]
+    return rest / jnp.exp(baseline.spreads[0] + powers[:, :1] * baseline.spreads[1])
 
 
-def novelty_log_odds(usual: Usual, standardised: jax.Array, nearest: jax.Array) -> jax.Array:
-    excess = (_oddness(standardised) - jnp.asarray(usual.threshold)[nearest]) / usual.deviation
+def novelty_log_odds(baseline: Baseline, standardised: jax.Array, nearest: jax.Array) -> jax.Array:
+    excess = (
+        _oddness(standardised) - jnp.asarray(baseline.threshold)[nearest]
+    ) / baseline.deviation
     below, above, further = _SLOPES
     return excess * jnp.where(excess < 0, below, above + further * excess)
 

@@ -95,7 +95,7 @@ def measure_platform(profiles: Profiles, counts: sparse.csr_array, types: np.nda
         profiles._replace(rates=profiles.rates * factors),
         thinned(np.arange(len(types)), _CELLS),
     )
-    genes, dispersions = profiles.telling(MOST_GENES), np.zeros_like(profiles.dispersions)
+    genes, dispersions = profiles.best_markers(MOST_GENES), np.zeros_like(profiles.dispersions)
     seen, x = seen.genes(genes), counts[some][:, genes]
     expected = expected_counts(x.toarray(), seen.shares[types[some]], seen.dispersions)
     dispersions[genes] = _likeliest_dispersions(x, expected, seen.dispersions)
@@ -117,7 +117,7 @@ def _likeliest_dispersions(
 
 def types_on_new_platform(profiles: Profiles, counts: sparse.csr_array) -> np.ndarray:
     """[cells] Cells go to their likeliest type and the platform follows them, in turn."""
-    genes, some = profiles.telling(_GENES), thinned(np.arange(counts.shape[0]), _CELLS)
+    genes, some = profiles.best_markers(_GENES), thinned(np.arange(counts.shape[0]), _CELLS)
     profiles, counts = profiles.genes(genes), counts[:, genes]
     seen, sample = profiles, counts[some]
     for _ in range(_ROUNDS):

@@ -61,7 +61,7 @@ class Profiles(NamedTuple):
         folds = np.log(shares / others) * (len(shares) > 1)
         return self.rates / (1 + self.rates) * folds.clip(0, 5) ** 2
 
-    def telling(self, n: int) -> np.ndarray:
+    def best_markers(self, n: int) -> np.ndarray:
         """The sorted columns of at most `n` genes, to which each type gives its best in turn."""
         if self.rates.shape[1] <= n:
             return np.arange(self.rates.shape[1])

@@ -1,94 +1,13 @@
-"""Genes that a file did not measure: finding them, and filling them in from the others."""
+"""Finding the genes that some cells of a file did not measure, and have only zeros for."""
 
-from typing import NamedTuple
-
-import jax
-import jax.numpy as jnp
 import numpy as np
-from sklearn.utils.extmath import randomized_svd
 
-from mmidax.confidence.reference import States
 from mmidax.data.counts import Counts
 from mmidax.data.groups import to_groups
-from mmidax.nn.normalise import Normaliser
 from mmidax.preprocess.normalise import count_detections, is_expression, measured_genes
 
-_TYPE_FACTORS = 96
 _RUNS, _RUN = 12, 32
 """A group is first judged on a few runs of its cells, which are quick to read from disk."""
-
-
-class Factors(NamedTuple):
-    """Cells as the encoder sees them: `centre + loadings @ standard normals + noise`."""
-
-    centre: np.ndarray
-    """[features]"""
-    loadings: np.ndarray
-    """[features, factors]"""
-    noise: np.ndarray
-    """[features] a variance."""
-    abundance: np.ndarray
-    """[features] the mean expression before the log."""
-    detection: np.ndarray
-    """[features] the share of cells in which it is not zero, or 0 if that is not known."""
-
-
-class Coverage(NamedTuple):
-    """What a query's file says of its features."""
-
-    found: np.ndarray
-    """[features] true for those that it names."""
-    stretched: bool = False
-    """Whether its logs were normalised over the genes that it has, and so are too high."""
-
-
-class Panel(NamedTuple):
-    """Reads cells that have only the `measured` features."""
-
-    measured: np.ndarray
-    share: np.ndarray
-    """Of a usual cell's detected features."""
-    abundance: np.ndarray | None
-    """Their share of a usual cell's counts, if the values are to be scaled by it."""
-    centre: np.ndarray
-    reading: np.ndarray
-    """[features, factors] from a centred cell to its factors, with zeros where not measured."""
-    loadings: np.ndarray
-
-    def standardise(self, values: jax.Array, normaliser: Normaliser) -> jax.Array:
-        """The measured features as they would be in a whole cell."""
-        if self.abundance is None:
-            return normaliser.standardise(values)
-        if normaliser.total is None:
-            return normaliser.standardise(jnp.log1p(jnp.expm1(values) * self.abundance))
-        return normaliser._replace(total=normaliser.total * self.abundance).standardise(values)
-
-    def fill(self, x: jax.Array) -> jax.Array:
-        """Give the other features their expectation."""
-        expected = self.centre + (x - self.centre) @ self.reading @ self.loadings.T
-        return jnp.where(self.measured, x, expected)
-
-
-def loadings_of(means: np.ndarray, states: States | None = None) -> np.ndarray:
-    """[features, factors] from the types' `means`, each type being as likely as another."""
-    offsets = means - means.mean(0)
-    _, lengths, axes = randomized_svd(offsets, _TYPE_FACTORS, n_iter=2, random_state=0)
-    loadings = axes.T * lengths / np.sqrt(len(means))
-    if states is not None:
-        loadings = np.hstack([loadings, states.axes.T * np.sqrt(states.variances)])
-    return loadings.astype(np.float32)
-
-
-def panel_of(factors: Factors, measured: np.ndarray, rescale: bool) -> Panel:
-    weighted = factors.loadings * (measured / factors.noise.astype(float))[:, None]
-    precision = np.eye(weighted.shape[1]) + factors.loadings.T @ weighted
-    share, abundance = (
-        np.asarray(np.average(measured, weights=weights + 1e-6).clip(1e-3), np.float32)
-        for weights in (factors.detection, factors.abundance)
-    )
-    reading = np.linalg.solve(precision, weighted.T).T.astype(np.float32)
-    scaled = abundance if rescale else None
-    return Panel(measured, share, scaled, factors.centre, reading, factors.loadings)
 
 
 def measured_by_group(
@@ -111,6 +30,14 @@ def measured_by_group(
     if len(panels := np.flatnonzero(~measured.all(1))):  # A rare gene may show in another cell.
         measured[panels] = _detections(data, [members[i] for i in panels]) > 0
     return measured
+
+
+def same_genes(groups: np.ndarray, measured: np.ndarray) -> list[tuple[np.ndarray, int]]:
+    """The cells of the `groups` with equal rows of `measured`, and the first such row."""
+    firsts: dict[bytes, int] = {}
+    sets = np.array([firsts.setdefault(row.tobytes(), i) for i, row in enumerate(measured)])
+    members = to_groups(sets[np.unique(groups, return_inverse=True)[1]])
+    return list(zip(members, firsts.values(), strict=True))
 
 
 def _runs(rows: np.ndarray) -> np.ndarray:

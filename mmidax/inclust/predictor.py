@@ -9,19 +9,13 @@ import numpy as np
 from scipy import sparse
 from scipy.spatial.distance import cdist
 
+from mmidax.confidence.unmeasured import measured_by_group, same_genes
 from mmidax.data.counts import Counts
-from mmidax.data.groups import to_groups
 from mmidax.inclust.generation import Generator, carried_over, decode_all, moved
 from mmidax.inclust.metadata import Metadata, added_matrices, joined
 from mmidax.inclust.network import BLOCK, Encoded, Network
 from mmidax.inclust.prototypes import Panel, Prototypes, efficiencies, match_prototypes
-from mmidax.preprocess.normalise import (
-    Genes,
-    count_detections,
-    is_expression,
-    measured_genes,
-    normalised,
-)
+from mmidax.preprocess.normalise import Genes, is_expression, normalised
 from mmidax.preprocess.pca import Projection
 from mmidax.preprocess.sampling import thinned
 
@@ -152,19 +146,9 @@ class Predictor:
         self, data: Counts, groups: np.ndarray, found: np.ndarray
     ) -> list[tuple[np.ndarray, np.ndarray]]:
         """The rows and genes of each set of cells that measured the same genes, zeros aside."""
-        if not is_expression(data.scale):
-            return [(np.arange(len(groups)), found)]
-        members = to_groups(groups)
-        some = [thinned(rows[data.present[rows]], _CELLS_TO_JUDGE) for rows in members]
-        rows = np.sort(np.concatenate(some))
-        codes = np.unique(groups, return_inverse=True)[1][rows]
-        detections = count_detections(data.cells(rows), codes, len(members))
         rates = self.genes.detection * (found & self.genes.shared)
-        sets: dict[bytes, tuple[list[np.ndarray], np.ndarray]] = {}
-        for rows, judged, seen in zip(members, some, detections, strict=True):
-            own = found & measured_genes(seen, len(judged), rates)
-            sets.setdefault(own.tobytes(), ([], own))[0].append(rows)
-        return [(np.sort(np.concatenate(parts)), own) for parts, own in sets.values()]
+        measured = found & measured_by_group(data, groups, rates)
+        return [(rows, measured[group]) for rows, group in same_genes(groups, measured)]
 
     def encode(self, data: Counts, metadata: Metadata, found: np.ndarray) -> Encoded:
         rows = normalised(data, self.genes, found).columns(self.genes.columns)

@@ -1,6 +1,5 @@
 """What new batches add to their cells, measured with the rest of the model held still."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -34,7 +33,6 @@ class Adapted(NamedTuple):
 def with_new_batches(
     network: Network,
     known: AllGenes | None,
-    means: Mapping[str, np.ndarray],
     query: Query,
     batches: np.ndarray,
     n_kept: int,
@@ -63,7 +61,7 @@ def with_new_batches(
                         table[i, query.measured[p].genes] = values
                     rows = rows[kept]
                 if not foreign[i]:
-                    added[:, i] = _of_batch(reader, name, data[name].cells(rows), means[name])
+                    added[:, i] = _of_batch(reader, name, data[name].cells(rows))
         shifts[name] = np.vstack([variables.shifts.get(name, added[0])[:n_kept], added[0]])
         if modality.arm.has_programmes:
             effects[name] = np.vstack([variables.effects.get(name, added[1])[:n_kept], added[1]])
@@ -86,20 +84,17 @@ def _platform(
     return kept, measure_platform(profiles, counts[kept], types[kept])
 
 
-def _of_batch(
-    network: Network, name: str, cells: Counts, means: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
+def _of_batch(network: Network, name: str, cells: Counts) -> tuple[np.ndarray, np.ndarray]:
     """[features] its shift of the arms' input, and its effect on the decoder's output."""
     values, variables = cells.dense(np.arange(len(cells))), network.variables
-    shift = new_shift(network.inputs(name, values, None), means)
-    if name not in variables.profiles:
+    shift = new_shift(network.inputs(name, values, None), variables.confidence.types[name].means)
+    if not (network.decodes_counts(name) and network.modalities[name].arm.has_programmes):
         return shift, shift
     shifted = variables._replace(shifts={name: shift[None]}, effects={name: 0 * shift[None]})
-    found = replace(network, variables=shifted).assign(
-        {name: cells}, batches=np.zeros(len(cells), np.int32)
-    )
-    panel = variables.screening.panels.get(name)
-    shares = variables.profiles[name] * (1 if panel is None else panel.measured)
-    depths = np.bincount(found.category, values.sum(1, dtype=float), len(shares))
+    logits = replace(network, variables=shifted).logits({name: cells}, np.zeros(len(cells), "i4"))
+    decoder, imputer = variables.params[name]["decoder"], variables.confidence.imputers.get(name)
+    shares = np.exp(decoder["profiles"][0] + decoder["bias0"][0])
+    shares *= 1 if imputer is None else imputer.measured
+    depths = np.bincount(logits.argmax(1), values.sum(1, dtype=float), len(shares))
     expected = depths / (shares.sum(1) + 1e-12) @ shares
     return shift, np.log((values.sum(0, dtype=float) + 1) / (expected + 1))

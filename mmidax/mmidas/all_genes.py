@@ -10,9 +10,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from scipy import sparse
 
+from mmidax.confidence.doublets import RATE
 from mmidax.confidence.platforms import Platform
 from mmidax.confidence.profiles import MOST_GENES, Profiles, fit_profiles, nearest_types, posterior
-from mmidax.confidence.screening import Verdict
+from mmidax.confidence.scoring import Scores
 from mmidax.confidence.unmeasured import measured_by_group
 from mmidax.data.counts import Counts
 from mmidax.data.groups import to_groups
@@ -24,8 +25,6 @@ _CELLS, _CELLS_PER_TYPE = 10_000, (20, 1000)
 _NEAR = 3
 """A cell is tried in the added types only if one of them is among this many nearest."""
 _BLOCK = 512
-_DOUBLETS = 0.06
-"""The share of droplets that are, which is all that is known of a cell judged here."""
 
 
 class AllGenes(NamedTuple):
@@ -118,7 +117,7 @@ def judge(known: AllGenes, query: Sequence[Measured], from_last: np.ndarray) -> 
     n_types = len(known.profiles.sizes)
     found = [Judged(np.zeros(0, int), sparse.csr_array((0, n_types), dtype="f4"), np.zeros(0))]
     for part in (part for part in query if part.is_panel or known.n_added):
-        genes = known.profiles.genes(part.genes).telling(MOST_GENES)
+        genes = known.profiles.genes(part.genes).best_markers(MOST_GENES)
         platforms = np.where(-from_last > len(known.platforms.factors), 0, -from_last)[part.rows]
         for rows in to_groups(np.where(part.counts.present, platforms, -1)):
             profiles = known.on_platform(from_last[part.rows[rows[0]]]).genes(part.genes[genes])
@@ -142,7 +141,7 @@ def _judge_block(
 
 
 def overruled(found: Assignment, judged: Judged, categories: np.ndarray) -> Assignment:
-    """The arms' probabilities and verdict, with what the profiles say in their place."""
+    """The arms' probabilities and scores, with what the profiles say in their place."""
     if not len(judged.rows):
         return found
     own, shape = judged.probabilities.tocoo(), found.probabilities.shape
@@ -150,9 +149,9 @@ def overruled(found: Assignment, judged: Judged, categories: np.ndarray) -> Assi
     left = 1 - given.sum(axis=1)
     probabilities = given + sparse.diags_array(left * (left > 0.01)) @ found.probabilities
     decided = judged.types >= 0
-    verdict, novelty = Verdict(*map(np.array, found.verdict)), judged.novelty[decided]
-    for scores, new in zip(verdict, (novelty, _DOUBLETS, 1 - novelty), strict=True):
-        scores[judged.rows[decided]] = new
+    scores, novelty = Scores(*map(np.array, found.scores)), judged.novelty[decided]
+    for column, new in zip(scores, (novelty, RATE, 1 - novelty), strict=True):
+        column[judged.rows[decided]] = new
     choices = found.choices.copy()
     choices[judged.rows[decided]] = -1
-    return found._replace(probabilities=probabilities, verdict=verdict, choices=choices)
+    return found._replace(probabilities=probabilities, scores=scores, choices=choices)

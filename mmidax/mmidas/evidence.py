@@ -24,7 +24,6 @@ from mmidax.mmidas.state_axes import StateAxes, fit_state_axes
 from mmidax.mmidas.subtypes import Subtypes, fit_subtypes
 from mmidax.mmidas.training_set import TrainingSet
 from mmidax.nn import noise
-from mmidax.nn.likelihoods import Gaussian
 from mmidax.preprocess.batch_shifts import log_ratios
 from mmidax.preprocess.expression import Expression
 from mmidax.preprocess.residuals import TypedCells
@@ -108,11 +107,10 @@ def with_state_axes(
     """From some cells of each category. `technical` marks the first modality's modelled genes."""
     variables = network.variables
     axes: dict[str, StateAxes] = {}
-    shares = {}
     for name, measured in training_set.data.items():
         modality, types = network.modalities[name], np.where(measured.present, found.category, -1)
         rows = _some_of_each(types, training_set.settings.seed)
-        gaussian = measured.scale != "counts" or isinstance(modality.likelihood, Gaussian)
+        gaussian = not network.decodes_counts(name)
         normaliser = variables.normalisers[name] if gaussian else None
         cells = TypedCells(measured.dense(rows), to_groups(types[rows]), normaliser)
         if training_set.batches is not None:
@@ -125,13 +123,10 @@ def with_state_axes(
         own = {} if axes else technical
         fitted = fit_state_axes(cells, states[rows], branches_of(cells, means), own)
         axes[name] = StateAxes.untested(len(variables.active), modality.architecture.state)
-        table = np.tile(means.mean(0), (len(variables.active), 1))
-        for whole, known in zip([*axes[name], table], [*fitted, means], strict=True):
+        for whole, known in zip(axes[name], fitted, strict=True):
             whole[np.unique(types[rows])] = known
-        if modality.arm.has_programmes and not gaussian:
-            shares[name] = table
-    axes, shares = training_set.devices.broadcast((axes, shares))
-    return replace(network, variables=variables._replace(state_axes=axes, profiles=shares))
+    axes = training_set.devices.broadcast(axes)
+    return replace(network, variables=variables._replace(state_axes=axes))
 
 
 def _some_of_each(types: np.ndarray, seed: int) -> np.ndarray:

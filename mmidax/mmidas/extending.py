@@ -55,8 +55,6 @@ class Extensible(Fitted, Protocol):
     def all_genes(self) -> AllGenes | None: ...
     @property
     def gene_ids(self) -> dict[str, str]: ...
-    @property
-    def type_means(self) -> dict[str, np.ndarray]: ...
 
 
 class Sample(NamedTuple):
@@ -170,7 +168,6 @@ def extended(model: Extensible, sample: Sample, inputs: Inputs) -> Changes:
         "settings": replace(model.settings, architecture=architecture),
         "network": network,
         "categories": categories,
-        "type_means": {name: np.vstack([model.type_means[name], means])},
         "all_genes": AllGenes.from_arrays(known.to_arrays()),
     }
 
@@ -196,7 +193,7 @@ def _network(
     model: Extensible, inputs: Inputs, rows: list[np.ndarray], means: np.ndarray, shares: np.ndarray
 ) -> Network:
     name, adapted, everyone = inputs.name, inputs.network.variables, np.concatenate(rows)
-    of_counts = name in adapted.profiles
+    of_counts = model.network.decodes_counts(name)
     measured = inputs.data[name].cells(everyone)
     cells = TypedCells(
         measured.dense(np.arange(len(everyone))),
@@ -206,7 +203,7 @@ def _network(
         None if inputs.batches is None else adapted.effects[name],
     )
     with one_thread():
-        network = with_categories(model.network, cells, shares if of_counts else means)
+        network = with_categories(model.network, cells, shares if of_counts else means, means)
         of_query = network.variables._replace(shifts=adapted.shifts, effects=adapted.effects)
         reader = replace(network, variables=of_query)
         kinds = programme_genes(model.spaces[name].names)

@@ -19,9 +19,12 @@ from mmidax.preprocess.residuals import TypedCells
 _NEVER = -1e4
 
 
-def with_categories(network: Network, cells: TypedCells, profiles: np.ndarray) -> Network:
-    """One for each of the `cells`' types. `profiles` [types, features] are as in `TypedCells`.
+def with_categories(
+    network: Network, cells: TypedCells, profiles: np.ndarray, means: np.ndarray
+) -> Network:
+    """One for each of the `cells`' types.
 
+    `profiles` [types, features] are as in `TypedCells`, and `means` as in `TypeModel`.
     Their programmes join the dictionary, and the old categories use none of those.
     """
     ((name, modality),) = network.modalities.items()
@@ -35,16 +38,17 @@ def with_categories(network: Network, cells: TypedCells, profiles: np.ndarray) -
     a = replace(a, categories=a.categories + n_new, programmes=n_programmes)
     calibrations = {
         key: own._replace(bias=_wider(own.bias, n_new))
-        for key, own in old.screening.calibrations.items()
+        for key, own in old.confidence.calibrations.items()
     }
+    types = old.confidence.types[name]
+    types = types._replace(means=_stacked(types.means, means))
     unturned = StateAxes.untested(n_new, a.state)
     unturned.turns[:] = np.eye(a.state)
     variables = old._replace(
         params={name: params},
         active=_wider(old.active, n_new),
         state_axes={name: StateAxes(*map(_stacked, old.state_axes[name], unturned))},
-        profiles={key: _stacked(own, profiles) for key, own in old.profiles.items()},
-        screening=old.screening._replace(calibrations=calibrations),
+        confidence=old.confidence._replace(types={name: types}, calibrations=calibrations),
     )
     return Network({name: replace(modality, architecture=a)}, variables)
 

@@ -68,7 +68,7 @@ class Inputs(NamedTuple):
         batches = None if self.batches is None else self.batches[rows]
         x = self.network.inputs(self.name, values, batches)
         for part in self.parts:
-            if self.name in part.network.variables.screening.panels:
+            if self.name in part.network.variables.confidence.imputers:
                 here = np.isin(rows, part.rows, kind="table")
                 x[here] = part.network.inputs(self.name, values, batches)[here]
         return x

@@ -112,7 +112,6 @@ def fit_cells(
         fit.generators,
         label_key,
         batches,
-        fit.type_means,
         fit.layout.subtypes,
         all_genes=fit.all_genes,
         gene_ids={gene: first.ids.get(gene, "") for gene in genes},

@@ -14,7 +14,7 @@ from scipy import sparse
 
 from mmidax.cluster.tree import branches, newick
 from mmidax.confidence.flags import EMPTY
-from mmidax.confidence.screening import Screening
+from mmidax.confidence.model import Confidence
 from mmidax.data.cells import Cells, Modality, open_cells
 from mmidax.data.features import FeatureSpace
 from mmidax.data.names import examples
@@ -24,6 +24,7 @@ from mmidax.mmidas.adapting import with_new_batches
 from mmidax.mmidas.all_genes import AllGenes
 from mmidax.mmidas.batches import Batches, note_foreign, read_batches
 from mmidax.mmidas.branches import supported_branches
+from mmidax.mmidas.calibrating import note_new_cells
 from mmidax.mmidas.initialise import build_modalities
 from mmidax.mmidas.leaves import Inputs, Leaves, finer_level, place, pooled
 from mmidax.mmidas.network import Assignment, Network, Variables
@@ -32,7 +33,6 @@ from mmidax.mmidas.parts import Parts, require_parts
 from mmidax.mmidas.programme_table import programme_table
 from mmidax.mmidas.query import Query, assign_query, open_query
 from mmidax.mmidas.recipe import places
-from mmidax.mmidas.screening import note_new_cells
 from mmidax.mmidas.settings import Settings, load_settings, to_dict
 from mmidax.mmidas.state_axes import StateAxes
 from mmidax.mmidas.subtypes import Subtypes
@@ -42,7 +42,7 @@ from mmidax.nn.normalise import Normaliser
 from mmidax.run.model import FittedModel, Saved
 from mmidax.run.settings import without_none
 
-_SAVED_AS_THEY_ARE = ("categories", "spreads", "generators", "labelled_cells", "type_means")
+_SAVED_AS_THEY_ARE = ("categories", "spreads", "generators", "labelled_cells")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -63,8 +63,6 @@ class Model(FittedModel):
     """Each modality's GAN augmenter, if it had one."""
     label_key: str | None
     batches: Batches
-    type_means: dict[str, np.ndarray]
-    """By modality, what `adapt` compares a new batch with."""
     subtypes: Subtypes
     edits: Leaves | None = None
     """What `rename` and `split` have made of the fitted types."""
@@ -162,7 +160,7 @@ class Model(FittedModel):
         if n_types > n_found and inputs.name not in inputs.data:
             raise InputError(f"Subtypes are told apart by {inputs.name!r}, which these cells lack.")
         note_new_cells(
-            assignment.verdict.novelty[assignment.category >= 0],
+            assignment.scores.novelty[assignment.category >= 0],
             key_added,
             inputs.batches is not None,
         )
@@ -312,7 +310,7 @@ class Model(FittedModel):
             groups, names = np.array(level, int)[groups], list(map(str, range(n_types)))
         codes = np.append(groups, -1)[leaf]
         probabilities = pooled(of_leaves, groups, len(names))
-        confidence = probabilities[np.arange(len(codes)), codes] * found.verdict.belonging
+        confidence = probabilities[np.arange(len(codes)), codes] * found.scores.belonging
         # Empty droplets are of no type, however like each other they are.
         is_empty = (self.types["flag"] == EMPTY).to_numpy()
         confidence[np.append(is_empty[leaves.types], False)[leaf]] = 0
@@ -325,8 +323,8 @@ class Model(FittedModel):
             f"{key}_type": pd.Categorical.from_codes(codes, pd.Index(names, dtype=object)),
             f"{key}_class": classes.take(np.append(leaves.types, -1)[leaf], allow_fill=True),
             f"{key}_confidence": np.where(codes >= 0, np.minimum(confidence, 1), np.nan),
-            f"{key}_novelty": np.where(codes >= 0, found.verdict.novelty, np.nan),
-            f"{key}_doublet": np.where(codes >= 0, found.verdict.doublet, np.nan),
+            f"{key}_novelty": np.where(codes >= 0, found.scores.novelty, np.nan),
+            f"{key}_doublet": np.where(codes >= 0, found.scores.doublet, np.nan),
             f"{key}_agree": agree & (codes >= 0),
         }
         moved = {
@@ -363,7 +361,7 @@ class Model(FittedModel):
             codes, names = read_batches(cells.obs, key)
         kept = self.batches.names if key is not None and key == self.batches.key else ()
         new = [name for name in names if name not in kept]
-        known = self.network, self.all_genes, self.type_means
+        known = self.network, self.all_genes
         query, codes = self._query(cells, modality, codes), pd.Index(new).get_indexer(names)[codes]
         network, all_genes, foreign = with_new_batches(*known, query, codes, len(kept), left_out)
         batches = Batches(key, (*kept, *new))
@@ -388,7 +386,7 @@ class Model(FittedModel):
             arrays["edits"] = self.edits._asdict()
         if self.all_genes is not None:
             description["gene_ids"], arrays["all_genes"] = self.gene_ids, self.all_genes.to_arrays()
-        plain = {"normalisers": normalisers, "screening": variables.screening.to_arrays()}
+        plain = {"normalisers": normalisers, "confidence": variables.confidence.to_arrays()}
         plain["state_axes"] = {name: axes._asdict() for name, axes in variables.state_axes.items()}
         return description, {
             "variables": variables._asdict() | plain,
@@ -409,7 +407,7 @@ class Model(FittedModel):
         normalisers = {name: Normaliser(**n) for name, n in saved["normalisers"].items()}
         variables = Variables(**saved)._replace(
             normalisers=normalisers,
-            screening=Screening.from_arrays(saved["screening"]),
+            confidence=Confidence.from_arrays(saved["confidence"]),
             state_axes={name: StateAxes(**axes) for name, axes in saved["state_axes"].items()},
         )
         shapes = {name: (space.scale, len(space.names)) for name, space in spaces.items()}

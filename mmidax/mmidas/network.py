@@ -1,4 +1,4 @@
-"""Trained arms, applied to cells a block at a time, and adapted to new batches."""
+"""Trained arms, applied to cells a block at a time."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
-from mmidax.confidence.screening import Screening, Verdict
+from mmidax.confidence.model import Confidence
+from mmidax.confidence.scoring import Scores
 from mmidax.data.counts import Counts, padded
 from mmidax.data.groups import to_groups
 from mmidax.engine.blocks import on_cells
@@ -28,7 +29,6 @@ _DECODED = 32
 _CHOICES = 17
 """One more than pruning drops in a round by default."""
 _Modalities = tuple[tuple[str, Modality], ...]
-_CELLS_PER_TYPE, _CELLS_FOR_MEANS = (60, 300), 60_000
 
 
 class Variables(NamedTuple):
@@ -46,9 +46,7 @@ class Variables(NamedTuple):
     state_axes: Mapping[str, StateAxes] = {}
     effects: Mapping[str, np.ndarray] = {}
     """[batches, features] added to the decoder's output, where that has programmes."""
-    profiles: Mapping[str, np.ndarray] = {}
-    """[K, features] each gene's share of a category's counts, for the effects of new batches."""
-    screening: Screening = Screening()
+    confidence: Confidence = Confidence()
 
 
 class Assignment(NamedTuple):
@@ -63,7 +61,7 @@ class Assignment(NamedTuple):
     """Along each modality's `axes`, or else z of its first arm."""
     states: dict[str, np.ndarray]
     """The first arm's mean state, within `category`."""
-    verdict: Verdict
+    scores: Scores
 
 
 @dataclass(frozen=True)
@@ -85,7 +83,6 @@ class Network:
         `data` may hold any of the modalities, on the network's features.
         """
         allowed = self.variables.active if allowed is None else allowed
-        modalities = tuple((name, m) for name, m in self.modalities.items() if name in data)
         n_cells = len(next(iter(data.values())))
         given = np.full(n_cells, -1, np.int32) if fixed is None else fixed.astype(np.int32)
         cells = dict(data), {name: own.present for name, own in data.items()}, given, batches
@@ -94,9 +91,15 @@ class Network:
             rest = jax.tree.map(np.array, part._replace(probabilities=None))  # type: ignore[arg-type]
             return self.turned(rest._replace(probabilities=without_zeros(part.probabilities)))
 
-        variables = self.variables._replace(state_axes={}, profiles={})
-        parts = on_cells(_assign, cells, variables, allowed, static=(modalities,), then=shrunk)
+        variables = self.variables._replace(state_axes={})
+        parts = on_cells(_assign, cells, variables, allowed, static=self._of(data), then=shrunk)
         return jax.tree.map(joined, *parts)
+
+    def logits(self, data: Mapping[str, Counts], batches: np.ndarray | None) -> np.ndarray:
+        """[cells, K] what the arms say together, before calibration."""
+        cells = dict(data), {name: own.present for name, own in data.items()}, batches
+        variables = self.variables._replace(state_axes={})
+        return np.concatenate(list(on_cells(_logits, cells, variables, static=self._of(data))))
 
     def turned(self, found: Assignment) -> Assignment:
         """With the arm's own states put on the reported axes."""
@@ -111,21 +114,25 @@ class Network:
         self, values: Mapping[str, np.ndarray], batches: np.ndarray | None = None
     ) -> np.ndarray:
         """[modalities, arms, cells, a few] the likeliest categories first."""
-        variables = self.variables._replace(state_axes={}, profiles={})
-        static = (tuple(self.modalities.items()),)
+        variables = self.variables._replace(state_axes={})
+        static = self._of(values)
         ranked = on_cells(_ranked_choices, (dict(values), batches), variables, static=static)
         return np.moveaxis(np.concatenate(list(ranked)), 0, 2)
 
     def inputs(self, name: str, values: np.ndarray, batches: np.ndarray | None) -> np.ndarray:
         """[cells, features] what the arms of a modality see of these `values`."""
-        if name in self.variables.screening.panels:
+        if name in self.variables.confidence.imputers:
             with jax.default_matmul_precision("highest"):
                 return np.asarray(_input(name, self.variables, jnp.asarray(values, float), batches))
         normaliser, shifts = self.variables.normalisers[name], self.variables.shifts.get(name)
         return standardised_cells(values, normaliser, shifts, batches)
 
-    def screened_by(self, screening: Screening) -> "Network":
-        return replace(self, variables=self.variables._replace(screening=screening))
+    def with_confidence(self, confidence: Confidence) -> "Network":
+        return replace(self, variables=self.variables._replace(confidence=confidence))
+
+    def decodes_counts(self, name: str) -> bool:
+        is_gaussian = isinstance(self.modalities[name].likelihood, Gaussian)
+        return self.variables.normalisers[name].total is not None and not is_gaussian
 
     def decode(self, name: str, category: np.ndarray, state: np.ndarray) -> np.ndarray:
         """[cells, features] the first arm's expectation. Counts come back log-normalised."""
@@ -142,6 +149,9 @@ class Network:
         if isinstance(modality.likelihood, Gaussian):
             expected = np.asarray(normaliser.invert(jnp.asarray(expected), LOG_TOTAL))
         return log_normalised(np.array(expected), None if normaliser.total is None else LOG_TOTAL)
+
+    def _of(self, data: Mapping[str, Any]) -> tuple[_Modalities]:
+        return (tuple((name, m) for name, m in self.modalities.items() if name in data),)
 
     @cached_property
     def _first_arms(self) -> Tree:
@@ -166,19 +176,19 @@ def standardised_cells(
 
 
 def _input(name: str, v: Variables, values: jax.Array, batches: Any) -> jax.Array:
-    x, panel = _target(name, v, values, None)[0].normalised, v.screening.panels.get(name)
+    x, imputer = _target(name, v, values, None)[0].normalised, v.confidence.imputers.get(name)
     x = fill_missing(x if batches is None else x - v.shifts[name][batches])
-    return x if panel is None else panel.fill(x)
+    return x if imputer is None else imputer.fill(x)
 
 
 def _target(name: str, v: Variables, values: jax.Array, batches: Any) -> tuple[Target, Any]:
     """The cells with NaN for what was not measured, and their batches' effects on the decoder."""
-    normaliser, panel = v.normalisers[name], v.screening.panels.get(name)
+    normaliser, imputer = v.normalisers[name], v.confidence.imputers.get(name)
     shift = v.effects[name][batches] if batches is not None and name in v.effects else 0.0
-    if panel is None:
+    if imputer is None:
         return Target(values, normaliser.standardise(values)), shift
-    whole = values, panel.standardise(values, normaliser)
-    return Target(*(jnp.where(panel.measured, x, jnp.nan) for x in whole)), shift
+    whole = values, imputer.standardise(values, normaliser)
+    return Target(*(jnp.where(imputer.measured, x, jnp.nan) for x in whole)), shift
 
 
 def _encode(
@@ -207,6 +217,19 @@ def _log_posteriors(
     )
 
 
+def _logits(block: tuple, variables: Variables, modalities: _Modalities) -> jax.Array:
+    values, present, batches = block
+    values = {name: x.astype(jnp.float32) for name, x in values.items()}
+    return _together(_log_posteriors(modalities, variables, values, batches), present, modalities)
+
+
+def _together(log_q: jax.Array, present: Tree, modalities: _Modalities) -> jax.Array:
+    if modalities[0][1].architecture.own_genes:  # Independent evidence multiplies.
+        return reduce(jnp.add, log_q[0])  # A CPU's sum over a first axis is far slower.
+    seen = jnp.stack([present[name] for name, _ in modalities])[:, None, :, None]
+    return jnp.log(jnp.where(seen, jnp.exp(log_q), 0).sum((0, 1)) + 1e-30)
+
+
 def _assign(
     block: tuple, variables: Variables, allowed: jax.Array, modalities: _Modalities
 ) -> Assignment:
@@ -214,12 +237,9 @@ def _assign(
     values = {name: x.astype(jnp.float32) for name, x in values.items()}
     log_q = _log_posteriors(modalities, variables, values, batches)
     seen = jnp.stack([present[name] for name, _ in modalities])[:, None, :]
-    if modalities[0][1].architecture.own_genes:  # Independent evidence multiplies.
-        logits = reduce(jnp.add, log_q[0])  # A CPU's sum over a first axis is far slower.
-    else:
-        logits = jnp.log(jnp.where(seen[..., None], jnp.exp(log_q), 0).sum((0, 1)) + 1e-30)
+    logits = _together(log_q, present, modalities)
     inputs = {name: _input(name, variables, values[name], batches) for name, _ in modalities}
-    logits, verdict = variables.screening.judge(logits, values, inputs, present)
+    logits, scores = variables.confidence(logits, values, inputs, present)
     q = seen.any((0, 1))[:, None] * jax.nn.softmax(logits, where=allowed)
     q = jnp.where(q > _NEGLIGIBLE * q.max(-1, keepdims=True), q, 0)
     q /= jnp.maximum(q.sum(-1, keepdims=True), 1e-30)
@@ -235,7 +255,7 @@ def _assign(
             embedding = inputs[name] @ variables.axes[name]
         embeddings[name] = jnp.where(present[name][:, None], embedding, jnp.nan)
         states[name] = jnp.where(present[name][:, None], state, jnp.nan)
-    return Assignment(category, q, choices, embeddings, states, verdict)  # type: ignore[arg-type]
+    return Assignment(category, q, choices, embeddings, states, scores)  # type: ignore[arg-type]
 
 
 def without_zeros(q: np.ndarray) -> sparse.csr_array:
@@ -250,30 +270,6 @@ def joined(*parts: np.ndarray) -> np.ndarray:
     return (
         sparse.vstack(parts, format="csr") if sparse.issparse(parts[0]) else np.concatenate(parts)
     )
-
-
-def type_means(
-    network: Network,
-    data: Mapping[str, Counts],
-    types: np.ndarray,
-    batches: np.ndarray | None,
-) -> dict[str, np.ndarray]:
-    """[types with data, features] the mean input to the encoder, by modality."""
-
-    means, n_types = {}, types.max() + 1
-    for name, measured in data.items():
-        most = int(np.clip(_CELLS_FOR_MEANS // n_types, *_CELLS_PER_TYPE))
-        rows = np.sort(np.concatenate(some_members(types, n_types, measured, most)))
-        values = measured.take(rows)  # In one pass, however the types lie in a file.
-        means[name] = np.stack(
-            [
-                network.inputs(
-                    name, values[own].toarray(), None if batches is None else batches[rows[own]]
-                ).mean(0)
-                for own in to_groups(types[rows])
-            ]
-        )
-    return means
 
 
 def some_members(

@@ -77,7 +77,7 @@ def new_groups(
     squares = group_sums((alike @ counts[:, tested]).power(2), groups, len(members)).toarray()
     dispersions = profiles.dispersions[tested]
     # Donors differ a little in any genes, and types in those that tell other types apart.
-    telling = np.isin(tested, profiles.telling(_TESTED_GENES))
+    telling = np.isin(tested, profiles.best_markers(_TESTED_GENES))
 
     def compared(g: int, voters: np.ndarray) -> tuple[float, np.ndarray]:
         """The variance that parts it from its types, and [genes] how well each marks it."""

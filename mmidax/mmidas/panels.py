@@ -7,14 +7,23 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from mmidax.confidence.unmeasured import Coverage, measured_by_group, panel_of
+from mmidax.confidence.type_model import Imputer
+from mmidax.confidence.unmeasured import measured_by_group, same_genes
 from mmidax.data.counts import Counts
-from mmidax.data.groups import to_groups
 from mmidax.errors import InputError
 from mmidax.mmidas.network import Assignment, Network, joined
 from mmidax.preprocess.normalise import FEWEST_GENES
 
 logger = logging.getLogger(__name__)
+
+
+class Coverage(NamedTuple):
+    """What a query's file says of its features."""
+
+    found: np.ndarray
+    """[features] true for those that it names."""
+    stretched: bool = False
+    """Whether its logs were normalised over the genes that it has, and so are too high."""
 
 
 class Part(NamedTuple):
@@ -33,21 +42,17 @@ def by_features(
     groups: np.ndarray,
 ) -> Iterator[Part]:
     """The cells of one of the `groups` [cells] are taken to have measured the same."""
-    screening, measured = network.variables.screening, {}
+    confidence, measured = network.variables.confidence, {}
     for name, own in data.items():
         found = coverage[name].found
-        rates = screening.factors[name].detection * found
+        rates = confidence.types[name].detection * found
         measured[name] = found & measured_by_group(own, groups, rates)
-    sets: dict[bytes, list[int]] = {}
-    for group, masks in enumerate(zip(*measured.values(), strict=True)):
-        sets.setdefault(np.concatenate(masks).tobytes(), []).append(group)
-    members = to_groups(groups)
-    for alike in sets.values():
-        rows, panels = np.sort(np.concatenate([members[group] for group in alike])), {}
+    for rows, group in same_genes(groups, np.hstack([*measured.values()])):
+        imputers = {}
         for name, own in data.items():
-            if not (mask := measured[name][alike[0]]).all():
+            if not (mask := measured[name][group]).all():
                 rescale = own.scale == "counts" or coverage[name].stretched
-                panels[name] = panel_of(screening.factors[name], mask, rescale)
+                imputers[name] = Imputer.of(confidence.types[name], mask, rescale)
             if n_zero := (coverage[name].found & ~mask).sum():
                 logger.warning(
                     "%s of the model's %s genes are zero in all of %s cells, and are taken as "
@@ -55,7 +60,7 @@ def by_features(
                     *(f"{n:,}" for n in (n_zero, len(mask), len(rows))),
                 )
         some = {name: own.cells(rows) for name, own in data.items()}
-        yield Part(rows, some, network.screened_by(screening._replace(panels=panels)))
+        yield Part(rows, some, network.with_confidence(confidence._replace(imputers=imputers)))
 
 
 def assign_parts(

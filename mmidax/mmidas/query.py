@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 
 from mmidax.confidence.profiles import Profiles
-from mmidax.confidence.unmeasured import Coverage
 from mmidax.data.cells import Modality
 from mmidax.data.counts import Counts
 from mmidax.data.features import MIN_OVERLAP, FeatureSpace
@@ -16,7 +15,7 @@ from mmidax.data.names import examples
 from mmidax.errors import InputError
 from mmidax.mmidas.all_genes import AllGenes, Measured, counted, judge, overruled
 from mmidax.mmidas.network import Assignment, Network
-from mmidax.mmidas.panels import Part, assign_parts, by_features
+from mmidax.mmidas.panels import Coverage, Part, assign_parts, by_features
 from mmidax.mmidas.recipe import places
 from mmidax.preprocess.normalise import count_detections
 
@@ -67,10 +66,10 @@ def open_query(
     whole = counted(offered[first].counts).columns(columns)
     for rows, _, reader in parts:
         counts, found = whole.cells(rows), columns >= 0
-        panel = reader.variables.screening.panels.get(first)
-        if panel is not None and (coverage[first].found & ~panel.measured).any():
+        imputer = reader.variables.confidence.imputers.get(first)
+        if imputer is not None and (coverage[first].found & ~imputer.measured).any():
             found &= count_detections(counts, 0 * rows, 1)[0] > 0
-        is_panel = any_genes and panel is not None and panel.measured.mean() < MIN_OVERLAP
+        is_panel = any_genes and imputer is not None and imputer.measured.mean() < MIN_OVERLAP
         shared = np.flatnonzero(found)
         measured.append(Measured(rows, counts.columns(shared), shared, bool(is_panel)))
     return Query(data, parts, measured, whole)

@@ -18,6 +18,7 @@ from mmidax.engine.resident import keeping_cells
 from mmidax.errors import InputError
 from mmidax.mmidas.all_genes import AllGenes, fit_all_genes
 from mmidax.mmidas.augmenters import choose_augmenters, train_generator
+from mmidax.mmidas.calibrating import calibrated
 from mmidax.mmidas.evidence import (
     Layout,
     held_out_agreement,
@@ -26,12 +27,11 @@ from mmidax.mmidas.evidence import (
     with_state_axes,
 )
 from mmidax.mmidas.initialise import build_network, choose_likelihood, feature_spread
-from mmidax.mmidas.network import Assignment, Network, type_means
+from mmidax.mmidas.network import Assignment, Network
 from mmidax.mmidas.objective import Augmenter
 from mmidax.mmidas.panels import on_shared_genes
 from mmidax.mmidas.parts import Parts
 from mmidax.mmidas.pruning import Agreement
-from mmidax.mmidas.screening import with_screening
 from mmidax.mmidas.settings import OPEN_CATEGORIES, Settings
 from mmidax.mmidas.start import Milestones, StartingPoint, find_start
 from mmidax.mmidas.state_axes import TECHNICAL
@@ -60,8 +60,6 @@ class Fit(NamedTuple):
     """Each feature's standard deviation on the scale that the network decodes to."""
     generators: dict[str, Tree]
     """The GAN augmenters, if there are any."""
-    type_means: dict[str, np.ndarray]
-    """What a new batch is compared with."""
     flags: np.ndarray
     """[types] "doublets", "dying" or empty."""
     all_genes: AllGenes | None
@@ -188,7 +186,7 @@ def _finish(
     held_out = held_out_agreement(network, training_set)
     across_views = view_agreement(network, training_set, augmenters, jax.random.key(seed))
     spreads = {name: feature_spread(training_set, name) for name in training_set.data}
-    network, flags = with_screening(network, training_set, technical.get("mitochondrial"))
+    network, flags = calibrated(network, training_set, technical.get("mitochondrial"))
     progress.stage("Assigning cells")
     del training_set.sample  # Make room for the results of every cell.
     assignment = network.assign(
@@ -202,7 +200,6 @@ def _finish(
     trusted[start.rows[(given >= 0) & (start.labels >= 0) & (start.labels != given)]] = -1
     progress.stage("Testing the types")
     with one_thread(), ThreadPoolExecutor(1) as aside:  # The host is idle while the devices test.
-        means = aside.submit(type_means, network, training_set.data, trusted, training_set.batches)
         all_genes = aside.submit(fit_all_genes, whole, trusted, training_set.batches)
         layout = type_layout(network, training_set, types, len(categories))
         progress.stage("Testing the programmes")
@@ -218,7 +215,6 @@ def _finish(
         layout,
         spreads,
         generators,
-        means.result(),
         flags[categories],
         *all_genes.result(),
     )

@@ -10,7 +10,7 @@ import numpy as np
 
 from mmidax.cluster.criterion import Criterion
 from mmidax.cluster.tree import branches, count_classes, type_tree
-from mmidax.confidence.unmeasured import Factors, loadings_of
+from mmidax.confidence.type_model import TYPE_FACTORS, TypeModel
 from mmidax.data.scale import Scale
 from mmidax.nn.layers import Tree
 from mmidax.nn.normalise import Normaliser
@@ -36,22 +36,34 @@ def migrate(description: dict[str, Any], arrays: Tree) -> None:
     variables, means = arrays["variables"], next(iter(arrays["type_means"].values()))
     none = {"parents": np.zeros(0, int), "kernel": means[:0], "bias": np.zeros(0, "f4")}
     arrays.setdefault("subtypes", none)
-    variables |= {"axes": variables.get("axes", {}), "effects": {}, "profiles": {}}
-    if "screening" not in variables:
-        factors = {}
-        for name, space in description["modalities"].items():
-            known = arrays["type_means"][name], Normaliser(**variables["normalisers"][name])
-            factors[name] = factors_from_means(*known, space["scale"])._asdict()
-        variables["screening"] = {"screens": {}, "calibrations": {}, "factors": factors}
+    variables |= {"axes": variables.get("axes", {}), "effects": {}}
+    variables["confidence"] = _confidence(description, arrays)
     _complete_tables(description, arrays)
     _give_each_type_the_shared_axes(variables, arrays.get("edits"))
 
 
-def factors_from_means(means: np.ndarray, normaliser: Normaliser, scale: Scale) -> Factors:
+def _confidence(description: dict[str, Any], arrays: Tree) -> Tree:
+    """Format 2 kept the types' means twice, and again within its factors. Format 1 has only one."""
+    variables, types, scorers = arrays["variables"], {}, {}
+    old = variables.pop("screening", {"screens": {}, "calibrations": {}})
+    for name, space in description["modalities"].items():
+        normaliser = Normaliser(**variables["normalisers"][name])
+        model = model_from_means(arrays["type_means"][name], normaliser, space["scale"])
+        if screen := old["screens"].get(name):
+            own, factors = screen.pop("reference"), old["factors"][name]
+            means, noise, own["between"] = (own.pop(key) for key in ("means", "noise", "telling"))
+            states = factors["loadings"].T[min(TYPE_FACTORS, *means.shape) :]
+            model = TypeModel(means, states, noise, factors["abundance"], factors["detection"])
+            scorers[name] = {"discriminants": own, "baseline": screen.pop("usual"), **screen}
+        types[name] = model._asdict()
+    return {"types": types, "scorers": scorers, "calibrations": old["calibrations"]}
+
+
+def model_from_means(means: np.ndarray, normaliser: Normaliser, scale: Scale) -> TypeModel:
     """What the types' means alone allow: filling in absent genes, but no novelty or calibration."""
     ones, logs = np.ones(means.shape[1], "f4"), means * normaliser.spread + normaliser.centre
     abundance = np.expm1(logs.clip(0)).mean(0) if is_expression(scale) else ones
-    return Factors(means.mean(0), loadings_of(means), ones, abundance, 0 * ones)
+    return TypeModel(means, means[:0], ones, abundance, 0 * ones)
 
 
 def _complete_tables(description: dict[str, Any], arrays: Tree) -> None:

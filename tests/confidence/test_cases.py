@@ -12,8 +12,8 @@ from scipy import sparse
 from sklearn.metrics import adjusted_rand_score, roc_auc_score
 
 import mmidax as mx
-from mmidax.confidence.screening import Screening
-from mmidax.run.migration import factors_from_means
+from mmidax.confidence.model import Confidence
+from mmidax.run.migration import model_from_means
 
 QUICK = {
     "architecture": {"hidden": 32, "embedding": 8},
@@ -118,9 +118,10 @@ def test_a_model_of_format_1_says_what_it_cannot_know():
 def test_the_types_means_alone_fill_in_absent_genes(model, known):
     """As for a model of format 1."""
     variables = model.network.variables
-    factors = factors_from_means(model.type_means["rna"], variables.normalisers["rna"], "counts")
-    screening = Screening(factors={"rna": factors})
-    old, whole = replace(model, network=model.network.screened_by(screening)), model.predict(known)
+    means = variables.confidence.types["rna"].means
+    types = model_from_means(means, variables.normalisers["rna"], "counts")
+    old = replace(model, network=model.network.with_confidence(Confidence({"rna": types})))
+    whole = model.predict(known)
     absent = old.predict(known[:, ::2].copy())
     assert (absent.obs["mmidax_type"] == whole.obs["mmidax_type"]).mean() > 0.97
     errors = absent.obsm["X_mmidax"] - whole.obsm["X_mmidax"]

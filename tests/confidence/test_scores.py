@@ -1,4 +1,4 @@
-"""The parts of the screening, on plain arrays."""
+"""The parts of the confidence, on plain arrays."""
 
 import numpy as np
 import pytest
@@ -8,25 +8,24 @@ from sklearn.metrics import roc_auc_score
 from mmidax.confidence.calibration import fit_calibration
 from mmidax.confidence.doublets import RATE, fit_make_up
 from mmidax.confidence.flags import made_of_doublets, made_of_dying_cells
-from mmidax.confidence.reference import find_states
-from mmidax.confidence.screen import depths, fit_screen, screen_cells
+from mmidax.confidence.scoring import depths, fit_scorer, score_cells
 from mmidax.confidence.simulation import as_counts, shallower
-from mmidax.confidence.unmeasured import Factors, measured_by_group, panel_of
+from mmidax.confidence.type_model import Imputer, TypeModel
+from mmidax.confidence.unmeasured import measured_by_group
 from mmidax.data.survey import measure
 from mmidax.nn.normalise import log_normalised
 
 
 def test_filling_is_the_conditional_mean_of_the_gaussian():
     rng, ones = np.random.default_rng(0), np.ones(12)
-    factors = Factors(
-        rng.normal(size=12), rng.normal(size=(12, 3)), rng.uniform(1, 2, 12), ones, ones
-    )
+    means, states, noise = rng.normal(size=(4, 12)), rng.normal(size=(2, 12)), rng.uniform(1, 2, 12)
     seen, x = np.arange(12) % 3 > 0, rng.normal(size=(5, 12))
-    covariance = factors.loadings @ factors.loadings.T + np.diag(factors.noise)
+    covariance = np.cov(means.T, bias=True) + states.T @ states + np.diag(noise)
     slopes = np.linalg.solve(covariance[seen][:, seen], covariance[seen][:, ~seen])
-    expected = x.copy()
-    expected[:, ~seen] = factors.centre[~seen] + (x - factors.centre)[:, seen] @ slopes
-    np.testing.assert_allclose(panel_of(factors, seen, False).fill(x), expected, atol=1e-5)
+    expected, centre = x.copy(), means.mean(0)
+    expected[:, ~seen] = centre[~seen] + (x - centre)[:, seen] @ slopes
+    imputer = Imputer.of(TypeModel(means, states, noise, ones, ones), seen, False)
+    np.testing.assert_allclose(imputer.fill(x), expected, atol=1e-5)
 
 
 def test_a_batch_of_one_type_measured_every_gene_and_a_zero_filled_one_did_not(blood):
@@ -92,13 +91,10 @@ def test_a_new_type_stands_out_on_other_scales_and_beside_one_type(blood, scale,
 
     cells, types = values(0, **sizes), np.repeat(np.arange(n_types), 100)
     x, no_genes = cells.toarray(), np.zeros(cells.shape[1], "f4")
-    states, weights = find_states(x, types, n_types), np.ones(len(x))
-    screen = fit_screen(cells, x, types, weights, states, scale, lambda v, _: v.toarray(), no_genes)
+    fitted = fit_scorer(cells, x, types, np.ones(len(x)), scale, lambda v, _: v.toarray(), no_genes)
     query = values(1, B=100, **sizes)
-    scores, new = (
-        screen_cells(screen, query.toarray(), depths(query)),
-        np.arange(query.shape[0]) < 100,
-    )
+    scores = score_cells(*fitted, query.toarray(), depths(query))[0]
+    new = np.arange(query.shape[0]) < 100
     assert roc_auc_score(new, scores.novelty) > 0.98
-    assert special.expit(scores.novelty[new]).mean() > 0.8
-    assert scores.belonging()[~new].mean() > 0.95
+    assert scores.novelty[new].mean() > 0.8
+    assert scores.belonging[~new].mean() > 0.95

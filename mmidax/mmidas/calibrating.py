@@ -16,14 +16,13 @@ from mmidax.confidence.flags import (
     made_of_doublets,
     made_of_dying_cells,
 )
-from mmidax.confidence.reference import find_states, type_means
-from mmidax.confidence.screen import Screen, depths, fit_screen
-from mmidax.confidence.screening import Screening
+from mmidax.confidence.model import Confidence
+from mmidax.confidence.scoring import Scorer, depths, fit_scorer
 from mmidax.confidence.simulation import shallower
-from mmidax.confidence.unmeasured import Factors, loadings_of
+from mmidax.confidence.type_model import TypeModel, group_means
 from mmidax.data.counts import Counts
 from mmidax.data.unlog import as_counts
-from mmidax.mmidas.network import Assignment, Network
+from mmidax.mmidas.network import Network
 from mmidax.mmidas.training_set import TrainingSet
 from mmidax.nn.normalise import log_normalised
 from mmidax.preprocess.ambient import empty_droplets
@@ -38,11 +37,9 @@ _CELLS_TO_CALIBRATE = 1000
 _RATES = (1, 1, 1 / 2, 1 / 4, 1 / 8, 1 / 32)
 """The shares of a held-out cell's counts that are tried. Whole cells matter most."""
 _NEIGHBOURS = 15
-_BLUNT = 0.05
-"""Probabilities this much flatter keep the small ones, from which the logits are read back."""
 
 
-def with_screening(
+def calibrated(
     network: Network, training_set: TrainingSet, mitochondrial: np.ndarray | None = None
 ) -> tuple[Network, np.ndarray]:
     """The network, and [categories] each one's flag.
@@ -53,19 +50,15 @@ def with_screening(
     flags = cells.flags()
     # Flagged types are no standard for other cells, unless the user named them.
     sound = (flags == "") | (np.arange(len(flags)) <= training_set.given.max())
-    fitted = {name: cells.screen(name, sound[cells.types]) for name in training_set.data}
-    screening = Screening(
-        screens={name: screen for name, (screen, _) in fitted.items()},
-        factors={name: factors for name, (_, factors) in fitted.items()},
+    fitted = {name: cells.scorer(name, sound[cells.types]) for name in training_set.data}
+    confidence = Confidence(
+        types={name: model for name, (model, _) in fitted.items()},
+        scorers={name: scorer for name, (_, scorer) in fitted.items()},
+        calibrations=cells.calibrations(),
     )
-    calibrations = cells.calibrations(network.screened_by(screening))
-    screening, codes = training_set.devices.broadcast(
-        (
-            screening._replace(calibrations=calibrations),
-            np.array([["", *FLAGS].index(flag) for flag in flags]),
-        )
-    )
-    return network.screened_by(screening), np.array(["", *FLAGS], object)[codes]
+    codes = np.array([["", *FLAGS].index(flag) for flag in flags])
+    confidence, codes = training_set.devices.broadcast((confidence, codes))
+    return network.with_confidence(confidence), np.array(["", *FLAGS], object)[codes]
 
 
 class _Cells:
@@ -89,7 +82,8 @@ class _Cells:
         self.present = {name: has[self.rows] for name, has in sample.present.items()}
         self.batches = None if sample.batches is None else sample.batches[self.rows]
         self.given = training_set.given[start.rows[self.rows]]
-        found = self._assign(network, self.values, np.arange(len(self.rows)), self.given)
+        data = self._counts(self.values, np.arange(len(self.rows)))
+        found = network.assign(data, fixed=self.given, batches=self.batches)
         self.types, self.embeddings = found.category, found.embeddings
         labels = start.labels + 1
         taken = np.bincount(labels[self.rows], minlength=labels.max() + 1)
@@ -111,7 +105,7 @@ class _Cells:
         flags[categories[empty & (categories > self.training_set.given.max())]] = EMPTY
         return flags
 
-    def screen(self, name: str, sound: np.ndarray) -> tuple[Screen, Factors]:
+    def scorer(self, name: str, sound: np.ndarray) -> tuple[TypeModel, Scorer]:
         has = self.present[name]
         rows = np.flatnonzero(has & sound if (has & sound).sum() > has.sum() / 2 else has)
         values, scale = self.values[name][rows], self.training_set.data[name].scale
@@ -122,23 +116,19 @@ class _Cells:
             batches = None if self.batches is None else self.batches[rows[like]]
             return self.network.inputs(name, cells.toarray(), batches)
 
-        abundance, detection = np.ones((2, values.shape[1]))
+        abundance, detection = np.ones((2, values.shape[1]), np.float32)
         if is_expression(scale):
             some = values[thinned(np.arange(len(rows)), _CELLS)].toarray()
             abundance = np.expm1(log_normalised(some, normaliser.total)).mean(0)
-            detection = (some > 0).mean(0)
+            detection = (some > 0).mean(0, np.float32)
         own = abundance * self.mitochondrial[name] * is_expression(scale)
         own = (own * normaliser.spread / (own.sum() or 1)).astype(np.float32)
 
         x = prepare(values, np.arange(len(rows)))
-        states = find_states(x, types, types.max() + 1)
-        screen = fit_screen(values, x, types, self.weights[rows], states, scale, prepare, own)
-        reference = screen.reference
-        loadings = loadings_of(reference.means, states)
-        arrays = reference.centre, loadings, reference.noise, abundance, detection
-        return screen, Factors(*(array.astype(np.float32) for array in arrays))
+        model, scorer = fit_scorer(values, x, types, self.weights[rows], scale, prepare, own)
+        return model._replace(abundance=abundance, detection=detection), scorer
 
-    def calibrations(self, network: Network) -> dict[str, Calibration]:
+    def calibrations(self) -> dict[str, Calibration]:
         """From the held-out cells, as they are and with fewer of the first modality's counts."""
         (name, data), *others = self.training_set.data.items()
         held_out = self.training_set.start.held_out[self.rows]
@@ -149,22 +139,18 @@ class _Cells:
         copies = np.resize(rows, len(rates))
         values = {key: x[copies] for key, x in self.values.items()}
         values[name] = shallower(values[name], data.scale, rates, np.random.default_rng(0))
-        n_categories = len(network.variables.active)
-        blunt = dict.fromkeys(values, Calibration.constant(_BLUNT, n_categories))
-        screening = network.variables.screening._replace(calibrations=blunt)
-        found = self._assign(network.screened_by(screening), values, copies)
-        logits = np.log(found.probabilities.toarray() + 1e-30) / _BLUNT
+        batches = None if self.batches is None else self.batches[copies]
+        logits = self.network.logits(self._counts(values, copies), batches)
 
         # With no label, a whole cell's type is its neighbours', and a part's is the whole cell's.
         voted = self._neighbours_types(name, rows, self.present[name] & ~held_out)
         truth = np.where(rates == 1, np.resize(voted, len(rates)), self.types[copies])
         truth = np.where(self.given[copies] >= 0, self.given[copies], truth)
         has = self.present[name]
-        usual = type_means(depths(self.values[name])[has, None], self.types[has], n_categories)
-        shortfall = usual[found.category, 0] - depths(values[name])
+        usual = group_means(depths(self.values[name])[has, None], self.types[has], logits.shape[1])
+        shortfall = usual[logits.argmax(1), 0] - depths(values[name])
         fitted = fit_calibration(logits, truth, shortfall)
-        level = Calibration.constant(np.exp(fitted.weights[0]), n_categories)
-        return {name: fitted} | {key: level for key, _ in others}
+        return {name: fitted} | {key: fitted.at_full_depth() for key, _ in others}
 
     def _neighbours_types(self, name: str, rows: np.ndarray, voters: np.ndarray) -> np.ndarray:
         points = self.embeddings[name]
@@ -172,21 +158,13 @@ class _Cells:
         votes = self.types[voters][search.kneighbors(points[rows], return_distance=False)]
         return stats.mode(votes, axis=1).mode
 
-    def _assign(
-        self,
-        network: Network,
-        values: dict[str, sparse.csr_array],
-        rows: np.ndarray,
-        fixed: np.ndarray | None = None,
-    ) -> Assignment:
-        data = {
+    def _counts(self, values: dict[str, sparse.csr_array], rows: np.ndarray) -> dict[str, Counts]:
+        return {
             name: replace(
                 Counts.of(values[name], m.scale), present=self.present[name][rows], dtype=m.dtype
             )
             for name, m in self.training_set.data.items()
         }
-        batches = None if self.batches is None else self.batches[rows]
-        return network.assign(data, fixed=fixed, batches=batches)
 
 
 def note_new_cells(novelty: np.ndarray, key: str, without_batch: bool) -> None:
