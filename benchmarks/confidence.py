@@ -3,7 +3,7 @@
 python benchmarks/confidence.py --data DIR [--tasks left_out calibration doublets transfer]
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -129,21 +129,18 @@ def transfer(folder: Path, seed: int) -> Rows:
             yield {"case": f"seed {own}"} | row
 
 
-TASKS = {f.__name__: f for f in (left_out, calibration, doublets, transfer)}
-
-
-def main() -> None:
-    parser = arguments(__doc__)
-    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+def run(description: str | None, *functions: Callable[[Path, int], Rows]) -> None:
+    parser, tasks = arguments(description), {task.__name__: task for task in functions}
+    parser.add_argument("--tasks", nargs="+", choices=tasks, default=list(tasks))
     options = parser.parse_args()
     for name in options.tasks:
         results = Results()
         for seed in range(options.seeds):
-            for row in TASKS[name](options.data, seed):
+            for row in tasks[name](options.data, seed):
                 results.add(task=name, seed=seed, **row)
         results.show("task", "case")
         results.show("task")
 
 
 if __name__ == "__main__":
-    main()
+    run(__doc__, left_out, calibration, doublets, transfer)

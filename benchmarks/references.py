@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 from anndata import AnnData
-from confidence import LEFT_OUT, Rows, calibration_error, calls
-from harness import Results, arguments, unlabelled
+from confidence import LEFT_OUT, Rows, calibration_error, calls, run
+from harness import unlabelled
 from inclust import read
 from sklearn.linear_model import LogisticRegression
 
@@ -72,20 +72,5 @@ def panels(folder: Path, seed: int) -> Rows:
             }
 
 
-TASKS = {f.__name__: f for f in (left_out, known, panels)}
-
-
-def main() -> None:
-    parser = arguments(__doc__)
-    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
-    options = parser.parse_args()
-    for name in options.tasks:
-        results = Results()
-        for seed in range(options.seeds):
-            for row in TASKS[name](options.data, seed):
-                results.add(task=name, seed=seed, **row)
-        results.show("task", "case")
-
-
 if __name__ == "__main__":
-    main()
+    run(__doc__, left_out, known, panels)

@@ -10,6 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from mmidax.confidence.profiles import (
+    MARKER_FOLD,
     MOST_GENES,
     Profiles,
     expected_counts,
@@ -19,9 +20,7 @@ from mmidax.confidence.profiles import (
 from mmidax.data.groups import group_sums, to_groups
 from mmidax.preprocess.sampling import thinned
 
-_MARKERS, _MARKER_FOLD = 40, 4.0
-"""A type's markers are at most this many genes, of which it has this much more than the others."""
-_FEWEST_MARKERS = 4
+_FEWEST_MARKERS, _MARKERS = 4, 40
 _LOST = 0.2
 """Cells have lost a type's markers if they have less than this share of them."""
 _VOTE, _DECISIVE = 2.0, 4.0
@@ -71,8 +70,7 @@ def keeps_markers(profiles: Profiles, counts: sparse.csr_array, types: np.ndarra
     kept, shares, marking = np.ones(len(types), bool), profiles.shares, profiles.marking()
     known, groups = np.unique(types, return_inverse=True)
     expected = observed_and_expected(shares, counts, types, groups)[1]
-    others = (shares.sum(0) - shares) / max(len(shares) - 1, 1)
-    marking *= shares > _MARKER_FOLD * others
+    marking *= profiles.folds() > MARKER_FOLD
     for k, rows, due in zip(known, to_groups(groups), expected, strict=True):
         genes = np.argsort(-marking[k])[: min(_MARKERS, np.count_nonzero(marking[k]))]
         if len(genes) < _FEWEST_MARKERS:

@@ -17,6 +17,8 @@ from mmidax.preprocess.sampling import thinned
 
 MOST_GENES = 2000
 """The most that a cell is judged on."""
+MARKER_FOLD = 4.0
+"""A type has this much more of its markers than the other types have."""
 _PRIOR_CELLS = 10.0
 """A gene's dispersion is drawn towards the usual one as if by this many informative cells."""
 _DISPERSIONS = 0.05, 20.0
@@ -54,12 +56,14 @@ class Profiles(NamedTuple):
         rates, dispersions, loadings = (x[..., columns] for x in self[:3])
         return self._replace(rates=rates, dispersions=dispersions, loadings=loadings)
 
+    def folds(self) -> np.ndarray:
+        """[types, genes] a gene's share in a type over its mean share in the other types."""
+        shares, n_others = self.shares, len(self.rates) - 1
+        return shares * n_others / (shares.sum(0) - shares).clip(1e-12) + (n_others == 0)
+
     def marking(self) -> np.ndarray:
         """[types, genes] about what a gene tells, in a cell of a type, against the other types."""
-        shares = self.shares
-        others = (shares.sum(0) - shares).clip(1e-12) / max(len(shares) - 1, 1)
-        folds = np.log(shares / others) * (len(shares) > 1)
-        return self.rates / (1 + self.rates) * folds.clip(0, 5) ** 2
+        return self.rates / (1 + self.rates) * np.log(self.folds()).clip(0, 5) ** 2
 
     def best_markers(self, n: int) -> np.ndarray:
         """The sorted columns of at most `n` genes, to which each type gives its best in turn."""

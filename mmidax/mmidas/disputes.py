@@ -10,10 +10,8 @@ from mmidax.data.names import examples
 
 logger = logging.getLogger(__name__)
 
-COLUMNS = "cell", "label", "likelier", "probability"
+_COLUMNS = "cell", "label", "likelier", "probability"
 _UNLIKELY = 0.05
-_MOST = 10_000
-"""The table is saved with the model."""
 
 
 def disputed_labels(
@@ -24,16 +22,16 @@ def disputed_labels(
     if len(rows):
         rows = rows[probabilities[rows, given[rows]] < _UNLIKELY]
     if not len(rows):
-        return pd.DataFrame(columns=COLUMNS)
+        return pd.DataFrame(columns=_COLUMNS)
     some = probabilities[rows]
     likelier, probability = names[some.argmax(axis=1)], some.max(axis=1).toarray().ravel()
     columns = np.array(cells[rows].astype(str), object), names[given[rows]], likelier, probability
-    table = pd.DataFrame(dict(zip(COLUMNS, columns, strict=True))).astype({"probability": float})
+    table = pd.DataFrame(dict(zip(_COLUMNS, columns, strict=True))).astype({"probability": float})
     table = table.sort_values("probability", ascending=False, kind="stable", ignore_index=True)
     logger.warning(
         "The fit disagrees with the labels of %s cell(s): %s. They keep their labels, and are "
-        "listed in model.disputed_labels.",
+        "listed in model.disputed_labels, and in the `uns` of a run's cells.h5ad.",
         f"{len(table):,}",
         examples(table["cell"]),
     )
-    return table.head(_MOST)
+    return table

@@ -115,10 +115,13 @@ def fit_cells(
         fit.layout.subtypes,
         all_genes=fit.all_genes,
         gene_ids={gene: first.ids.get(gene, "") for gene in genes},
-        results=results | ({"disputed_labels": disputed} if len(disputed) else {}),
+        disputed_labels=disputed,
+        results=results,
         labelled_cells=label_hashes(cells.obs.index, codes, label_names),
     )
     described = model.describe(cells.identified_obs, fit.assignment)
+    if len(disputed):
+        described.uns[Model.KEY]["disputed_labels"] = disputed
     note_confounding(cells.obs, fit.assignment.category, batch_key)
     return model, described
 

@@ -19,7 +19,7 @@ from mmidax.data.cells import Cells, Modality, open_cells
 from mmidax.data.features import FeatureSpace
 from mmidax.data.names import examples
 from mmidax.errors import InputError
-from mmidax.mmidas import disputes, editing, extending
+from mmidax.mmidas import editing, extending
 from mmidax.mmidas.adapting import with_new_batches
 from mmidax.mmidas.all_genes import AllGenes
 from mmidax.mmidas.batches import Batches, note_foreign, read_batches
@@ -70,6 +70,9 @@ class Model(FittedModel):
     """The types on all of the reference's genes, unless it held no expression."""
     gene_ids: dict[str, str] = field(default_factory=dict)
     """Those genes' names, each with its id or nothing."""
+    disputed_labels: pd.DataFrame | None = None
+    """Each `cell` whose `label` the fit gives under 5%, its `likelier` type and that one's
+    `probability`. It names cells, so it is not saved, and a loaded model has None."""
 
     def __post_init__(self) -> None:
         types = self.results["types"]
@@ -99,14 +102,6 @@ class Model(FittedModel):
         - `technical`: whether it is the ribosomal or the mitochondrial share.
         """
         return self.programme_table(only_supported=False)
-
-    @property
-    def disputed_labels(self) -> pd.DataFrame:
-        """The labelled cells whose label the fit gives under 5%, at most 10,000, the surest first.
-
-        The columns are `cell`, its `label`, the `likelier` type and that type's `probability`.
-        """
-        return self.results.get("disputed_labels", pd.DataFrame(columns=disputes.COLUMNS)).copy()
 
     def programme_table(self, only_supported: bool) -> pd.DataFrame:
         """`programmes`, which is far smaller without the axes that are not supported."""

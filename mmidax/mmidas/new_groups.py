@@ -1,7 +1,8 @@
 """Groups of a query's cells that are of none of the model's types.
 
 A group is set against what its cells' types would show on the query's platform, which the other
-groups measure. As in a fit, they are parted by strong markers or by many lesser differences.
+groups measure: a factor for each gene, and the ambient RNA that they all have. As in a fit, the two
+are parted by strong markers or by many lesser differences.
 """
 
 import logging
@@ -19,7 +20,7 @@ from mmidax.cluster.components import unit
 from mmidax.cluster.contrasts import Cluster, best, explained_variance, specificity
 from mmidax.cluster.criterion import FEW_CELLS, N_MARKERS
 from mmidax.confidence.platforms import observed_and_expected, shared_factors
-from mmidax.confidence.profiles import Profiles
+from mmidax.confidence.profiles import MARKER_FOLD, Profiles
 from mmidax.data.groups import group_sums, to_groups, to_labels
 from mmidax.mmidas.all_genes import AllGenes
 from mmidax.mmidas.query import Query
@@ -68,24 +69,34 @@ def new_groups(
     observed, expected = observed_and_expected(profiles.shares, counts, types, groups)
     sizes = np.bincount(groups)[:, None]
     differences = np.square(np.sqrt(observed / sizes) - np.sqrt(expected / sizes))
+    called = np.array([np.bincount(types[rows]).argmax() for rows in members])
+    stands_for_type = _best_matches(
+        called, differences.sum(1) / expected.sum(1) * sizes[:, 0], sizes
+    )
     differences *= specificity(observed, expected) * (sizes >= _FEWEST)
     differences /= differences.sum(1, keepdims=True) + 1e-12
     of_states = np.any([*programme_genes(genes).values()], axis=0)
     tested = np.argsort(-differences.max(0) * ~of_states)[: min(_TESTED_GENES, (~of_states).sum())]
     observed, expected = observed[:, tested], expected[:, tested]
-    alike = sparse.diags_array((np.bincount(groups, totals) / sizes[:, 0])[groups] / totals)
+    depths = np.bincount(groups, totals)[:, None]
+    alike = sparse.diags_array((depths / sizes)[groups, 0] / totals)
     squares = group_sums((alike @ counts[:, tested]).power(2), groups, len(members)).toarray()
     dispersions = profiles.dispersions[tested]
     # Donors differ a little in any genes, and types in those that tell other types apart.
-    telling = np.isin(tested, profiles.best_markers(_TESTED_GENES))
+    markers = np.isin(tested, profiles.best_markers(_TESTED_GENES))
+    # Only a type's own cells can show how readily the platform counts its markers.
+    unchecked = (profiles.folds()[np.ix_(called, tested)] > MARKER_FOLD) & stands_for_type[:, None]
 
     def compared(g: int, voters: np.ndarray) -> tuple[float, np.ndarray]:
         """The variance that parts it from its types, and [genes] how well each marks it."""
         others = voters & (np.arange(len(voters)) != g)
         factors = shared_factors(observed[others], expected[others])
         own, due = observed[g] / sizes[g], expected[g] / sizes[g]
-        # The platform may excuse a difference but not make one, as ambient RNA would.
+        # The platform may excuse a difference but not make one.
         due = own.clip(due * factors.clip(None, 1), due * factors.clip(1))
+        if others.any():
+            ambient = (observed / depths)[others].min(0) * depths[g] / sizes[g]
+            due = own.clip(due, due + ambient)
         differ, explained = explained_variance(
             _cluster(members[g], own, np.maximum(squares[g] / sizes[g] - own**2, own)),
             _cluster(members[g], due, due + dispersions * due**2),
@@ -93,7 +104,8 @@ def new_groups(
         scores = np.zeros(len(genes))
         scores[tested[differ]] = explained * (specificity(own, due) * (own > due))[differ]
         trust = 1 / (1 + FEW_CELLS / len(members[g]))  # A few odd cells may have any genes.
-        return trust * explained[telling[differ]].sum(), trust * scores
+        counted = markers & ~(unchecked[g] & (own > due))
+        return trust * explained[counted[differ]].sum(), trust * scores
 
     # A new group has no say in what the platform does, or its relatives would hide behind it.
     voters, found = (sizes[:, 0] >= _FEWEST) & (len(tested) > 0), []
@@ -110,6 +122,12 @@ def new_groups(
             voters[g] = False
             found.append(NewGroup(members[g], results[g][1]))
     return sorted(found, key=lambda group: -len(group.rows))
+
+
+def _best_matches(types: np.ndarray, distances: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """[groups] true for the one of each of their `types` that is nearest to it."""
+    order = np.lexsort((distances, sizes[:, 0] < _FEWEST))
+    return np.isin(np.arange(len(types)), order[np.unique(types[order], return_index=True)[1]])
 
 
 def _cluster(rows: np.ndarray, level: np.ndarray, variance: np.ndarray) -> Cluster:

@@ -26,11 +26,15 @@ def reference(blood):
 
 
 @pytest.fixture(scope="module")
-def model(reference, tmp_path_factory):
-    """The arms have 60 of the 500 genes."""
-    folder = tmp_path_factory.mktemp("reference")
-    mx.fit(reference, label_key="label", n_genes=60, config=QUICK, devices=1).save(folder)
-    return mx.load(folder)
+def fitted(reference, tmp_path_factory):
+    """And its run's folder. The arms have 60 of the 500 genes."""
+    run = tmp_path_factory.mktemp("reference") / "run"
+    return mx.fit(reference, label_key="label", n_genes=60, config=QUICK, devices=1, out=run), run
+
+
+@pytest.fixture(scope="module")
+def model(fitted):
+    return mx.load(fitted[1] / "model")
 
 
 @pytest.fixture(scope="module")
@@ -186,8 +190,8 @@ def test_the_commands_map_and_extend(model, query, tmp_path, capsys):
     assert anndata.read_h5ad(tmp_path / "grown" / "cells.h5ad").obs["mmidax_type"].nunique() == 5
 
 
-def test_wrong_labels_are_kept_and_listed(model, reference):
-    disputed = model.disputed_labels
+def test_wrong_labels_are_kept_and_listed(fitted, model, reference):
+    disputed = fitted[0].disputed_labels
     assert sorted(disputed["cell"]) == list(reference.obs_names[:2])
     assert set(disputed["label"]) == {"NK"} and set(disputed["likelier"]) == {"T"}
     assert list(model.predict(reference).obs["mmidax_type"]) == list(reference.obs["label"])
@@ -195,6 +199,14 @@ def test_wrong_labels_are_kept_and_listed(model, reference):
         pd.Index(["a"]), np.array([-1]), sparse.csr_array([[1.0]]), np.array(["T"])
     )
     assert none.empty and list(none) == list(disputed)
+
+
+def test_disputed_cells_are_named_in_the_run_and_not_in_its_model(fitted, model, reference):
+    listed = anndata.read_h5ad(fitted[1] / "cells.h5ad").uns["mmidax"]["disputed_labels"]
+    assert sorted(listed["cell"]) == list(reference.obs_names[:2])
+    described = (fitted[1] / "model" / "model.json").read_text("utf-8")
+    assert not any(f'"{name}"' in described for name in reference.obs_names)
+    assert model.disputed_labels is None
 
 
 def test_a_rare_label_is_not_learnt_from_its_wrong_cells():
