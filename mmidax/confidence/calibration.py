@@ -27,7 +27,9 @@ class Calibration(NamedTuple):
 
     def at_full_depth(self) -> Self:
         """For a modality that was not thinned."""
-        return self._replace(weights=self.weights * np.float32([1, 0, 0, 0]), bias=0 * self.bias)
+        return self._replace(
+            weights=self.weights * np.array([1, 0, 0, 0], "f4"), bias=0 * self.bias
+        )
 
     def __call__(self, logits: jax.Array, shortfall: jax.Array) -> jax.Array:
         """[cells, categories] calibrated logits."""

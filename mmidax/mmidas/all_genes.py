@@ -95,7 +95,7 @@ class Measured(NamedTuple):
     """Whether they have too few of the arms' genes."""
 
 
-class Judged(NamedTuple):
+class Calls(NamedTuple):
     """Cells of which the profiles have something to say."""
 
     rows: np.ndarray
@@ -112,46 +112,46 @@ class Judged(NamedTuple):
         return np.where(decided, self.probabilities.argmax(axis=1), -1)
 
 
-def judge(known: AllGenes, query: Sequence[Measured], from_last: np.ndarray) -> Judged:
+def profile_calls(known: AllGenes, query: Sequence[Measured], from_last: np.ndarray) -> Calls:
     """`from_last` [cells] is as for `AllGenes.on_platform`."""
     n_types = len(known.profiles.sizes)
-    found = [Judged(np.zeros(0, int), sparse.csr_array((0, n_types), dtype="f4"), np.zeros(0))]
+    found = [Calls(np.zeros(0, int), sparse.csr_array((0, n_types), dtype="f4"), np.zeros(0))]
     for part in (part for part in query if part.is_panel or known.n_added):
         genes = known.profiles.genes(part.genes).best_markers(MOST_GENES)
         platforms = np.where(-from_last > len(known.platforms.factors), 0, -from_last)[part.rows]
         for rows in to_groups(np.where(part.counts.present, platforms, -1)):
             profiles = known.on_platform(from_last[part.rows[rows[0]]]).genes(part.genes[genes])
             first = 0 if part.is_panel else n_types - known.n_added
-            work = partial(_judge_block, profiles, first, part.rows[rows])
+            work = partial(_block_calls, profiles, first, part.rows[rows])
             found += part.counts.columns(genes).cells(rows).map(work, _BLOCK)
     rows, probabilities, novelty = zip(*found, strict=True)
     stacked = sparse.vstack(probabilities, format="csr")
-    return Judged(np.concatenate(rows), stacked, np.concatenate(novelty))
+    return Calls(np.concatenate(rows), stacked, np.concatenate(novelty))
 
 
-def _judge_block(
+def _block_calls(
     profiles: Profiles, first: int, rows: np.ndarray, here: slice, counts: sparse.csr_array
-) -> Judged:
+) -> Calls:
     """Only the types from `first` on get a probability."""
     tried = nearest_types(profiles.shares, counts, _NEAR)[:, first:].any(1)
     probabilities, novelty = posterior(profiles, counts[tried])
     probabilities[:, :first] = 0
     kept = np.where(probabilities > 1e-4, probabilities, 0).astype(np.float32)
-    return Judged(rows[here][tried], without_zeros(kept), novelty)
+    return Calls(rows[here][tried], without_zeros(kept), novelty)
 
 
-def overruled(found: Assignment, judged: Judged, categories: np.ndarray) -> Assignment:
+def overruled(found: Assignment, calls: Calls, categories: np.ndarray) -> Assignment:
     """The arms' probabilities and scores, with what the profiles say in their place."""
-    if not len(judged.rows):
+    if not len(calls.rows):
         return found
-    own, shape = judged.probabilities.tocoo(), found.probabilities.shape
-    given = sparse.csr_array((own.data, (judged.rows[own.row], categories[own.col])), shape)
+    own, shape = calls.probabilities.tocoo(), found.probabilities.shape
+    given = sparse.csr_array((own.data, (calls.rows[own.row], categories[own.col])), shape)
     left = 1 - given.sum(axis=1)
     probabilities = given + sparse.diags_array(left * (left > 0.01)) @ found.probabilities
-    decided = judged.types >= 0
-    scores, novelty = Scores(*map(np.array, found.scores)), judged.novelty[decided]
+    decided = calls.types >= 0
+    scores, novelty = Scores(*map(np.array, found.scores)), calls.novelty[decided]
     for column, new in zip(scores, (novelty, RATE, 1 - novelty), strict=True):
-        column[judged.rows[decided]] = new
+        column[calls.rows[decided]] = new
     choices = found.choices.copy()
-    choices[judged.rows[decided]] = -1
+    choices[calls.rows[decided]] = -1
     return found._replace(probabilities=probabilities, scores=scores, choices=choices)

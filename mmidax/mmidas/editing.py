@@ -24,7 +24,7 @@ from mmidax.mmidas.evidence import rival_gaps
 from mmidax.mmidas.leaves import Inputs, Leaves, numbered, place
 from mmidax.mmidas.network import Assignment, Network
 from mmidax.mmidas.settings import Settings
-from mmidax.mmidas.splitting import Parting, Sample, agreement_within, partings
+from mmidax.mmidas.splitting import Partition, Sample, agreement_within, partitions
 from mmidax.mmidas.state_axes import TECHNICAL, UNSUPPORTED
 from mmidax.mmidas.subtypes import Subtypes
 from mmidax.mmidas.type_states import TypeStates
@@ -130,13 +130,13 @@ def split(
     types = np.where(inputs.data[inputs.name].present, np.append(old.types, -1)[leaf], -1)
     rows = _sample(types, leaf, whole, rng)
     judge, own = _judge(model, inputs, rows, types[rows], rng), np.flatnonzero(types[rows] == whole)
-    x, start = inputs.read(rows[own]), Parting(model.subtypes, old.types, leaf[rows[own]])
+    x, start = inputs.read(rows[own]), Partition(model.subtypes, old.types, leaf[rows[own]])
     logs = None if named is None else np.nan_to_num(named.take(rows[own]).toarray())
     private, shared = (
         axes[found.category[rows[own]]] for axes in _kinds_of_axes(model, inputs.name)
     )
     cells = Sample(own, x, found.states[inputs.name][rows[own]], private, shared, logs)
-    steps = [start, *islice(partings(start, judge, cells), n_parts - 1)]
+    steps = [start, *islice(partitions(start, judge, cells), n_parts - 1)]
     if len(steps) < n_parts:
         raise InputError(
             f"The data has {np.count_nonzero(types == whole):,} cells of type {names[whole]!r}, "

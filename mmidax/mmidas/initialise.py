@@ -125,15 +125,15 @@ def _with_markers(
     """Each arm begins as the discriminant of its own genes, in its own `labels` [arms, cells]."""
     everyone, n_categories = training_set.start.labels, params["markers"]["bias"].shape[1]
     means, _ = class_means(x, everyone, n_categories)
-    covariance, hands = within_covariance(x, everyone, means), deal_genes(means, len(labels))
+    covariance, arm_genes = within_covariance(x, everyone, means), deal_genes(means, len(labels))
     kernels, biases = [], []
-    for genes, seen in zip(hands, labels, strict=True):
+    for genes, seen in zip(arm_genes, labels, strict=True):
         means, sizes = class_means(x, seen, n_categories)
         kernel, bias = fit_discriminant(means[:, genes], sizes, covariance[np.ix_(genes, genes)])
         drawn = np.log(np.maximum(sizes, 1)) * (1 - training_set.balance(np.arange(n_categories)))
         kernels.append(kernel)
         biases.append(bias + drawn)
-    return with_markers(params, statistics, hands, kernels, np.array(biases))
+    return with_markers(params, statistics, arm_genes, kernels, np.array(biases))
 
 
 def feature_spread(training_set: TrainingSet, name: str) -> np.ndarray:

@@ -13,7 +13,7 @@ from mmidax.data.counts import Counts
 from mmidax.data.features import MIN_OVERLAP, FeatureSpace
 from mmidax.data.names import examples
 from mmidax.errors import InputError
-from mmidax.mmidas.all_genes import AllGenes, Measured, counted, judge, overruled
+from mmidax.mmidas.all_genes import AllGenes, Measured, counted, overruled, profile_calls
 from mmidax.mmidas.network import Assignment, Network
 from mmidax.mmidas.panels import Coverage, Part, assign_parts, by_features
 from mmidax.mmidas.recipe import places
@@ -86,13 +86,15 @@ def assign_query(
     """`kept` [cells] is the type of a cell whose label holds, and -1 for the others."""
     n_categories, types = len(query.parts[0].network.variables.active), kept.copy()
     trained = categories[: len(categories) - (known.n_added if known else 0)]
-    allowed, judged = places(trained, n_categories)[:-1] >= 0, None
+    allowed, calls = places(trained, n_categories)[:-1] >= 0, None
     if known is not None:
-        judged = judge(known, query.measured, 0 * kept if batches is None else batches - n_batches)
-        types[judged.rows] = np.where(kept[judged.rows] >= 0, kept[judged.rows], judged.types)
+        calls = profile_calls(
+            known, query.measured, 0 * kept if batches is None else batches - n_batches
+        )
+        types[calls.rows] = np.where(kept[calls.rows] >= 0, kept[calls.rows], calls.types)
     fixed = np.append(categories, -1)[types].astype(np.int32)
     found = assign_parts(query.parts, allowed, fixed, batches)
-    return found if judged is None else overruled(found, judged, categories)
+    return found if calls is None else overruled(found, calls, categories)
 
 
 def _check_panel(own: pd.Index, known: pd.Index, profiles: Profiles) -> None:

@@ -49,7 +49,7 @@ class Sample(NamedTuple):
         return bool((np.abs(side @ states) / len(rows) > _FOLLOWS * states.std(0) + 1e-6).any())
 
 
-class Parting(NamedTuple):
+class Partition(NamedTuple):
     """A type on its way to being several, and a sample of its cells."""
 
     subtypes: Subtypes
@@ -67,7 +67,7 @@ class _Border(NamedTuple):
     plane: tuple[np.ndarray, float] | None = None
 
 
-def partings(now: Parting, judge: Judge, cells: Sample) -> Iterator[Parting]:
+def partitions(now: Partition, judge: Judge, cells: Sample) -> Iterator[Partition]:
     """Each has one part more."""
     borders: dict[int, _Border | None] = {}
     for new in count(now.groups.max() + 1):
@@ -86,10 +86,10 @@ def partings(now: Parting, judge: Judge, cells: Sample) -> Iterator[Parting]:
             for divided in leaves:
                 leaf = np.where((leaf == divided) & beyond, len(groups), leaf)
                 subtypes, groups = subtypes.extended(divided, *plane), np.append(groups, new)
-        yield (now := Parting(subtypes, groups, leaf))
+        yield (now := Partition(subtypes, groups, leaf))
 
 
-def _old_border(now: Parting, part: int, cells: Sample) -> _Border | None:
+def _old_border(now: Partition, part: int, cells: Sample) -> _Border | None:
     """Between the members of a joined type, or else between the subtypes that the fit found."""
     above, inside = links(now.subtypes, now.groups), now.groups[now.leaf] == part
     members = to_groups(np.where(inside, tops(above)[now.leaf], -1))
@@ -108,7 +108,7 @@ def _old_border(now: Parting, part: int, cells: Sample) -> _Border | None:
     return None
 
 
-def _new_border(now: Parting, part: int, judge: Judge, cells: Sample) -> _Border | None:
+def _new_border(now: Partition, part: int, judge: Judge, cells: Sample) -> _Border | None:
     """A plane through all of a part's leaves."""
     inside, least = now.groups[now.leaf] == part, judge.criterion.min_cells
     if inside.sum() < 2 * least:
