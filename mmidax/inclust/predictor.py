@@ -14,7 +14,7 @@ from mmidax.data.counts import Counts
 from mmidax.inclust.generation import Generator, carried_over, decode_all, moved
 from mmidax.inclust.metadata import Metadata, added_matrices, joined
 from mmidax.inclust.network import BLOCK, Encoded, Network
-from mmidax.inclust.prototypes import Panel, Prototypes, efficiencies, match_prototypes
+from mmidax.inclust.prototypes import PanelGenes, Prototypes, efficiencies, match_prototypes
 from mmidax.preprocess.normalise import Genes, is_expression, normalised
 from mmidax.preprocess.pca import Projection
 from mmidax.preprocess.sampling import thinned
@@ -167,7 +167,7 @@ class Predictor:
     def assign_panel(self, data: Counts, found: np.ndarray, fixed: np.ndarray) -> Assignment:
         """By the prototypes, which needs no covariates."""
         assert self.prototypes is not None
-        panel = Panel.of(self.prototypes, self.genes.means, found)
+        panel = PanelGenes.of(self.prototypes, self.genes.means, found)
         u, y = match_prototypes(data, panel, self.prototypes)
         present = self._present(data, np.isin(np.arange(len(found)), panel.columns), fixed)
         return assign(self.clusters, u, lambda here: y[here].astype(float), present, fixed)
@@ -226,7 +226,7 @@ class Predictor:
     def adapt_panel(self, data: Counts, found: np.ndarray) -> "Predictor":
         """Learn how well the panel's technology detects each gene."""
         assert self.prototypes is not None
-        panel = Panel.of(self.prototypes, self.genes.means, found)
+        panel = PanelGenes.of(self.prototypes, self.genes.means, found)
         rows = thinned(np.flatnonzero(data.present), 4 * _CELLS_TO_JUDGE)
         some = data.cells(rows)
         profiles = self.prototypes.profiles.astype(np.float32)

@@ -69,7 +69,7 @@ def find_prototypes(
     )
 
 
-class Panel(NamedTuple):
+class PanelGenes(NamedTuple):
     """The genes of a query, and what each prototype expects of them."""
 
     columns: np.ndarray
@@ -77,17 +77,17 @@ class Panel(NamedTuple):
     """[prototypes, genes] in proportion."""
 
     @classmethod
-    def of(cls, prototypes: Prototypes, means: np.ndarray, found: np.ndarray) -> "Panel":
-        """The most telling of the features `found`, given each one's mean expression."""
+    def of(cls, prototypes: Prototypes, means: np.ndarray, found: np.ndarray) -> "PanelGenes":
+        """The most variable of the features `found`, given each one's mean expression."""
         columns = np.flatnonzero(found & (means > 0))
         profiles = prototypes.profiles[:, columns].astype(np.float32)
-        telling = np.log1p(profiles * means[columns]).var(0)
-        kept = np.sort(np.argsort(-telling, kind="stable")[:_MOST_GENES])
+        spread = np.log1p(profiles * means[columns]).var(0)
+        kept = np.sort(np.argsort(-spread, kind="stable")[:_MOST_GENES])
         return cls(columns[kept], profiles[:, kept] * means[columns[kept]])
 
 
 def match_prototypes(
-    query: Counts, panel: Panel, prototypes: Prototypes
+    query: Counts, panel: PanelGenes, prototypes: Prototypes
 ) -> tuple[np.ndarray, np.ndarray]:
     """u [cells, latent] and y [cells, clusters], averaged over the prototypes that fit a cell."""
     unified, y = [], []
@@ -98,7 +98,7 @@ def match_prototypes(
     return np.concatenate(unified), np.concatenate(y)
 
 
-def efficiencies(query: Counts, panel: Panel, prototypes: Prototypes) -> np.ndarray:
+def efficiencies(query: Counts, panel: PanelGenes, prototypes: Prototypes) -> np.ndarray:
     """[panel genes] how much more of each gene the query's technology detects than expected."""
     cells = [counts.toarray() for _, counts in _counts(query, panel).blocks(BLOCK)]
     factors, seen = np.ones(len(panel.columns)), sum(counts.sum(0) for counts in cells)
@@ -110,11 +110,11 @@ def efficiencies(query: Counts, panel: Panel, prototypes: Prototypes) -> np.ndar
     return factors
 
 
-def _counts(query: Counts, panel: Panel) -> Counts:
+def _counts(query: Counts, panel: PanelGenes) -> Counts:
     return query.columns(panel.columns).transformed(partial(as_counts, scale=query.scale))
 
 
-def _weights(counts: np.ndarray, panel: Panel, prototypes: Prototypes) -> np.ndarray:
+def _weights(counts: np.ndarray, panel: PanelGenes, prototypes: Prototypes) -> np.ndarray:
     weights = _posterior(padded(counts, BLOCK), panel.expected, np.log(prototypes.sizes))
     return np.asarray(weights)[: len(counts)]
 
