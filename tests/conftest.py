@@ -1,6 +1,9 @@
+import gc
+import multiprocessing
 import os
 from importlib.metadata import version
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -23,6 +26,25 @@ os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 SLOW_FIRST = ["test_docs.py", "cli", "mmidas", "benchmarks", "confidence", "report", "inclust"]
 SHARE_THEIR_FITS = {"cli", "inclust", "report"}
+
+SLOW_IMPORTS = ["mmidax.api", "mmidax.report.results", "orbax.checkpoint", "pydantic"]
+IN_A_CHILD = """
+import atexit, os, sys, jax
+for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+    del os.environ[name]
+os.dup2(os.open(stderr, os.O_WRONLY), 2)
+jax.config.update("jax_num_cpu_devices", n_devices)
+sys.argv = argv
+try:
+    exec(program, {"__name__": "__main__"})
+finally:
+    atexit._run_exitfuncs()  # As at the end of any program. JAX takes leave of the others there.
+"""
+
+
+def pytest_collection_finish():
+    """Or every full collection goes through all that was imported."""
+    gc.freeze()
 
 
 def pytest_generate_tests(metafunc):
@@ -72,6 +94,38 @@ def shared():
     if not folder.is_dir():
         pytest.skip("no ../shared folder")
     return folder
+
+
+@pytest.fixture
+def spawn(tmp_path_factory):
+    """Runs a Python program in a new process, forked from one that has done the slow imports."""
+    context, started = multiprocessing.get_context("forkserver"), []
+    context.set_forkserver_preload(SLOW_IMPORTS)
+
+    def start(program, *arguments, n_devices=1):
+        (stderr := tmp_path_factory.mktemp("process") / "stderr").touch()
+        names = {"program": program, "argv": ["program", *map(str, arguments)]}
+        names |= {"stderr": stderr, "n_devices": n_devices}
+        started.append(process := context.Process(target=exec, args=(IN_A_CHILD, names)))
+        process.start()
+
+        def ends_with(status):
+            """Waits for that exit status, and gives what the process wrote to stderr."""
+            process.join(600)
+            assert process.exitcode == status, stderr.read_text()
+            return stderr.read_text()
+
+        def kill():
+            process.kill()
+            process.join()
+            return stderr.read_text()
+
+        return SimpleNamespace(ends_with=ends_with, kill=kill)
+
+    yield start
+    for process in started:
+        process.kill()
+        process.join()
 
 
 @pytest.fixture

@@ -1,11 +1,8 @@
 """Real fits, killed and resumed. Pairs of processes talk over 127.0.0.1 only."""
 
 import json
-import os
 import signal
 import socket
-import subprocess
-import sys
 
 import anndata
 import pytest
@@ -20,7 +17,7 @@ save = checkpoints.Checkpoints.save
 
 def save_and_die(self, state, extras, record):
     save(self, state, extras, record)
-    if record.get("stage") == "refining" and os.environ["DIES"] == "True":
+    if record.get("stage") == "refining" and DIES:
         os.kill(os.getpid(), signal.SIGKILL)
 
 checkpoints.SECONDS_BETWEEN_SAVES = 0
@@ -30,23 +27,11 @@ sys.exit(main())
 
 
 @pytest.fixture
-def launch(tiny):
-    started = []
-
+def launch(tiny, spawn):
     def launch(*arguments, dies=False):
-        command = [sys.executable, "-c", DIES_WHILE_REFINING, *tiny.fit, *map(str, arguments)]
-        environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
-        environment["DIES"] = str(dies)
-        started.append(
-            subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True)
-        )
-        return started[-1]
+        return spawn(f"DIES = {dies}{DIES_WHILE_REFINING}", *tiny.fit, *arguments, n_devices=4)
 
-    yield launch
-    for process in started:
-        process.kill()
-        process.wait()
-        process.stderr.close()
+    return launch
 
 
 def launch_pair(launch, *arguments, second_dies=False):
@@ -57,18 +42,12 @@ def launch_pair(launch, *arguments, second_dies=False):
     return launch(*common, 0), launch(*common, 1, dies=second_dies)
 
 
-def stderr_at_exit(process, status):
-    err = process.communicate(timeout=600)[1]
-    assert process.returncode == status, err
-    return err
-
-
 def test_a_killed_overwrite_keeps_the_old_run_and_resumes_exactly(
     tiny, run, launch, mmidax, contents
 ):
     (run / "cells.csv").write_text("from the earlier run")
     earlier = contents(run)
-    stderr_at_exit(launch("--out", run, "--overwrite", "--devices", 1, dies=True), -signal.SIGKILL)
+    launch("--out", run, "--overwrite", "--devices", 1, dies=True).ends_with(-signal.SIGKILL)
     assert contents(run).items() >= earlier.items()
 
     resumed = mmidax(*tiny.fit, "--out", run, "--resume", "--devices", 1)
@@ -80,9 +59,8 @@ def test_a_killed_overwrite_keeps_the_old_run_and_resumes_exactly(
 
 def test_two_processes_are_killed_and_resumed_as_one(tiny, launch, mmidax, tmp_path):
     leader, other = launch_pair(launch, "--out", tmp_path, "--resume", second_dies=True)
-    assert "Read 450 cells" not in stderr_at_exit(other, -signal.SIGKILL)
-    leader.kill()  # As a scheduler would.
-    assert "Refining" in leader.communicate()[1]
+    assert "Read 450 cells" not in other.ends_with(-signal.SIGKILL)
+    assert "Refining" in leader.kill()  # As a scheduler would.
 
     resumed = mmidax(*tiny.fit, "--out", tmp_path, "--resume", "--devices", 1)
     assert resumed.status == 0 and "Coupling" not in resumed.err
@@ -92,6 +70,6 @@ def test_two_processes_are_killed_and_resumed_as_one(tiny, launch, mmidax, tmp_p
 
 
 def test_a_refusal_ends_every_process_with_one_message(run, launch):
-    leader, other = (stderr_at_exit(process, 1) for process in launch_pair(launch, "--out", run))
+    leader, other = (process.ends_with(1) for process in launch_pair(launch, "--out", run))
     assert "--overwrite" in leader and "Traceback" not in leader
     assert "Error" not in other

@@ -1,11 +1,9 @@
 """Real processes, killed and resumed. Pairs of them talk over 127.0.0.1 only."""
 
-import os
 import shutil
 import signal
 import socket
-import subprocess
-import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,6 +16,8 @@ from mmidax.engine import Devices, enable_compilation_cache, start_distributed
 from mmidax.errors import InputError
 from mmidax.run.saved import load_arrays
 
+TOY = Path(__file__).with_name("toy.py")
+
 
 @pytest.fixture(scope="module")
 def unbroken(toy):
@@ -25,20 +25,9 @@ def unbroken(toy):
 
 
 @pytest.fixture
-def launch(tmp_path):
-    started = []
-
-    def launch(*arguments, n_devices=1):
-        command = [sys.executable, Path(__file__).with_name("toy.py"), tmp_path, *arguments]
-        environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
-        environment |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(n_devices)}
-        started.append(subprocess.Popen(command, env=environment))
-        return started[-1]
-
-    yield launch
-    for process in started:
-        process.kill()
-        process.wait()
+def launch(tmp_path, spawn):
+    program = f"import runpy; runpy.run_path({str(TOY)!r}, run_name='__main__')"
+    return partial(spawn, program, tmp_path)
 
 
 def launch_pair(launch, *second_arguments, n_devices=1):
@@ -57,7 +46,7 @@ def launch_pair(launch, *second_arguments, n_devices=1):
 def test_a_stopped_fit_resumes_bit_for_bit(
     toy, tmp_path, launch, unbroken, fault, ended_by, resumes_at
 ):
-    assert launch("--fault", fault).wait(300) == -ended_by
+    launch("--fault", fault).ends_with(-ended_by)
     result = toy.fit(tmp_path / "checkpoints", Devices.use(1))
     assert result["first_step"] == resumes_at
     chex.assert_trees_all_equal(result["params"], unbroken)
@@ -68,12 +57,12 @@ def test_two_processes_match_one_through_a_kill_and_a_change_of_devices(
     toy, tmp_path, launch, unbroken
 ):
     leader, other = launch_pair(launch, "--fault", "kill")
-    assert other.wait(300) == -signal.SIGKILL
+    other.ends_with(-signal.SIGKILL)
     leader.kill()  # As a scheduler would.
-    leader.wait()
     shutil.copytree(tmp_path / "checkpoints", tmp_path / "copy")
 
-    assert [process.wait(300) for process in launch_pair(launch, n_devices=2)] == [0, 0]
+    for process in launch_pair(launch, n_devices=2):
+        process.ends_with(0)
     assert [(tmp_path / f"gpus{index}").read_text() for index in (0, 1)] == ["0", "1"]
     results = [load_arrays(tmp_path / f"result{index}.npz") for index in (0, 1)]
     np.testing.assert_equal(*results)
