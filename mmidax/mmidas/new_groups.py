@@ -66,8 +66,10 @@ def new_groups(
     """
     groups = np.unique(groups, return_inverse=True)[1]
     members, totals = to_groups(groups), counts.sum(axis=1) + 1e-6
+    sizes, depths = np.bincount(groups)[:, None], np.bincount(groups, totals)[:, None]
+    # At their group's mean depth, or one huge plasma cell would speak for all the B cells.
+    counts = sparse.diags_array((depths / sizes)[groups, 0] / totals) @ counts
     observed, expected = observed_and_expected(profiles.shares, counts, types, groups)
-    sizes = np.bincount(groups)[:, None]
     differences = np.square(np.sqrt(observed / sizes) - np.sqrt(expected / sizes))
     called = np.array([np.bincount(types[rows]).argmax() for rows in members])
     stands_for_type = _best_matches(
@@ -78,9 +80,7 @@ def new_groups(
     of_states = np.any([*programme_genes(genes).values()], axis=0)
     tested = np.argsort(-differences.max(0) * ~of_states)[: min(_TESTED_GENES, (~of_states).sum())]
     observed, expected = observed[:, tested], expected[:, tested]
-    depths = np.bincount(groups, totals)[:, None]
-    alike = sparse.diags_array((depths / sizes)[groups, 0] / totals)
-    squares = group_sums((alike @ counts[:, tested]).power(2), groups, len(members)).toarray()
+    squares = group_sums(counts[:, tested].power(2), groups, len(members)).toarray()
     dispersions = profiles.dispersions[tested]
     # Donors differ a little in any genes, and types in those that tell other types apart.
     markers = np.isin(tested, profiles.best_markers(_TESTED_GENES))
@@ -97,13 +97,15 @@ def new_groups(
         if others.any():
             ambient = (observed / depths)[others].min(0) * depths[g] / sizes[g]
             due = own.clip(due, due + ambient)
-        differ, explained = explained_variance(
-            _cluster(members[g], own, np.maximum(squares[g] / sizes[g] - own**2, own)),
-            _cluster(members[g], due, due + dispersions * due**2),
-        )
+        group = _cluster(members[g], own, np.maximum(squares[g] / sizes[g] - own**2, own))
+        noise = due + dispersions * due**2
+        differ, explained = explained_variance(group, _cluster(members[g], due, noise))
         scores = np.zeros(len(genes))
         scores[tested[differ]] = explained * (specificity(own, due) * (own > due))[differ]
         trust = 1 / (1 + FEW_CELLS / len(members[g]))  # A few odd cells may have any genes.
+        # The profile of a type with few cells is itself a little wrong in every gene.
+        as_many = members[g][: profiles.sizes[called[g]]]
+        differ, explained = explained_variance(group, _cluster(as_many, due, noise))
         counted = markers & ~(unchecked[g] & (own > due))
         return trust * explained[counted[differ]].sum(), trust * scores
 
