@@ -21,7 +21,7 @@ from mmidax.engine import timed
 from mmidax.errors import InputError, MmidaxError
 from mmidax.mmidas.model import Model
 from mmidax.report.page import write_report
-from mmidax.report.summaries import summaries
+from mmidax.report.summaries import has_programmes, summaries
 from mmidax.run.folder import (
     CELL_TABLE,
     CELLS,
@@ -50,19 +50,22 @@ def write_results(
 
     `cells` are in the order of `annotated`. Without them, its own markers are kept.
     """
-    staging, key = folder.staging, model.KEY
+    staging, key, record = folder.staging, model.KEY, annotated.uns[model.KEY]
     model.save(staging / "model", overwrite=True)
     annotated.obs = _with_unique_names(annotated.obs)
-    if cells is not None:
-        cells = replace(cells, obs=annotated.obs)
+    cells = cells and replace(cells, obs=annotated.obs)
     logger.info("Finding marker genes")
     with timed("Finding marker genes"):
-        markers = (
-            annotated.uns[key]["markers"] if cells is None else _add_markers(annotated, cells, key)
-        )
+        if cells is not None:
+            types = annotated.obs[f"{key}_type"]
+            nearest = model.types.set_index("type").get("nearest")
+            record["markers"] = analysis.markers(cells, types, nearest=nearest)
+    markers = record["markers"]
     if isinstance(model, Model):
-        annotated.uns[key]["programmes"] = programmes = model.programme_table(only_supported=True)
+        programmes = model.programme_table(only_supported=True)
         write_csv(programmes, staging / PROGRAMME_TABLE, index=False)
+        if has_programmes(model) or len(programmes):
+            record["programmes"] = programmes
     failure = _draw_report(staging / REPORT, model, annotated, markers, cells)
     annotated.X = np.zeros(annotated.shape, np.float32)  # No genes, but CELLxGENE needs an X.
     write_h5ad(annotated, staging / CELLS)
@@ -116,27 +119,16 @@ def _with_unique_names(obs: pd.DataFrame) -> pd.DataFrame:
     return obs.assign(**{BARCODE: obs.index}).set_axis(names.rename(None))
 
 
-def _add_markers(annotated: AnnData, cells: Cells, key: str) -> pd.DataFrame:
-    record, types = annotated.uns[key], annotated.obs[f"{key}_type"]
-    nearest = record["types"].set_index("type").get("nearest")
-    record["markers"] = analysis.markers(cells, types, nearest=nearest)
-    return record["markers"]
-
-
 def _cell_table(annotated: AnnData, key: str, columns: tuple[str, ...]) -> pd.DataFrame:
-    table = annotated.obs.filter(
-        [f"{key}_{column}" for column in columns]
-    )  # Older runs have fewer.
+    # Older runs have fewer columns.
+    table = annotated.obs.filter([f"{key}_{column}" for column in columns])
     states = {
         f"{name.removeprefix('X_')}_{number}": column
         for name, values in annotated.obsm.items()
         if name.startswith(f"X_{key}_state")
         for number, column in enumerate(values.T, 1)
     }
-    origin = {
-        "file": file_column(annotated.obs),
-        "barcode": by_barcode(annotated.obs).index,
-    }
+    origin = {"file": file_column(annotated.obs), "barcode": by_barcode(annotated.obs).index}
     return table.assign(**states, **origin).rename_axis("cell")
 
 

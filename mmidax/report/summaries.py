@@ -42,7 +42,7 @@ def summaries(
     # The map of a run is of no use for some of its cells, or for them in another order.
     if "umap" in record and not _is_of(record["umap"], cells):
         del record["umap"]
-    if isinstance(model, Model) and not is_other_level(cells, key):
+    if has_programmes(model) and not is_other_level(cells, key):
         jobs["programmes"] = partial(model.programme_table, only_supported=True)
     if source is not None:
         given: dict[str, Any] = {"source": source, "key": key}
@@ -71,6 +71,11 @@ def summaries(
         places, labels = locate(source, cells.obs)[1][rows], types_of(cells, key)[rows]
         record["umap"] = record["umap"] | gene_levels(source, places, labels, named)
     return record
+
+
+def has_programmes(model: Any) -> bool:
+    """An earlier version's model has none, and its page gives the genes along every axis."""
+    return isinstance(model, Model) and model.settings.architecture.programmes > 0
 
 
 def _map(cells: AnnData, key: str) -> dict[str, np.ndarray]:

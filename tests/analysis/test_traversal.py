@@ -86,6 +86,10 @@ def test_leading_genes_are_the_confirmed_ones_of_every_axis(observed):
         expected = analysis.traversal(observed, MODEL, axis=axis).query("confirmed")
         found = table[table["axis"] == str(axis)]
         assert len(found) and list(found["feature"]) == list(expected["feature"])
+    own = analysis.leading_genes(observed, MODEL, among=["a"])
+    assert len(own) and list(own["feature"]) == list(table.query("type == 'a'")["feature"])
+    with pytest.raises(InputError, match="none of the types"):
+        analysis.leading_genes(observed, MODEL, among=["absent"])
     with pytest.raises(InputError, match="No axis 3"):
         analysis.traversal(observed, MODEL, axis=3)
 

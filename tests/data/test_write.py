@@ -67,3 +67,18 @@ def test_a_long_table_keeps_seven_digits_and_its_blanks(tmp_path):
     table = pd.read_csv(tmp_path / "a.csv")
     np.testing.assert_allclose(table["x"], values, rtol=1e-6)
     assert set(table["name"]) == {"banana"}
+
+
+def test_a_table_of_any_columns_is_written_as_pandas_would(tmp_path):
+    columns = {
+        'say "a,b"': pd.Categorical(['1,"2"', None, "nan\nx"]),
+        "codes": pd.Categorical([1, None, 1]),
+        "count": pd.array([2**60 + 1, None, -3], dtype="Int64"),
+        "text": pd.array(["é", None, ""], dtype="string"),
+        "flag": [True, False, True],
+        "p": [1e-300, np.nan, 1 / 3],
+        "nothing": None,
+    }
+    for frame in (whole := pd.DataFrame(columns, ["a", "a", "b"]), whole[:0]):
+        write_csv(frame, tmp_path / "a.csv")
+        assert (tmp_path / "a.csv").read_bytes().decode() == frame.to_csv(lineterminator="\r\n")

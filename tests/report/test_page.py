@@ -3,12 +3,14 @@ import json
 import re
 import zlib
 from html.parser import HTMLParser
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 from anndata import AnnData, read_h5ad
 
+import mmidax as mx
 from mmidax import analysis
 from mmidax.data.cells import open_cells
 from mmidax.data.write import write_h5ad
@@ -200,3 +202,13 @@ def test_a_mistake_leaves_the_earlier_report(fitted, tmp_path, options, message)
     with pytest.raises(InputError, match=message):
         write_report(tmp_path / "report.html", cells, pd.DataFrame(), **options)
     assert (tmp_path / "report.html").read_text() == "earlier"
+
+
+def test_an_earlier_versions_model_shows_the_genes_along_its_axes(tmp_path):
+    saved = Path(__file__).parents[1] / "mmidas" / "saved" / "format-2"
+    model, cells = mx.load(saved), read_h5ad(saved / "expected.h5ad")
+    model.annotate(cells)
+    markers = analysis.markers(cells, cells)
+    write_report(tmp_path / "report.html", cells, markers, model=model)
+    text = " ".join(Page(tmp_path / "report.html").texts)
+    assert "Genes that follow the state" in text and "varies reproducibly" not in text
