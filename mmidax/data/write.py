@@ -84,23 +84,26 @@ def write_h5ad(
 def write_csv(frame: pd.DataFrame, path: str | Path, *, index: bool = True) -> None:
     """Write a table whose text a spreadsheet cannot take for a formula.
 
-    pandas's own writer takes three times as long over a million cells.
+    Each line is formatted at once, since pandas's writer is slow over a million cells.
     """
     columns = [frame.index.to_series(name=frame.index.name or "")] * index
     columns += [column for _, column in frame.items()]
     with replacing(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as file:
         file.write(",".join(_field(column.name) for column in columns) + "\r\n")
         for start in range(0, len(frame), _ROWS_AT_ONCE):
-            fields = (_fields(column.iloc[start : start + _ROWS_AT_ONCE]) for column in columns)
-            file.write("\r\n".join(map(",".join, zip(*fields, strict=True))) + "\r\n")
+            parts = (_fields(column.iloc[start : start + _ROWS_AT_ONCE]) for column in columns)
+            forms, values = zip(*parts, strict=True)
+            line = ",".join(forms) + "\r\n"
+            file.writelines(line % row for row in zip(*values, strict=True))
 
 
-def _fields(column: pd.Series) -> list[str]:
-    if column.dtype == np.float32:  # It has seven digits.
-        text = "%.7g," * len(column) % tuple(column.tolist())
-        return text.replace("nan", "").split(",")[:-1]
+def _fields(column: pd.Series) -> tuple[str, list[Any]]:
+    """A format, and the values for it. A float32 has seven digits."""
+    if (is_narrow := column.dtype == np.float32) and not column.hasnans:
+        return "%.7g", column.tolist()
     values = column if column.dtype == "category" else column.astype(object)
-    return np.where(column.isna(), "", values.map(_field, na_action="ignore")).tolist()
+    texts = values.map("{:.7g}".format if is_narrow else _field, na_action="ignore")
+    return "%s", np.where(column.isna(), "", texts).tolist()
 
 
 def _field(value: Any) -> str:
