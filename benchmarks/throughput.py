@@ -19,8 +19,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from mmidax.data import survey
-
 sys.path.insert(0, str(Path(__file__).parents[1]))  # The checkout need not be installed.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU.
 
@@ -29,6 +27,7 @@ import numpy as np
 from matmul_floor import Run, fastest_products, large_products
 from step_workload import SHAPES, EngineStep, Workload, choose_workload, simulate_cells
 
+from mmidax.data import survey
 from mmidax.data.stream import ShuffledRows
 from mmidax.engine import Devices
 from mmidax.errors import InputError

@@ -19,6 +19,8 @@ import os, runpy, sys
 from importlib.machinery import PathFinder
 missing, find = {"anndata", "pandas", "pydantic", "scanpy", "torch"}, PathFinder.find_spec
 PathFinder.find_spec = lambda name, *args: None if name in missing else find(name, *args)
+# Nor is mmidax installed there.
+sys.path = [path for path in sys.path if not os.path.exists(f"{path}/mmidax/__init__.py")]
 del sys.argv[0]
 sys.path.insert(0, os.path.dirname(sys.argv[0]))
 runpy.run_path(sys.argv[0], run_name="__main__")
