@@ -43,7 +43,7 @@ def timed(stage: str) -> Iterator[None]:
 
 
 class Progress:
-    """Shows the stage, figures such as types left and consensus, and the stage's time remaining.
+    """Shows the stage, figures such as types left and agreement, and the stage's time remaining.
 
     Only the leading process shows anything.
     """
@@ -91,7 +91,7 @@ class Progress:
         self._refresh()
 
     def show(self, **figures: float) -> None:
-        """Set figures, such as `types=40, consensus=0.93`. They stay until they are set again."""
+        """Set figures, such as `types=40, agreement=0.93`. They stay until they are set again."""
         self._figures |= figures
         self._refresh()
 

@@ -113,7 +113,7 @@ def fit_arrays(
     extras, saved = latest
     with Progress() as progress, dealing_to(devices.mesh.local_devices), keeping_cells():
         if "start" not in extras:
-            progress.stage("Finding first types")
+            progress.stage("Searching for types")
             steps = Milestones(extras, lambda d: checkpoints.save(None, d, {}), devices.broadcast)
             with one_thread():
                 start = start or _start_on_shared_genes(

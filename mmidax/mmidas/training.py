@@ -26,6 +26,7 @@ _SET_BY_THE_START, _SLOWER = {"profiles", "dictionary", "mixing"}, 0.15
 """These weights begin near their best. At the full rate they would learn the cells' noise."""
 _MOST_ROUNDS = 4
 """Of pruning after a start, which leaves few categories to drop."""
+_STAGE_NAMES = {"coupling": "Training", "pruning": "Dropping weak types", "refining": "Refining"}
 
 
 @dataclass
@@ -108,7 +109,7 @@ class Stages:
         inputs = self.devices.replicate(Inputs(self.training_set.resident, draws))
         context = run.state.context._replace(active=active)
         run = run._replace(state=run.state._replace(context=context))
-        self.progress.stage(record.stage.capitalize(), n_steps - record.steps_taken)
+        self.progress.stage(_STAGE_NAMES[record.stage], n_steps - record.steps_taken)
         self.progress.show(types=active.sum())
         while record.steps_taken < n_steps:
             if refining:
@@ -122,7 +123,7 @@ class Stages:
             record.history.append({"step": int(run.step), "stage": record.stage, **means})
             record.steps_taken += n
             if not record.path:
-                self.progress.show(consensus=means["view_consensus"])
+                self.progress.show(agreement=means["view_consensus"])
             if self.checkpoints.due():
                 self._save(run)
         record.steps_taken = 0
@@ -153,7 +154,7 @@ class Stages:
                 "mean_consensus": float(scores.mean()) if len(scores) else np.nan,
             }
         )
-        self.progress.show(consensus=found.overall)
+        self.progress.show(agreement=found.overall)
         return bool((active != before).any())
 
     def _network_of(self, run: Run) -> Network:

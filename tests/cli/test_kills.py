@@ -51,7 +51,7 @@ def test_a_killed_overwrite_keeps_the_old_run_and_resumes_exactly(
     assert contents(run).items() >= earlier.items()
 
     resumed = mmidax(*tiny.fit, "--out", run, "--resume", "--devices", 1)
-    assert resumed.status == 0 and "Refining" in resumed.err and "Coupling" not in resumed.err
+    assert resumed.status == 0 and "Refining" in resumed.err and "Training" not in resumed.err
     assert not (run / "checkpoints").exists()
     for name in ("cells.csv", "markers.csv"):
         assert (run / name).read_bytes() == (tiny.run / name).read_bytes()
@@ -63,7 +63,7 @@ def test_two_processes_are_killed_and_resumed_as_one(tiny, launch, mmidax, tmp_p
     assert "Refining" in leader.kill()  # As a scheduler would.
 
     resumed = mmidax(*tiny.fit, "--out", tmp_path, "--resume", "--devices", 1)
-    assert resumed.status == 0 and "Coupling" not in resumed.err
+    assert resumed.status == 0 and "Training" not in resumed.err
     assert json.loads((tmp_path / "summary.json").read_text())["n_cells"] == 450
     types = anndata.read_h5ad(tmp_path / "cells.h5ad").obs["mmidax_type"]
     assert adjusted_rand_score(types, tiny.cells.obs["mmidax_type"]) >= 0.98
