@@ -20,7 +20,7 @@ from mmidax.data.groups import Groups, to_groups, to_labels
 from mmidax.engine import Progress
 from mmidax.engine.blocks import joined, on_cells
 from mmidax.engine.local import device_memory
-from mmidax.nn.elementary import row_sum
+from mmidax.nn.elementary import row_argmax, row_sum
 from mmidax.nn.normalise import log_normalised
 from mmidax.preprocess.batch_shifts import batch_shifts
 from mmidax.preprocess.expression import Expression
@@ -207,7 +207,7 @@ def _place(
     values, batches = block[0].astype(jnp.float32), block[1]
     x = log_normalised(jnp.expm1(values) if are_logs else values, depth) - shifts[batches]
     scores = x @ kernel + bias
-    nearest = scores.argmax(1)
+    nearest = row_argmax(scores)
     next_best = jnp.where(jnp.arange(len(bias)) == nearest[:, None], -jnp.inf, scores).max(1)
     # A cell of an unknown type is far from its nearest, or else hardly nearer than to the next.
     misfit = row_sum(jnp.square(x - means[nearest])), next_best - scores.max(1)

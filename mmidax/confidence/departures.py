@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from sklearn.utils.extmath import randomized_svd
 
-from mmidax.confidence.type_model import TypeModel, group_means
-from mmidax.data.groups import group_sums
+from mmidax.confidence.type_model import TypeModel
+from mmidax.data.groups import to_groups
+from mmidax.nn.elementary import row_argmax
 
 _MOST_AXES = 192
 _PRIOR_CELLS = 5
@@ -51,10 +52,14 @@ class Departures(NamedTuple):
 def fit_types(
     x: np.ndarray, types: np.ndarray, n_types: int, states: np.ndarray
 ) -> tuple[TypeModel, Discriminants]:
-    """A type without cells keeps its row, and is never the nearest."""
-    sizes, means = np.bincount(types, minlength=n_types), group_means(x, types, n_types)
-    squares = group_sums(np.square(x - means[types]), types, n_types)
-    pooled, filled = squares.sum(0) / len(x), means[sizes > 0]
+    """A type without cells keeps its row, and is never the nearest. Type -1 is left out."""
+    sizes = np.bincount(types[types >= 0], minlength=n_types)
+    means, squares = np.zeros((2, n_types, x.shape[1]), x.dtype)
+    for k, rows in zip(np.flatnonzero(sizes), to_groups(types), strict=True):
+        own = x[rows]
+        means[k] = own.mean(0)
+        squares[k] = np.square(own - means[k]).sum(0)
+    pooled, filled = squares.sum(0) / int(sizes.sum()), means[sizes > 0]
     usual, centre = max(pooled.mean(), 1e-6 * filled.var(0).mean(), 1e-12), filled.mean(0)
     variances = (squares + _PRIOR_CELLS * pooled) / (sizes[:, None] + _PRIOR_CELLS)
 
@@ -95,7 +100,7 @@ def departures(
     Features that are not `measured` were filled in, and only help to find the nearest type.
     """
     point = jnp.dot(x - known.centre, known.axes, precision="highest")
-    nearest = (jnp.dot(point, known.places.T, precision="highest") + known.bias).argmax(1)
+    nearest = row_argmax(jnp.dot(point, known.places.T, precision="highest") + known.bias)
     place, mean, precision = (
         jnp.asarray(array)[nearest] for array in (known.places, model.means, known.precisions)
     )
@@ -130,5 +135,5 @@ def _mixture(known: Discriminants, point: jax.Array, place: jax.Array) -> jax.Ar
     spans = jnp.square(place).sum(1, keepdims=True) + jnp.square(places).sum(1)
     spans = jnp.maximum(spans - 2 * of_place, 0) + 1
     steps = jnp.where(jnp.isfinite(known.bias), jnp.maximum(along, 0) * jax.lax.rsqrt(spans), 0)
-    span = jnp.take_along_axis(spans, steps.argmax(1, keepdims=True), 1)[:, 0]
+    span = jnp.take_along_axis(spans, row_argmax(steps)[:, None], 1)[:, 0]
     return jnp.stack([jnp.log1p(steps.max(1)), steps.max(1) * jax.lax.rsqrt(span)], 1)

@@ -112,7 +112,7 @@ def fit_scorer(
 
     def trial(left_out: np.ndarray) -> _Trial:
         rows = np.flatnonzero(left_out)
-        fitted = fit_types(x[~left_out], types[~left_out], n_types, states)
+        fitted = fit_types(x, np.where(left_out, -1, types), n_types, states)
         some = rng.permutation(rows)[:_SIMULATED]
         first, second = rng.choice(rows, (2, _SIMULATED), p=weights[rows] / weights[rows].sum())
         rates = np.where(np.arange(_SIMULATED) % 2, 2 ** -rng.uniform(0, 2, _SIMULATED), 1)

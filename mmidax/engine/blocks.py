@@ -19,7 +19,7 @@ from scipy import sparse
 from mmidax.batch import AXIS
 from mmidax.data.counts import Counts, padded, stacked
 from mmidax.engine import resident
-from mmidax.engine.local import dealt, device_memory, local_mesh, replicated
+from mmidax.engine.local import WIDE_VECTORS, dealt, device_memory, local_mesh, replicated
 from mmidax.threads import in_order, thread_count
 
 _CPU_BLOCK, _CPU_CALL_BYTES = 256, 2**26
@@ -138,6 +138,18 @@ def on_cells(
     return in_order(call, range(0, max(n_cells, 1), size))
 
 
+def on_host(work: Callable[[slice], np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
+    """A float32 array, of which threads `work` out a few rows at a time, within the cache."""
+    x = np.empty(shape, np.float32)
+
+    def fill(start: int) -> None:
+        here = slice(start, start + _CPU_BLOCK)
+        x[here] = work(here)
+
+    list(in_order(fill, range(0, len(x), _CPU_BLOCK)))
+    return x
+
+
 def joined(parts: Iterable[Any]) -> Any:
     """Trees of dense or sparse arrays, such as the results of `on_cells`, one below another."""
 
@@ -185,4 +197,5 @@ def _compiled(
     specs = by_row, by_row, PartitionSpec()
     mapped = jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=by_row, check_vma=False)
     mapped.__name__ = program.__name__.lstrip("_")
-    return jax.jit(mapped)
+    on_cpu = mesh.devices.flat[0].platform == "cpu"
+    return jax.jit(mapped, compiler_options=WIDE_VECTORS if on_cpu else None)

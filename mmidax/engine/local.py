@@ -11,6 +11,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from mmidax.batch import AXIS
 
+WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
+"""XLA keeps to 256 bits unless told otherwise, which can halve the speed of a CPU that has more."""
+
 _chosen: ContextVar[list[Any]] = ContextVar("devices")
 
 

@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec
 
 from mmidax.batch import AXIS
 from mmidax.engine.devices import Devices
+from mmidax.engine.local import WIDE_VECTORS
 from mmidax.engine.step import (
     Metrics,
     PyTree,
@@ -27,9 +28,8 @@ from mmidax.engine.step import (
 from mmidax.errors import TrainingError
 from mmidax.threads import in_order
 
-# XLA keeps to 256-bit vectors unless told otherwise, which halves the likelihood's speed on a CPU
-# with wider ones. Its higher levels of optimisation take longer and give a step that is no faster.
-_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512, "xla_backend_optimization_level": 1}
+# XLA's higher levels of optimisation take longer and give a step that is no faster.
+_CPU_OPTIONS = WIDE_VECTORS | {"xla_backend_optimization_level": 1}
 
 State = TypeVar("State", Run, TrainState)
 

@@ -14,14 +14,14 @@ from mmidax.confidence.model import Confidence
 from mmidax.confidence.scoring import Scores
 from mmidax.data.counts import Counts, padded
 from mmidax.data.groups import to_groups
-from mmidax.engine.blocks import on_cells
+from mmidax.engine.blocks import joined, on_cells, on_host
 from mmidax.mmidas.objective import Modality
 from mmidax.mmidas.state_axes import StateAxes, turned_states
 from mmidax.nn.arm import Encoding, decode, infer
+from mmidax.nn.elementary import row_argmax
 from mmidax.nn.layers import Tree
 from mmidax.nn.likelihoods import Gaussian, Target
 from mmidax.nn.normalise import LOG_TOTAL, Normaliser, fill_missing, log_normalised
-from mmidax.threads import in_order
 
 _NEGLIGIBLE = 1e-3
 _DECODED = 32
@@ -93,7 +93,7 @@ class Network:
 
         variables = self.variables._replace(state_axes={})
         parts = on_cells(_assign, cells, variables, allowed, static=self._of(data), then=shrunk)
-        return jax.tree.map(joined, *parts)
+        return joined(parts)
 
     def logits(self, data: Mapping[str, Counts], batches: np.ndarray | None) -> np.ndarray:
         """[cells, K] what the arms say together, before calibration."""
@@ -163,16 +163,12 @@ def standardised_cells(
     values: np.ndarray, normaliser: Normaliser, shifts: np.ndarray | None, batches: Any
 ) -> np.ndarray:
     """The arms' input [cells, features], on the host, with no second copy of its size."""
-    x = np.empty(values.shape, np.float32)
 
-    def fill(start: int) -> None:
-        here = slice(start, start + 256)
-        x[here] = normaliser(values[here])
-        if shifts is not None and batches is not None:
-            x[here] -= shifts[batches[here]]
+    def standardised(here: slice) -> np.ndarray:
+        x = normaliser(values[here])
+        return x if shifts is None or batches is None else x - shifts[batches[here]]
 
-    list(in_order(fill, range(0, len(x), 256)))
-    return x
+    return on_host(standardised, values.shape)
 
 
 def _input(name: str, v: Variables, values: jax.Array, batches: Any) -> jax.Array:
@@ -243,8 +239,8 @@ def _assign(
     q = seen.any((0, 1))[:, None] * jax.nn.softmax(logits, where=allowed)
     q = jnp.where(q > _NEGLIGIBLE * q.max(-1, keepdims=True), q, 0)
     q /= jnp.maximum(q.sum(-1, keepdims=True), 1e-30)
-    category = jnp.where(seen.any((0, 1)), jnp.where(fixed >= 0, fixed, q.argmax(-1)), -1)
-    choices = jnp.where(seen, log_q.argmax(-1), -1).reshape(-1, len(category)).T
+    category = jnp.where(seen.any((0, 1)), jnp.where(fixed >= 0, fixed, row_argmax(q)), -1)
+    choices = jnp.where(seen, row_argmax(log_q), -1).reshape(-1, len(category)).T
     embeddings, states = {}, {}
     for name, modality in modalities:
         first = jax.tree.map(lambda x: x[:1], (variables.params[name], variables.statistics[name]))
@@ -263,12 +259,6 @@ def without_zeros(q: np.ndarray) -> sparse.csr_array:
     places = np.flatnonzero(q != 0)
     return sparse.csr_array(
         (q.ravel()[places], np.divmod(places.astype("i4"), q.shape[1])), q.shape
-    )
-
-
-def joined(*parts: np.ndarray) -> np.ndarray:
-    return (
-        sparse.vstack(parts, format="csr") if sparse.issparse(parts[0]) else np.concatenate(parts)
     )
 
 

@@ -22,6 +22,7 @@ from jax.typing import ArrayLike
 from mmidax.batch import Batch, View
 from mmidax.nn import noise, simplex
 from mmidax.nn.arm import Architecture, Arm, Encoding, Pass, init_arms
+from mmidax.nn.elementary import row_argmax
 from mmidax.nn.layers import STATISTICS, Training, Tree, masked_mean
 from mmidax.nn.likelihoods import Likelihood, Target
 from mmidax.nn.normalise import Normaliser, fill_missing
@@ -159,7 +160,7 @@ def couple(
         apart,
         jnp.add(*simplex.pairs(simplex.entropy(q, active))),
         simplex.agreement_loss(*simplex.pairs(log_q), active),
-        jnp.equal(*simplex.pairs(q.argmax(-1))).astype(q.dtype),
+        jnp.equal(*simplex.pairs(row_argmax(q))).astype(q.dtype),
     ]
     both = jnp.logical_and(*simplex.pairs(mask))
     chex.assert_shape(apart, both.shape, custom_message="The distance must give [pairs, cells].")

@@ -10,8 +10,9 @@ import numpy as np
 from mmidax.confidence.type_model import Imputer
 from mmidax.confidence.unmeasured import measured_by_group, same_genes
 from mmidax.data.counts import Counts
+from mmidax.engine.blocks import joined
 from mmidax.errors import InputError
-from mmidax.mmidas.network import Assignment, Network, joined
+from mmidax.mmidas.network import Assignment, Network
 from mmidax.preprocess.normalise import FEWEST_GENES
 
 logger = logging.getLogger(__name__)
@@ -74,7 +75,7 @@ def assign_parts(
     if len(found) == 1:
         return found[0]
     order = np.argsort(np.concatenate([part.rows for part in parts]))
-    return jax.tree.map(lambda *pieces: joined(*pieces)[order], *found)
+    return jax.tree.map(lambda x: x[order], joined(found))
 
 
 def on_shared_genes(

@@ -13,6 +13,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.typing import ArrayLike
 
 from mmidax.nn import noise
+from mmidax.nn.elementary import row_argmax
 from mmidax.nn.layers import (
     STATISTICS,
     BatchNorm,
@@ -285,9 +286,9 @@ class Arm(nn.Module):
         if category is None and training is not None:
             keys = noise.derive(training.keys, _CATEGORY)
             c = gumbel_softmax(keys, q, active, a.temperature, a.straight_through)
-            category = c.argmax(-1)
+            category = row_argmax(c)
         else:
-            category = q.argmax(-1) if category is None else category
+            category = row_argmax(q) if category is None else category
             c = nn.one_hot(category, a.categories)
         if self.has_programmes:
             return Encoding(z, q, log_q, c, *self.decoder.infer(category, target, shift))

@@ -1,4 +1,4 @@
-"""Arithmetic on every gene of every cell: exp, log, 1 / x and sums over a row.
+"""Arithmetic on every gene of every cell: exp, log, 1 / x, and a row's sum and argmax.
 
 XLA's CPU compiler writes the result of its own exp, log or division to memory whenever it is used
 twice, which cuts a likelihood into a dozen passes over the batch. In float32 on a CPU these are
@@ -31,6 +31,7 @@ _LOG1P_UP_TO_ONE = _coefficients(lambda x: np.log1p(x) / x, 8, 0, 1)
 _MANTISSA = 23
 _BITS_OF_ROOT_HALF = 0x3F3504F3
 _RECIPROCAL_GUESS = 0x7EF311C7  # Less a float's bits, these are within 6% of its reciprocal.
+_STRETCH = 32
 
 
 def _bits(x: ArrayLike) -> jax.Array:
@@ -128,3 +129,21 @@ def row_logsumexp(x: jax.Array) -> jax.Array:
 
 
 row_logsumexp.defjvps(lambda t, total, x: (t * exp(x - total[..., None])).sum(-1))
+
+
+def row_argmax(x: jax.Array) -> jax.Array:
+    """`x.argmax(-1)` of floats. A CPU's takes them singly, and is ten times slower than its max."""
+
+    def plain(x: jax.Array) -> jax.Array:
+        return x.argmax(-1)
+
+    def in_best_stretch(x: jax.Array) -> jax.Array:
+        spare = [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % _STRETCH)]
+        stretches = jnp.pad(x, spare, constant_values=-jnp.inf).reshape(*x.shape[:-1], -1, _STRETCH)
+        best = plain(stretches.max(-1))
+        own = jnp.take_along_axis(stretches, best[..., None, None], -2, mode="promise_in_bounds")
+        return best * _STRETCH + plain(own[..., 0, :])
+
+    if x.shape[-1] <= 2 * _STRETCH:
+        return plain(x)
+    return jax.lax.platform_dependent(jax.lax.stop_gradient(x), cpu=in_best_stretch, default=plain)

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from mmidax.nn import noise
+from mmidax.nn.elementary import row_argmax
 
 logger = logging.getLogger(__name__)
 
@@ -72,13 +73,13 @@ def _wide_affine_jvp(dtype: str, primals: tuple, tangents: tuple) -> tuple[jax.A
 @partial(jax.custom_jvp, nondiff_argnums=(2,))
 def chosen_rows(one_hot: jax.Array, kernel: jax.Array, dtype: str) -> jax.Array:
     """`one_hot @ kernel` by a lookup. Only the gradient of `one_hot` takes a product."""
-    return kernel[one_hot.argmax(-1)]
+    return kernel[row_argmax(one_hot)]
 
 
 @chosen_rows.defjvp
 def _chosen_rows_jvp(dtype: str, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
     (one_hot, kernel), (one_hot_change, kernel_change) = primals, tangents
-    chosen = one_hot.argmax(-1)
+    chosen = row_argmax(one_hot)
     return kernel[chosen], kernel_change[chosen] + product(one_hot_change, kernel, dtype)
 
 

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mmidax.nn.elementary import exp
+from mmidax.nn.elementary import exp, row_argmax, row_sum
 from mmidax.nn.layers import chosen_rows, init_kernel, product
 from mmidax.nn.likelihoods import Outputs, Target
 from mmidax.nn.normalise import fill_missing
@@ -63,7 +63,7 @@ class Programmes(nn.Module):
         self, c: jax.Array, state: jax.Array, shift: jax.Array | float, one_hot: bool
     ) -> Outputs:
         """If `c` is known to be `one_hot`, the profiles are looked up and not multiplied."""
-        usage = (state[..., None] * self._mixing(c.argmax(-1))).sum(-2)
+        usage = (state[..., None] * self._mixing(row_argmax(c))).sum(-2)
         first = (chosen_rows if one_hot else product)(c, self.profiles, self.dtype)
         first += product(usage, self.dictionary, self.dtype) + self.biases[0] + shift
         return first, *(jnp.broadcast_to(bias, first.shape) for bias in self.biases[1:])
@@ -90,7 +90,7 @@ class Programmes(nn.Module):
             weights = jnp.where(jnp.isnan(target.normalised), 0.0, 1.0)
         information = jnp.square(weights).sum(-1, keepdims=True) + 1e-3
         scores = product(residuals * weights, self.dictionary.T, self.dtype) / information
-        along = (self._mixing(category) * scores[..., None, :]).sum(-1)
+        along = row_sum(self._mixing(category) * scores[..., None, :])
         log_gain, centre, log_precision = jnp.unstack(self.posterior[category], axis=1)
         relative = information / jax.lax.stop_gradient(self.usual)[category, None]
         # A cell with fewer counts than is usual for its type is drawn towards the type's middle.

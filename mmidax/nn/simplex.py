@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from mmidax.nn import noise
+from mmidax.nn.elementary import row_argmax
 from mmidax.nn.layers import masked_moments
 
 EPSILON = 1e-8
@@ -37,7 +38,7 @@ def gumbel_softmax(
     soft = jax.nn.softmax(jnp.where(active, logits, _IMPOSSIBLE))
     if not straight_through:
         return soft
-    hard = jax.nn.one_hot(soft.argmax(-1), q.shape[-1], dtype=soft.dtype)
+    hard = jax.nn.one_hot(row_argmax(soft), q.shape[-1], dtype=soft.dtype)
     return hard + (soft - jax.lax.stop_gradient(soft))
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from mmidax.data.counts import Counts, padded
 from mmidax.data.groups import Groups
 from mmidax.data.unlog import as_counts
-from mmidax.engine.blocks import on_items, padded_size
+from mmidax.engine.blocks import on_host, on_items, padded_size
 from mmidax.engine.local import replicated
 from mmidax.nn.normalise import log_normalised
 from mmidax.preprocess.depth import depth_bins, depth_trend, sampling_moments
@@ -138,8 +138,13 @@ class Expression:
 
     def logged(self, rows: np.ndarray, genes: np.ndarray | None = None) -> np.ndarray:
         """[rows, genes] on the host."""
-        values = self.values[rows] if genes is None else self.values[rows].take(genes, axis=1)
-        return log_normalised(values, self.depth if self.counts else None, self.totals[rows, None])
+        columns = np.arange(self.values.shape[1]) if genes is None else genes
+
+        def logs(here: slice) -> np.ndarray:
+            values, totals = self.values[rows[here]].take(columns, 1), self.totals[rows[here], None]
+            return log_normalised(values, self.depth if self.counts else None, totals)
+
+        return on_host(logs, (len(rows), len(columns)))
 
     def sums(self, groups: Groups, depths: np.ndarray | None = None) -> np.ndarray:
         """[groups, 3, features] of the logs, their squares, and the values before the log.

@@ -4,7 +4,7 @@ import pytest
 from scipy import special
 
 from mmidax.nn import elementary
-from mmidax.nn.elementary import row_logsumexp, row_sum
+from mmidax.nn.elementary import row_argmax, row_logsumexp, row_sum
 
 WIDE = np.geomspace(1e-36, 1e36, 5001)
 NEAR_ONE = np.linspace(0.5, 2, 5001)
@@ -61,3 +61,10 @@ def test_sums_over_a_row_and_their_gradients():
     value, slopes = value_and_slopes(row_sum)
     np.testing.assert_allclose(value, x.sum(-1), rtol=1e-4)
     np.testing.assert_array_equal(slopes, np.broadcast_to(weights[..., None], x.shape))
+
+
+@pytest.mark.parametrize("width", [3, 65, 96, 1000])
+def test_the_argmax_of_a_row_is_numpys_even_among_ties(width):
+    x = np.float32(np.random.default_rng(0).integers(-width, 0, size=(2, 200, width)))
+    x[0, 0], x[0, 1, -1], x[0, 2] = -np.inf, 1, 0
+    np.testing.assert_array_equal(jax.jit(jax.vmap(row_argmax))(x), x.argmax(-1))
