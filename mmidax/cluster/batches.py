@@ -23,7 +23,7 @@ from mmidax.cluster.criterion import (
 from mmidax.data.groups import to_groups, to_labels
 from mmidax.preprocess.expression import Expression
 
-_FEWEST = 10
+_FEWEST = FEW_CELLS // 2
 
 
 def batch_counts(cells: Expression, clusters: list[Cluster]) -> np.ndarray:

@@ -6,11 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmidax.cluster.criterion import N_MARKERS, STANDARD_ERRORS
+from mmidax.cluster.criterion import N_MARKERS, SIGNIFICANT_GENE, STANDARD_ERRORS
 from mmidax.data.groups import Groups
 from mmidax.preprocess.expression import Expression
-
-_SIGNIFICANT = 3.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,10 +69,24 @@ def markers(a: Cluster, b: Cluster, state_genes: np.ndarray) -> Markers:
     )
 
 
+def weaker_fold(a: Cluster, b: Cluster, state_genes: np.ndarray) -> float:
+    """How many times higher a cluster's best three genes are than in the other, at a low estimate.
+
+    It is that of the cluster where it is less, and so is near 1 if one only adds to the other.
+    """
+    t = (a.moments[0] - b.moments[0]) / standard_error(a, b) * ~state_genes
+    folds = []
+    for own, other, excess in ((a, b, t), (b, a, -t)):
+        genes, least = np.flatnonzero(excess > STANDARD_ERRORS), 1 / len(other)  # One count.
+        fold = np.log((own.moments[2][genes] + least) / (other.moments[2][genes] + least))
+        folds.append(np.sort(fold * (1 - STANDARD_ERRORS / excess[genes]))[-3:].sum() / 3)
+    return float(np.exp(min(folds)))
+
+
 def explained_variance(a: Cluster, b: Cluster) -> tuple[np.ndarray, np.ndarray]:
     """The genes that differ, and a low estimate of their share between equal numbers of the two."""
     difference, error = np.abs(a.moments[0] - b.moments[0]), standard_error(a, b)
-    genes = np.flatnonzero(difference > _SIGNIFICANT * error)
+    genes = np.flatnonzero(difference > SIGNIFICANT_GENE * error)
     sure = np.square(difference[genes] - STANDARD_ERRORS * error[genes])
     return genes, sure / (sure + 2 * (a.moments[1][genes] + b.moments[1][genes]) + 1e-9)
 

@@ -56,7 +56,7 @@ def find_types(
 def _types(cells: Expression, start: Start, rng: np.random.Generator) -> tuple[Groups, np.ndarray]:
     if cells.batches is not None:
         cells = replace(cells, kinds=_kinds(cells, start.criterion, rng))
-    clusters = _clusters(cells, start.criterion, rng)
+    judge, clusters = _clusters(cells, start.criterion, rng)
 
     def response() -> tuple[np.ndarray, np.ndarray] | None:
         sizes = np.array([len(cluster) for cluster in clusters])
@@ -65,19 +65,24 @@ def _types(cells: Expression, start: Start, rng: np.random.Generator) -> tuple[G
     if found := response():
         state_genes = cells.state_genes | np.isin(np.arange(len(cells.state_genes)), found[1])
         cells = replace(cells, state_genes=state_genes)
-        clusters = _clusters(cells, start.criterion, rng)
+        judge, clusters = _clusters(cells, start.criterion, rng)
         if found := response():  # Its weaker genes can still part cells.
             rest = [cluster for i, cluster in enumerate(clusters) if i not in found[0]]
             clusters = rest + [clusters[a] + clusters[b] for a, b in found[0]]
+    # States are joined last: a response shows only while its groups are apart, and a group that
+    # still holds several types varies along every difference.
+    (clusters,) = join(judge, [clusters], judge.as_identities)
     return [np.sort(cluster.rows) for cluster in clusters], cells.state_genes
 
 
-def _clusters(cells: Expression, criterion: Criterion, rng: np.random.Generator) -> list[Cluster]:
+def _clusters(
+    cells: Expression, criterion: Criterion, rng: np.random.Generator
+) -> tuple[Judge, list[Cluster]]:
     judge, clusters = _divided(cells, criterion, rng)
     clusters = _joined(judge, clusters)  # An early border may have cut a type.
     parts = _part_by_batch(judge, clusters)
     clusters = _joined(judge, parts) if len(parts) > len(clusters) else clusters
-    return without_strays(cells, clusters)
+    return judge, without_strays(cells, clusters)
 
 
 def _divided(

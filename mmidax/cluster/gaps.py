@@ -8,17 +8,20 @@ import numpy as np
 
 from mmidax.cluster.components import orthonormal
 from mmidax.cluster.contrasts import Cluster, standard_error
-from mmidax.cluster.criterion import CELLS_PER_SIDE, STANDARD_ERRORS
+from mmidax.cluster.criterion import (
+    CELLS_PER_SIDE,
+    DEEP_VALLEY,
+    FEW_STRAYS,
+    GENES_ON_LINE,
+    N_GRADIENTS,
+    STANDARD_ERRORS,
+)
 from mmidax.data.counts import padded
 from mmidax.engine.blocks import on_items
 from mmidax.preprocess.expression import Expression, Residuals
 
-_GENES_ON_LINE = 600
 _ROOMS = np.array([160, 512, 2 * CELLS_PER_SIDE])
 """The cells of a pair are padded to one of these numbers."""
-_GRADIENTS = 3
-_DEEP = 0.3
-_FEW_STRAYS = 0.02
 _BETWEEN = np.linspace(0.3, 0.7, 5)
 _HALF_WIDTHS = np.array([[0.15], [0.25]])
 
@@ -65,7 +68,7 @@ def measure_gaps(
     """
     sizes = sizes or [(len(a), len(b)) for a, b in pairs]
     items = {i: _pair(cells, *pair, rng) for i, pair in enumerate(pairs) if min(map(len, pair)) > 2}
-    start = rng.standard_normal((_GENES_ON_LINE, _GRADIENTS + 1), "f4")
+    start = rng.standard_normal((GENES_ON_LINE, N_GRADIENTS + 1), "f4")
 
     def lines(wanted: dict[int, _Pair]) -> dict[int, _Lines]:
         found = on_items(
@@ -92,11 +95,11 @@ def measure_gaps(
         if not pair.flattened:
             continue
         # Without its gradients a curved continuum is pressed flat, into a shallow false valley.
-        if gaps[i].valley >= _DEEP:
+        if gaps[i].valley >= DEEP_VALLEY:
             again[i] = pair._replace(flattened=np.False_)
         # Cells on the wrong side of a deep valley blur the line.
         elif (
-            np.sum(drawn != given) > _FEW_STRAYS * np.bincount(given).min()
+            np.sum(drawn != given) > FEW_STRAYS * np.bincount(given).min()
             and 2 < drawn.sum() < n - 2
         ):
             again[i] = pair._replace(in_b=padded(drawn, len(pair.in_b)))
@@ -109,13 +112,13 @@ def measure_gaps(
 
 def _pair(cells: Expression, a: Cluster, b: Cluster, rng: np.random.Generator) -> _Pair:
     t = np.abs(a.moments[0] - b.moments[0]) / standard_error(a, b) * ~cells.state_genes
-    genes = np.argsort(-t)[: np.clip(np.count_nonzero(t > 1.2), 20, _GENES_ON_LINE)]
+    genes = np.argsort(-t)[: np.clip(np.count_nonzero(t > 1.2), 20, GENES_ON_LINE)]
     first, second = (rng.permutation(side.rows)[:CELLS_PER_SIDE] for side in (a, b))
     rows = np.concatenate([first, second])
     means = (len(first) * a.moments[0][genes] + len(second) * b.moments[0][genes]) / len(rows)
-    shape = int(_ROOMS[_ROOMS.searchsorted(len(rows))]), _GENES_ON_LINE
+    shape = int(_ROOMS[_ROOMS.searchsorted(len(rows))]), GENES_ON_LINE
     residuals = cells.residuals(rows, genes, means, np.ones(len(genes)), shape)
-    flattened = np.bool_(min(len(rows), len(genes)) >= 10 * _GRADIENTS)
+    flattened = np.bool_(min(len(rows), len(genes)) >= 10 * N_GRADIENTS)
     return _Pair(residuals, np.arange(shape[0]) >= len(first), flattened)
 
 

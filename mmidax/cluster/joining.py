@@ -5,13 +5,13 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import combinations, count
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from mmidax.cluster.batches import are_copies, batch_counts, found_together, matched, share_a_batch
 from mmidax.cluster.components import unit
-from mmidax.cluster.contrasts import Cluster, Markers, markers, profiles
+from mmidax.cluster.contrasts import Cluster, Markers, markers, profiles, weaker_fold
 from mmidax.cluster.criterion import FEW_CELLS, N_RIVALS, PROGRAMME, Criterion
 from mmidax.cluster.gaps import Gap, measure_gaps
 from mmidax.preprocess.expression import Expression
@@ -78,13 +78,10 @@ class Judge:
             return False
 
         def differ(gap: Gap) -> bool:
-            if counts and self.is_cut(gap):
-                return False
             if counts and distinct:
                 strong = found.strength > rule.strong_markers and gap.valley < rule.valley / 2
                 return strong or self.is_valley(gap)
-            clean = self.is_valley(gap) and gap.valley < rule.clean_valley
-            return clean and (gap.true_separation > rule.separation or not counts)
+            return self._is_clean(gap)
 
         def beyond_batches(others: list[Cluster]) -> bool:
             if not share_a_batch(self.cells, a, b):
@@ -95,12 +92,22 @@ class Judge:
 
         return lambda gap, others: differ(gap) and beyond_batches(others)
 
+    def as_identities(self, pair: Pair) -> bool | GapTest:
+        """Types, of which neither is only a state of the other."""
+        test = self.as_types(pair)
+        if not callable(test) or not self.cells.counts:
+            return test
+        return lambda gap, others: not self._is_state(pair, gap) and test(gap, others)
+
     def as_subtypes(self, pair: Pair) -> bool | GapTest:
-        """Parted by a valley and by some marker, however slight beside other types' ones."""
-        marked = pair.markers.strength > self.criterion.weak_markers or not self.cells.counts
-        if self._may_part(pair) and marked and share_a_batch(self.cells, pair.a, pair.b):
-            return lambda gap, _: self.is_valley(gap)
-        return False
+        """Told apart by some marker, however slight. Without a valley, the border is a cut."""
+        a, b, found, _ = pair
+        marked = found.strength > self.criterion.weak_markers / 2 or not self.cells.counts
+        if not (self._may_part(pair) and marked and share_a_batch(self.cells, a, b)):
+            return False
+        if self.cells.counts and min(len(a), len(b)) >= FEW_CELLS:
+            return True
+        return lambda gap, _: self.is_valley(gap)
 
     def may_differ(self, found: Markers) -> bool:
         """Whether there are markers, or so many small differences that a clean gap is possible."""
@@ -108,18 +115,37 @@ class Judge:
         rule = self.criterion
         return found.strength > rule.weak_markers or 8 * found.explained > rule.separation**2
 
-    def is_cut(self, gap: Gap) -> bool:
-        """Whether the gap is only a thin stretch of a continuum."""
-        rule = self.criterion
-        return gap.alignment > rule.alignment and gap.true_separation < rule.separation
-
     def is_valley(self, gap: Gap) -> bool:
         rule = self.criterion
         return gap.significance > rule.significance and gap.valley < rule.valley
 
+    def weakness(self, pair: Pair, gap: Gap) -> Literal["", "valley", "markers"]:
+        """What two types lack, if anything, to be sure of coming back under another seed."""
+        rule = self.criterion
+        if not (self.is_valley(gap) and gap.valley < rule.clean_valley):
+            return "valley"
+        fold = partial(weaker_fold, pair.a, pair.b, self.cells.state_genes)
+        return "" if self._is_clean(gap) or fold() > rule.decisive_fold else "markers"
+
+    def is_continuum(self, gap: Gap) -> bool:
+        """Whether the gap is only a thin stretch along which both sides already vary."""
+        rule = self.criterion
+        return gap.alignment > rule.alignment and gap.true_separation < rule.separation
+
+    def _is_clean(self, gap: Gap) -> bool:
+        rule = self.criterion
+        far = gap.true_separation > rule.separation or not self.cells.counts
+        return far and self.is_valley(gap) and gap.valley < rule.clean_valley
+
+    def _is_state(self, pair: Pair, gap: Gap) -> bool:
+        """Whether one is the other further along a continuum, or with some genes turned on."""
+        rule, fold = self.criterion, weaker_fold(pair.a, pair.b, self.cells.state_genes)
+        only_adds = fold ** (1 - max(gap.alignment, 0) ** 2) < rule.fold
+        return self.is_continuum(gap) or (only_adds and gap.true_separation < rule.separation)
+
     def _may_part(self, pair: Pair) -> bool:
-        is_state = pair.markers.of_states > PROGRAMME * (pair.markers.strength + 0.01)
-        return min(len(pair.a), len(pair.b)) >= self.criterion.min_cells and not is_state
+        programme = pair.markers.of_states > PROGRAMME * (pair.markers.strength + 0.01)
+        return min(len(pair.a), len(pair.b)) >= self.criterion.min_cells and not programme
 
 
 def typical_sharpness(cells: Expression, clusters: list[Cluster]) -> float:

@@ -7,13 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
+from mmidax.cluster.criterion import N_LINKS
 from mmidax.cluster.neighbours import packs
 from mmidax.data.groups import Groups, to_groups
 from mmidax.engine.blocks import on_items
 
 _SWEEPS = 30
-_LINKS = 24
-"""A node follows its strongest links. Nine cells in ten have no more than these."""
 _SMALL_GRAPH = 500
 _WHOLE = 2**30
 """Volumes are whole numbers out of this, so that their sums do not depend on the order."""
@@ -39,7 +38,7 @@ def louvain(graphs: list[sparse.csr_array], rng: np.random.Generator) -> list[Gr
     """Each graph's groups of high modularity. Cells move, then twice communities and cells."""
     if not graphs:
         return []
-    graph, owners = _side_by_side(graphs)
+    graph, owners = _block_diagonal(graphs)
     cells, labels = _Mover(graph, owners), np.arange(len(owners))
     labels = cells.moved(labels, _SWEEPS, rng)
     for _ in range(2):
@@ -54,7 +53,7 @@ def louvain(graphs: list[sparse.csr_array], rng: np.random.Generator) -> list[Gr
     return [to_groups(labels[rows]) for rows in to_groups(owners)]
 
 
-def _side_by_side(graphs: list[sparse.csr_array]) -> tuple[sparse.csr_array, np.ndarray]:
+def _block_diagonal(graphs: list[sparse.csr_array]) -> tuple[sparse.csr_array, np.ndarray]:
     """One graph, and [nodes] which of them each is from."""
     sizes = np.array([graph.shape[0] for graph in graphs])
     ends = [
@@ -86,7 +85,7 @@ class _Mover:
         for graphs, room in packs(sizes):
             nodes = np.concatenate([members[i] for i in graphs])
             self._places[nodes] = np.arange(n := len(nodes))
-            own = np.tile(np.arange(room, dtype="i4"), (_LINKS + 1, 1))
+            own = np.tile(np.arange(room, dtype="i4"), (N_LINKS + 1, 1))
             by_node = np.zeros(room, "f4"), np.zeros(room, "i4"), np.zeros(room, bool)
             pack = _Pack(own, np.zeros(own.shape, "f4"), *by_node, own[-1], None, None)
             pack.ends[:-1, :n], pack.weights[:-1, :n] = (
@@ -117,12 +116,12 @@ def _strongest_links(graph: sparse.csr_array) -> tuple[np.ndarray, np.ndarray]:
     n, lengths, order = graph.shape[0], np.diff(graph.indptr), np.arange(graph.nnz)
     nodes = np.repeat(np.arange(n), lengths)
     strengths = np.where(graph.indices == nodes, 0, graph.data)
-    many = np.flatnonzero((lengths > _LINKS)[nodes])
+    many = np.flatnonzero((lengths > N_LINKS)[nodes])
     order[many] = many[np.argsort(nodes[many] + 1 / (2 + strengths[many]), kind="stable")]
-    is_link = np.arange(_LINKS) < lengths[:, None]
-    kept = order[(graph.indptr[:-1, None] + np.arange(_LINKS))[is_link]]
+    is_link = np.arange(N_LINKS) < lengths[:, None]
+    kept = order[(graph.indptr[:-1, None] + np.arange(N_LINKS))[is_link]]
     ends, weights = (
-        np.repeat(np.arange(n, dtype="i4")[:, None], _LINKS, 1),
+        np.repeat(np.arange(n, dtype="i4")[:, None], N_LINKS, 1),
         np.zeros(is_link.shape, "f4"),
     )
     ends[is_link], weights[is_link] = graph.indices[kept], strengths[kept]
@@ -144,7 +143,7 @@ def _move(pack: _Pack) -> jax.Array:
         def add_link(j: jax.Array, pull: jax.Array) -> jax.Array:
             return pull + jnp.where(theirs == theirs[j], pack.weights[j], 0)
 
-        pull = jax.lax.fori_loop(0, _LINKS, add_link, jnp.zeros_like(pack.weights), unroll=6)
+        pull = jax.lax.fori_loop(0, N_LINKS, add_link, jnp.zeros_like(pack.weights), unroll=6)
         gains = pull - pack.degrees / _WHOLE * (
             _at(sizes, theirs) - (theirs == labels) * pack.volumes
         )

@@ -6,10 +6,8 @@ import numpy as np
 from scipy.spatial.distance import cdist
 
 from mmidax.cluster.components import unit
-from mmidax.cluster.criterion import FEW_CELLS, N_RIVALS, PARALLEL, RESPONSE_GENES
+from mmidax.cluster.criterion import FEW_CELLS, N_LINEAGES, N_RIVALS, PARALLEL, RESPONSE_GENES
 
-_LINEAGES = 3
-"""Two parallel pairs are common among true types, such as naive and memory CD4 and CD8 cells."""
 _LARGEST = 100
 """The clusters that are searched. A shared response shows in the large ones."""
 
@@ -24,7 +22,7 @@ class Response(NamedTuple):
 def shared_response(centres: np.ndarray, sizes: np.ndarray) -> Response | None:
     """The best supported one among clusters with `centres` [clusters, genes], if there is any."""
     large = np.argsort(-sizes)[: min(_LARGEST, np.count_nonzero(sizes >= FEW_CELLS))]
-    if len(large) < 2 * _LINEAGES:
+    if len(large) < 2 * N_LINEAGES:
         return None
     centres = centres[large]
     nearest = np.argsort(cdist(centres, centres), axis=1)[:, 1 : N_RIVALS + 1]
@@ -36,14 +34,14 @@ def shared_response(centres: np.ndarray, sizes: np.ndarray) -> Response | None:
     for cosines in directions @ directions.T:
         strength = np.abs(cosines)
         alike = _disjoint(pairs, np.argsort(-strength)[: np.count_nonzero(strength > PARALLEL)])
-        if len(alike) < _LINEAGES:
+        if len(alike) < N_LINEAGES:
             continue
         axis = unit(np.median(np.sign(cosines[alike, None]) * directions[alike], axis=0))
         alike = alike[_states_of_one_type(centres, pairs[alike], axis)]
         genes = np.argsort(-np.abs(axis))
         genes = genes[: np.searchsorted(np.cumsum(axis[genes] ** 2), 0.8) + 1]
         focused = len(genes) <= RESPONSE_GENES * len(axis)
-        if focused and len(alike) >= _LINEAGES and strength[alike].sum() > most:
+        if focused and len(alike) >= N_LINEAGES and strength[alike].sum() > most:
             found, most = Response(large[pairs[alike]], genes), strength[alike].sum()
     return found
 

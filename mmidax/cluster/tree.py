@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.cluster import hierarchy
-from scipy.spatial.distance import squareform
+from scipy.spatial.distance import pdist, squareform
 
 from mmidax.cluster.components import components, unit
 from mmidax.cluster.contrasts import Cluster, profiles, summarise
 from mmidax.cluster.criterion import CLASS_DISTANCE
 from mmidax.cluster.discovery import propose
-from mmidax.cluster.joining import Judge, join
+from mmidax.cluster.joining import Judge, Pair, join
 from mmidax.cluster.kmeans import k_means_of_rows
 from mmidax.data.groups import Groups, to_groups
 from mmidax.preprocess.expression import Expression
@@ -63,27 +63,30 @@ class Division(NamedTuple):
     rows: tuple[np.ndarray, np.ndarray]
     """The larger part first."""
     distinctness: float
+    is_cut: bool
+    """True if no valley lies between the parts, which are then stages of a continuum."""
     further: tuple["Division | None", "Division | None"]
 
 
 def divide_into_subtypes(judge: Judge, clusters: list[Cluster]) -> list[Division | None]:
-    """For each type, the tree of its communities that a valley and some marker tell apart."""
-    families = join(judge, propose(judge, clusters), judge.as_subtypes)
-    return [_division(judge, parts) for parts in families]
-
-
-def _division(judge: Judge, parts: list[Cluster]) -> Division | None:
-    divisions: dict[Cluster, Division | None] = dict.fromkeys(parts)
-    while len(parts) > 1:
-        centres = profiles(judge.cells, parts)
-        distances = np.linalg.norm(centres[:, None] - centres, axis=2)
-        np.fill_diagonal(distances, np.inf)
-        pair = [parts[i] for i in np.unravel_index(distances.argmin(), distances.shape)]
-        a, b = sorted(pair, key=len, reverse=True)
-        parts = [*(part for part in parts if part not in pair), a + b]
-        further = divisions[a], divisions[b]
-        divisions[parts[-1]] = Division((a.rows, b.rows), judge.pair(a, b).distinctness, further)
-    return divisions[parts[0]]
+    """For each type, the tree of its communities that some marker tells apart."""
+    pairs: dict[Cluster, Pair] = {}
+    wholes = []
+    for parts in join(judge, propose(judge, clusters), judge.as_subtypes):
+        while len(parts) > 1:
+            distances = squareform(pdist(profiles(judge.cells, parts)))
+            np.fill_diagonal(distances, np.inf)
+            nearest = [parts[i] for i in np.unravel_index(distances.argmin(), distances.shape)]
+            a, b = sorted(nearest, key=len, reverse=True)
+            parts = [*(part for part in parts if part not in nearest), a + b]
+            pairs[parts[-1]] = judge.pair(a, b)
+        wholes += parts
+    divisions: dict[Cluster, Division] = {}
+    for (whole, pair), gap in zip(pairs.items(), judge.gaps([*pairs.values()]), strict=True):
+        is_cut = not judge.is_valley(gap) or judge.is_continuum(gap)
+        further = divisions.get(pair.a), divisions.get(pair.b)
+        divisions[whole] = Division((pair.a.rows, pair.b.rows), pair.distinctness, is_cut, further)
+    return [divisions.get(whole) for whole in wholes]
 
 
 def resize(cells: Expression, groups: Groups, n_types: int, rng: np.random.Generator) -> Groups:

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from mmidax.cluster.contrasts import markers, summarise
+from mmidax.cluster.contrasts import markers, summarise, weaker_fold
 from mmidax.cluster.criterion import Criterion
-from mmidax.cluster.gaps import cross_fitted_lines, deepest_valley, measure_gaps
+from mmidax.cluster.gaps import Gap, cross_fitted_lines, deepest_valley, measure_gaps
 from mmidax.cluster.joining import Judge
 from mmidax.data.counts import Counts
 from mmidax.data.groups import to_groups
@@ -40,6 +40,18 @@ def test_two_normals_have_a_gap_of_their_distance(n_rare, distance, rng):
     judge, a, b = judged(points, second, rng)
     assert judge.are_types(a, b, [])
     assert gap_of(judge, a, b).separation == pytest.approx(distance, rel=0.25)
+
+
+@pytest.mark.parametrize(("lost", "weakness"), [(4, "markers"), (16, "")])
+def test_the_weaker_fold_is_the_planted_one_and_decides_support(lost, weakness, rng):
+    second, means = np.arange(4000) >= 2000, np.full((2, 400), 2.0)
+    means[0, :3], means[1, 3:6] = 2 / 50, 2 / lost
+    judge, a, b = judged(rng.poisson(means[1 * second]).astype("f4"), second, rng, "counts")
+    assert weaker_fold(a, b, np.zeros(400, bool)) == pytest.approx(lost, rel=0.25)
+    assert weaker_fold(a, b, np.arange(400) // 3 == 1) < 1.1
+    assert judge.weakness(judge.pair(a, b), Gap(20, 0.1, 6, 6)) == weakness
+    assert judge.weakness(judge.pair(a, b), Gap(20, 0.1, 12, 12)) == ""
+    assert judge.weakness(judge.pair(a, b), Gap(20, 0.5, 12, 12)) == "valley"
 
 
 def test_the_valley_is_the_mixtures_own(rng):

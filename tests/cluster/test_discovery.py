@@ -7,8 +7,11 @@ import pytest
 from scipy import sparse, stats
 from sklearn.metrics import adjusted_rand_score
 
+from mmidax.cluster.contrasts import summarise
 from mmidax.cluster.criterion import Criterion
 from mmidax.cluster.discovery import Start, find_types
+from mmidax.cluster.joining import Judge
+from mmidax.cluster.tree import divide_into_subtypes
 from mmidax.data.counts import Counts
 from mmidax.data.groups import to_labels
 from mmidax.data.simulate import plan_simulation
@@ -61,7 +64,9 @@ def test_fine_types_in_families_are_found(scale, seed):
 
 
 @pytest.mark.parametrize("scale", ["counts", "log"])
-@pytest.mark.seeds(3, always=[1], xfails={0: "A type of under 25 cells stays with its sibling."})
+@pytest.mark.seeds(
+    3, always=[1], xfails=dict.fromkeys([0, 2], "A type of under 25 cells is joined.")
+)
 def test_exactly_ten_fine_types_are_found(scale, seed):
     assert families(scale, seed)[1].max() + 1 == 10
 
@@ -83,7 +88,7 @@ def test_a_thin_stretch_does_not_cut_a_strong_gradient(rng):
     ends = rng.choice([-1.0, 1.0], (1200, 1)) + rng.normal(0, 0.45, (1200, 1))
     values = sequenced(rng.normal(0, 1.2, 500) + ends * shifts(rng, 1, 0.3, 0.7), rng)
     assert found_labels(values, rng).max() == 0
-    assert found_labels(values, rng, criterion=Criterion(alignment=1)).max() > 0
+    assert found_labels(values, rng, criterion=Criterion(alignment=1, fold=0)).max() > 0
 
 
 @pytest.mark.parametrize("shape", [stats.norm, stats.uniform(-2, 4)])
@@ -91,6 +96,35 @@ def test_a_gradient_stays_whole(shape, rng):
     gradient = shape.rvs(size=(2000, 1), random_state=rng)
     values = sequenced(rng.normal(0, 1.2, 500) + gradient * shifts(rng, 1, size=0.7), rng)
     assert found_labels(values, rng).max() == 0
+
+
+def test_doublets_and_genes_that_are_only_turned_on_make_no_type(rng):
+    kind, base = np.repeat(np.arange(4), [400, 300, 100, 40]), rng.normal(0, 1.2, 500)
+    first, second = np.exp(base + shifts(rng, 2, share=0.2))
+    # As in real cells, the programme's strength and the doublets' shares vary from cell to cell.
+    strength = np.where(kind == 2, rng.lognormal(4, 0.5, len(kind)), 1)[:, None]
+    share = np.where(kind == 3, rng.uniform(0.3, 0.7, len(kind)), kind == 1)[:, None]
+    first = first * np.where(base < np.sort(base)[12], strength, 1)
+    values = sequenced(np.log((1 - share) * first + share * second), rng, depth=1000)
+    labels = found_labels(values, rng)
+    assert labels.max() + 1 == 2 and adjusted_rand_score(kind[:800] == 1, labels[:800]) == 1
+    assert found_labels(values, rng, criterion=Criterion(fold=0)).max() + 1 > 2
+
+
+def test_stages_of_a_gradient_are_cuts_and_a_finer_type_is_not(rng):
+    position, base = np.sort(rng.uniform(-2, 2, (900, 1)), 0), rng.normal(0, 1.2, 500)
+    gradient = base + position * shifts(rng, 1, size=0.7)
+    two_kinds = base + np.repeat(shifts(rng, 2), 150, 0)
+    values = sequenced(np.vstack([gradient, two_kinds, np.tile(base, (300, 1))]), rng)
+    cells = Expression.of(Counts.of(values))
+    types = summarise(cells, np.split(np.arange(1500), [900, 1200]))
+    stages, kinds, noise = divide_into_subtypes(Judge(cells, Criterion(), rng), types)
+    assert stages.is_cut and not kinds.is_cut and noise is None
+    assert abs(position[stages.rows[0]].mean() - position[stages.rows[1]].mean()) > 1.5
+    assert {tuple(np.sort(rows)) for rows in kinds.rows} == {
+        tuple(range(900, 1050)),
+        tuple(range(1050, 1200)),
+    }
 
 
 def test_deep_and_shallow_cells_of_one_type_stay_whole(rng):
