@@ -18,6 +18,8 @@ N_MARKERS = 10
 """People name a type by a handful of genes, so only the best few count."""
 N_RIVALS = 3
 """A group is compared with this many nearest ones. Further ones are told apart through those."""
+SMALL_RIVAL = 0.25
+"""A type is much the same with or without a rival of less than this share of its cells."""
 STANDARD_ERRORS = 2.0
 """Taken off every difference, since the best of thousands of genes flatters a small group."""
 CELLS_PER_SIDE = 800
@@ -80,7 +82,7 @@ class Criterion:
     share of their difference that is not so aligned. A doublet has half of each cell's genes, and
     a cell that divides or responds turns genes on and keeps its own."""
     weak_markers: float = 0.03
-    """Below this, no gene tells two types apart. Half of it will do for a finer level."""
+    """Below this, no gene tells two types apart. Half of it will do for two stages of one."""
     decisive_fold: float = 8.0
     """Without a clean gap, a type is supported if it and each rival have genes this many times
     lower in the other. Weaker types come and go with the seed."""

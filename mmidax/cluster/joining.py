@@ -12,7 +12,7 @@ import numpy as np
 from mmidax.cluster.batches import are_copies, batch_counts, found_together, matched, share_a_batch
 from mmidax.cluster.components import unit
 from mmidax.cluster.contrasts import Cluster, Markers, markers, profiles, weaker_fold
-from mmidax.cluster.criterion import FEW_CELLS, N_RIVALS, PROGRAMME, Criterion
+from mmidax.cluster.criterion import FEW_CELLS, N_RIVALS, PROGRAMME, SMALL_RIVAL, Criterion
 from mmidax.cluster.gaps import Gap, measure_gaps
 from mmidax.preprocess.expression import Expression
 
@@ -100,14 +100,18 @@ class Judge:
         return lambda gap, others: not self._is_state(pair, gap) and test(gap, others)
 
     def as_subtypes(self, pair: Pair) -> bool | GapTest:
-        """Told apart by some marker, however slight. Without a valley, the border is a cut."""
+        """Parted by a valley and by some marker, however slight beside other types' ones."""
+        marked = pair.markers.strength > self.criterion.weak_markers or not self.cells.counts
+        if self._may_part(pair) and marked and share_a_batch(self.cells, pair.a, pair.b):
+            return lambda gap, _: self.is_valley(gap)
+        return False
+
+    def as_stages(self, pair: Pair) -> bool:
+        """Told apart by some marker, with no need of a valley."""
         a, b, found, _ = pair
-        marked = found.strength > self.criterion.weak_markers / 2 or not self.cells.counts
-        if not (self._may_part(pair) and marked and share_a_batch(self.cells, a, b)):
-            return False
-        if self.cells.counts and min(len(a), len(b)) >= FEW_CELLS:
-            return True
-        return lambda gap, _: self.is_valley(gap)
+        marked = self.cells.counts and found.strength > self.criterion.weak_markers / 2
+        large = min(len(a), len(b)) >= FEW_CELLS
+        return marked and large and self._may_part(pair) and share_a_batch(self.cells, a, b)
 
     def may_differ(self, found: Markers) -> bool:
         """Whether there are markers, or so many small differences that a clean gap is possible."""
@@ -119,12 +123,19 @@ class Judge:
         rule = self.criterion
         return gap.significance > rule.significance and gap.valley < rule.valley
 
-    def weakness(self, pair: Pair, gap: Gap) -> Literal["", "valley", "markers"]:
-        """What two types lack, if anything, to be sure of coming back under another seed."""
+    def weakness(
+        self, own: Cluster, rival: Cluster, gap: Gap, size_ratio: float = 1.0
+    ) -> Literal["", "valley", "markers"]:
+        """What a type lacks against a rival, if anything, to come back under another seed.
+
+        `size_ratio` is the rival's cells over its own.
+        """
         rule = self.criterion
+        if size_ratio < SMALL_RIVAL and self.is_valley(gap):
+            return ""
         if not (self.is_valley(gap) and gap.valley < rule.clean_valley):
             return "valley"
-        fold = partial(weaker_fold, pair.a, pair.b, self.cells.state_genes)
+        fold = partial(weaker_fold, own, rival, self.cells.state_genes)
         return "" if self._is_clean(gap) or fold() > rule.decisive_fold else "markers"
 
     def is_continuum(self, gap: Gap) -> bool:

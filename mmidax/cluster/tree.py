@@ -1,5 +1,7 @@
 """The levels above and below the types: a tree over them, their classes, and their subtypes."""
 
+from collections.abc import Mapping
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -48,12 +50,24 @@ def branches(tree: np.ndarray, n_groups: int, sizes: np.ndarray) -> list[str]:
     return list(map(str, rank[group]))
 
 
-def newick(tree: np.ndarray, names: list[str]) -> str:
+def members(tree: np.ndarray) -> list[frozenset[int]]:
+    """The types under each node: first the leaves, and then the forks from the lowest up."""
+    nodes = [frozenset([k]) for k in range(len(tree) + 1)]
+    for a, b in tree[:, :2].astype(int):
+        nodes.append(nodes[a] | nodes[b])
+    return nodes
+
+
+def newick(tree: np.ndarray, names: list[str], named: Mapping[frozenset[int], str]) -> str:
     """Every name is quoted, and a branch is as long as the fall in the tree's height."""
-    nodes = [("'" + name.replace("'", "''") + "'", 0.0) for name in names]
-    for a, b, height, _ in tree:
+
+    def quoted(name: str) -> str:
+        return name and "'" + name.replace("'", "''") + "'"
+
+    nodes = [(quoted(name), 0.0) for name in names]
+    for (a, b, height, _), under in zip(tree, members(tree)[len(names) :], strict=True):
         parts = (f"{text}:{height - below:.6g}" for text, below in (nodes[int(a)], nodes[int(b)]))
-        nodes.append((f"({','.join(parts)})", height))
+        nodes.append((f"({','.join(parts)}){quoted(named.get(under, ''))}", height))
     return nodes[-1][0] + ";"
 
 
@@ -64,15 +78,15 @@ class Division(NamedTuple):
     """The larger part first."""
     distinctness: float
     is_cut: bool
-    """True if no valley lies between the parts, which are then stages of a continuum."""
+    """True if the parts are stages of a continuum."""
     further: tuple["Division | None", "Division | None"]
 
 
 def divide_into_subtypes(judge: Judge, clusters: list[Cluster]) -> list[Division | None]:
-    """For each type, the tree of its communities that some marker tells apart."""
+    """For each type, the tree of its subtypes, which valleys part, and then of their stages."""
     pairs: dict[Cluster, Pair] = {}
-    wholes = []
-    for parts in join(judge, propose(judge, clusters), judge.as_subtypes):
+
+    def whole_of(parts: list[Cluster]) -> Cluster:
         while len(parts) > 1:
             distances = squareform(pdist(profiles(judge.cells, parts)))
             np.fill_diagonal(distances, np.inf)
@@ -80,12 +94,23 @@ def divide_into_subtypes(judge: Judge, clusters: list[Cluster]) -> list[Division
             a, b = sorted(nearest, key=len, reverse=True)
             parts = [*(part for part in parts if part not in nearest), a + b]
             pairs[parts[-1]] = judge.pair(a, b)
-        wholes += parts
+        return parts[0]
+
+    communities = propose(judge, clusters)
+    families = join(judge, communities, judge.as_subtypes)
+    pieces = [
+        [piece for piece in own if piece.rows[0] in subtype.rows]
+        for own, family in zip(communities, families, strict=True)
+        for subtype in family
+    ]
+    subtypes = iter([whole_of(stages) for stages in join(judge, pieces, judge.as_stages)])
+    cuts = [True] * len(pairs)
+    wholes = [whole_of(list(islice(subtypes, len(family)))) for family in families]
+    cuts += map(judge.is_continuum, judge.gaps([*pairs.values()][len(cuts) :]))
     divisions: dict[Cluster, Division] = {}
-    for (whole, pair), gap in zip(pairs.items(), judge.gaps([*pairs.values()]), strict=True):
-        is_cut = not judge.is_valley(gap) or judge.is_continuum(gap)
-        further = divisions.get(pair.a), divisions.get(pair.b)
-        divisions[whole] = Division((pair.a.rows, pair.b.rows), pair.distinctness, is_cut, further)
+    for (whole, (a, b, _, distinctness)), is_cut in zip(pairs.items(), cuts, strict=True):
+        further = divisions.get(a), divisions.get(b)
+        divisions[whole] = Division((a.rows, b.rows), distinctness, is_cut, further)
     return [divisions.get(whole) for whole in wholes]
 
 

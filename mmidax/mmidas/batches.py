@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import stats
+from scipy import sparse, stats
 from sklearn.metrics import mutual_info_score
 
 from mmidax.data.labels import categories, read_column
@@ -23,6 +23,7 @@ _SAMPLE_LIKE = re.compile(
 )
 _FOLLOWS = 0.3
 """The share of a column's entropy that the types tell. Samples of one tissue give about 0.1."""
+_NEARLY_ALL = 0.9
 _ADAPT = "use model.adapt or predict --adapt"
 
 
@@ -63,12 +64,9 @@ def read_batches(obs: pd.DataFrame, key: str) -> tuple[np.ndarray, list[str]]:
 
 def note_confounding(obs: pd.DataFrame, types: np.ndarray, batch_key: str | None) -> None:
     """Say if the types follow a column that looks like a sample, or are the batches themselves."""
-    columns = [batch_key] if batch_key else [c for c in obs if _SAMPLE_LIKE.search(str(c))]
     shares = {}
-    for column in columns:
-        codes = pd.factorize(obs[column])[0]
-        kept = (codes >= 0) & (types >= 0)
-        if 1 <= codes.max() < min(MAX_BATCHES, kept.sum() // 20):
+    for column, codes in _sample_columns(obs, batch_key).items():
+        if (kept := (codes >= 0) & (types >= 0)).any() and batch_key in (None, column):
             entropy = stats.entropy(np.bincount(codes[kept]))
             shares[column] = mutual_info_score(codes[kept], types[kept]) / max(entropy, 1e-9)
     column = max(shares, key=shares.__getitem__, default=None)
@@ -84,6 +82,32 @@ def note_confounding(obs: pd.DataFrame, types: np.ndarray, batch_key: str | None
             "Those that differ by markers of their own are kept as types.",
             column,
         )
+
+
+def confined_types(obs: pd.DataFrame, types: np.ndarray, batch_key: str | None) -> list[str]:
+    """[types] such as "one donor" if nearly all its cells are of one, and few of the others are."""
+    verdicts = [""] * (types.max() + 1)
+    for column, codes in _sample_columns(obs, batch_key).items():
+        kept = (codes >= 0) & (types >= 0)
+        table = sparse.coo_array(
+            (np.ones(kept.sum()), (types[kept], codes[kept])), (len(verdicts), codes.max() + 1)
+        ).toarray()
+        sizes, most = table.sum(1), table.max(1)
+        elsewhere = (table.sum(0)[table.argmax(1)] - most) / np.maximum(table.sum() - sizes, 1)
+        by_chance = stats.binom.sf(most - 1, sizes, elsewhere) * table.shape[1]
+        for k in np.flatnonzero(
+            (most >= _NEARLY_ALL * sizes) & (elsewhere < 2 / 3) & (by_chance < 0.01)
+        ):
+            verdicts[k] = verdicts[k] or f"one {column}"
+    return verdicts if len(verdicts) > 1 else [""]
+
+
+def _sample_columns(obs: pd.DataFrame, batch_key: str | None) -> dict[str, np.ndarray]:
+    """The codes of the batches, and of each column that is named like a sample."""
+    named = [batch_key] * bool(batch_key) + [c for c in obs if _SAMPLE_LIKE.search(str(c))]
+    codes = {column: pd.factorize(obs[column])[0] for column in named}
+    most = min(MAX_BATCHES, len(obs) // 20)
+    return {column: own for column, own in codes.items() if 1 <= own.max() < most}
 
 
 def note_foreign(names: tuple[str, ...], foreign: np.ndarray) -> None:

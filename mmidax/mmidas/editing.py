@@ -69,14 +69,20 @@ def type_index(names: list[str], name: object) -> int:
     return names.index(text)
 
 
+def clean_name(name: object) -> str:
+    """With single spaces, or empty if it cannot be a name."""
+    text = " ".join(spelling(name).split()) if isinstance(name, str | Integral) else ""
+    return "" if _CONTROL.search(text) else text
+
+
 def new_names(names: list[str], given: Mapping[Any, str]) -> list[str]:
     """Each type's name after `given`."""
     if not isinstance(given, Mapping | pd.Series):
         raise InputError("Give the names as a dict from each type to its new name.")
     chosen: dict[int, str] = {}
     for old, new in given.items():
-        k, text = type_index(names, old), spelling(new) if isinstance(new, str | Integral) else ""
-        if not (text := " ".join(text.split())) or _CONTROL.search(text):
+        k = type_index(names, old)
+        if not (text := clean_name(new)):
             raise InputError(
                 f"{new!r} is no name for type {names[k]!r}. Give some text, or leave the type out "
                 "to keep its name."
@@ -194,7 +200,7 @@ def _leaves_within(
     found: Assignment,
     inputs: Inputs,
 ) -> np.ndarray:
-    """[cells] each one's very leaf if that is `inside` [leaves], and else one of its type."""
+    """[cells] each one's own leaf if that is `inside` [leaves], or else any leaf of its type."""
     groups = np.where(inside, len(inside) + np.arange(len(inside)), leaves.types)
     return place(subtypes, leaves, groups, model.categories, found, inputs)[0]
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from scipy import sparse, special
 
 from mmidax.data.counts import Counts
@@ -138,6 +139,20 @@ def finer_level(
     above[opened] = opened
     keys, groups = np.unique(leaves.types * len(numbers) + tops(above), return_inverse=True)
     return groups, numbered([names[k] for k in keys // len(numbers)])
+
+
+def subtype_table(
+    subtypes: Subtypes, leaves: Leaves, groups: np.ndarray, names: list[str], types: list[str]
+) -> pd.DataFrame:
+    """Each of a finer level's `groups` [leaves], its type, and whether its last border is a cut."""
+    cut, first = np.zeros(len(names), bool), np.unique(groups, return_index=True)[1]
+    for new, (old, is_cut) in enumerate(
+        zip(subtypes.parents, subtypes.cuts, strict=True), len(leaves.fitted["type"])
+    ):
+        if groups[old] != groups[new] and leaves.types[old] == leaves.types[new]:
+            cut[groups[[old, new]]] = is_cut
+    of_type = [types[k] for k in leaves.types[first]]
+    return pd.DataFrame({"subtype": names, "type": of_type, "cut": cut})
 
 
 def numbered(names: Iterable[str]) -> list[str]:

@@ -18,7 +18,7 @@ from mmidax.data.labels import read_labels, training_labels
 from mmidax.data.names import examples
 from mmidax.engine import Devices
 from mmidax.errors import InputError
-from mmidax.mmidas.batches import Batches, note_confounding, read_batches
+from mmidax.mmidas.batches import Batches, confined_types, note_confounding, read_batches
 from mmidax.mmidas.disputes import disputed_labels
 from mmidax.mmidas.model import Model
 from mmidax.mmidas.parts import BUILT_IN, Parts
@@ -98,10 +98,10 @@ def fit_cells(
     names = name_types(fit.categories, label_names)
     first = next(iter(cells.modalities.values()))
     genes = [] if fit.all_genes is None else map(str, first.features[fit.all_columns])
-    results = _results(fit, settings, names, devices.count, time.monotonic() - began)
-    by_category = np.array([*names, ""], object)[
-        places(fit.categories, len(fit.network.variables.active))
-    ]
+    to_type = places(fit.categories, len(fit.network.variables.active))
+    confined = confined_types(cells.obs, to_type[fit.assignment.category], batch_key)
+    results = _results(fit, settings, names, confined, devices.count, time.monotonic() - began)
+    by_category = np.array([*names, ""], object)[to_type]
     disputed = disputed_labels(cells.obs.index, codes, fit.assignment.probabilities, by_category)
     model = Model(
         settings,
@@ -146,7 +146,12 @@ def _columns(cells: Cells, label_key: str | None, batch_key: str | None) -> byte
 
 
 def _results(
-    fit: Fit, settings: Settings, names: list[str], n_devices: int, seconds: float
+    fit: Fit,
+    settings: Settings,
+    names: list[str],
+    confined: list[str],
+    n_devices: int,
+    seconds: float,
 ) -> dict[str, Any]:
     """Everything for `uns` but the settings."""
     categories, record, layout = fit.categories, fit.record, fit.layout
@@ -159,6 +164,7 @@ def _results(
         "n_cells": sizes,
         "supported": layout.apart & ~disputed,
         "flag": fit.flags,
+        "confined_to": confined,
         "consensus": consensus[categories],
         "n_held_out": np.array(record.n_checked)[categories],
         "nearest": np.array([*names, ""])[layout.nearest],

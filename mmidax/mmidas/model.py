@@ -4,6 +4,7 @@ import copy
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from numbers import Integral
 from typing import Any, Self
 
@@ -23,10 +24,17 @@ from mmidax.mmidas import editing, extending
 from mmidax.mmidas.adapting import with_new_batches
 from mmidax.mmidas.all_genes import AllGenes
 from mmidax.mmidas.batches import Batches, note_foreign, read_batches
-from mmidax.mmidas.branches import supported_branches
+from mmidax.mmidas.branches import (
+    BranchNames,
+    as_categories,
+    named_branches,
+    named_groups,
+    supported_branches,
+    with_names,
+)
 from mmidax.mmidas.calibrating import note_new_cells
 from mmidax.mmidas.initialise import build_modalities
-from mmidax.mmidas.leaves import Inputs, Leaves, finer_level, place, pooled
+from mmidax.mmidas.leaves import Inputs, Leaves, finer_level, place, pooled, subtype_table
 from mmidax.mmidas.network import Assignment, Network, Variables
 from mmidax.mmidas.new_groups import groups_that_look_new, note_new_groups
 from mmidax.mmidas.parts import Parts, require_parts
@@ -37,6 +45,7 @@ from mmidax.mmidas.settings import Settings, load_settings, to_dict
 from mmidax.mmidas.state_axes import StateAxes
 from mmidax.mmidas.subtypes import Subtypes
 from mmidax.mmidas.type_states import TypeStates
+from mmidax.mmidas.type_tables import failed_tests, fitted_classes
 from mmidax.nn.layers import Tree
 from mmidax.nn.normalise import Normaliser
 from mmidax.run.model import FittedModel, Saved
@@ -50,7 +59,7 @@ class Model(FittedModel):
     """What `mmidax.fit` and `mmidax.load` return."""
 
     KIND, KEY = "mmidas", "mmidax"
-    COLUMNS = ("type", "class", "confidence", "novelty", "doublet", "agree")
+    COLUMNS = ("type", "class", "confidence", "class_confidence", "novelty", "doublet", "agree")
 
     settings: Settings
     network: Network
@@ -70,14 +79,21 @@ class Model(FittedModel):
     """The types on all of the reference's genes, unless it held no expression."""
     gene_ids: dict[str, str] = field(default_factory=dict)
     """Those genes' names, each with its id or nothing."""
+    branch_names: dict[str, list[int]] = field(default_factory=dict)
+    """The fitted types under each name that `name_branches` gave."""
     disputed_labels: pd.DataFrame | None = None
     """Each `cell` whose `label` the fit gives under 5%, its `likelier` type and that one's
     `probability`. It names cells, so it is not saved, and a loaded model has None."""
 
     def __post_init__(self) -> None:
-        types = self.results["types"]
-        disputed = types["consensus"] < self.settings.pruning.bar(len(self.spaces))
-        types["failed"] = np.select([types["supported"], disputed], ["", "consensus"], "valley")
+        types, bar = self.results["types"], self.settings.pruning.bar(len(self.spaces))
+        types["failed"] = failed_tests(types, self.results["gaps"], bar)
+        types["class"] = named_groups(types["class"], self._branches)
+
+    @property
+    def _branches(self) -> BranchNames:
+        names = self.branch_names
+        return named_branches(names, self.results["tree"], self.leaves) if names else {}
 
     def __repr__(self) -> str:
         features = ", ".join(f"{len(s.names):,} {name} features" for name, s in self.spaces.items())
@@ -139,7 +155,8 @@ class Model(FittedModel):
         Args:
             data: An AnnData, a MuData, a path or a list of paths.
             n_types: Give the level of the tree that has this many: coarser ones join types, and
-                finer ones, up to `summary["n_subtypes"]`, divide them.
+                finer ones, up to `summary["n_subtypes"]`, divide them. `uns` then has a table
+                `subtypes`, in which `cut` marks the stages of a continuum.
             modality: Use this modality alone, or say which one a single matrix is.
             reading: `layer`, `scale`, `obs`, `orientation` or `genome`, as for `fit`.
         """
@@ -162,11 +179,21 @@ class Model(FittedModel):
         result = self.describe(cells.identified_obs, assignment, key_added, n_types, inputs)
         if n_types == n_found and any(part.is_panel for part in query.measured):
             result.obs[f"{key_added}_branch"] = supported_branches(
-                result.obsm[f"{key_added}_probabilities"], self.results["tree"], self.type_names
+                result.obsm[f"{key_added}_probabilities"],
+                self.results["tree"],
+                self.type_names,
+                self._branches,
             )
         if self.all_genes is not None and query.measured:
             called, types = result.obs[f"{key_added}_type"].to_numpy(), self._roots(assignment)
-            found = groups_that_look_new(self.all_genes, query, self.gene_ids, types, called)
+            found = groups_that_look_new(
+                self.all_genes,
+                query,
+                self.gene_ids,
+                types,
+                called,
+                partial(self._decoded, assignment),
+            )
             if len(found):
                 note_new_groups(found, key_added)
                 result.uns[key_added]["new_groups"] = found
@@ -207,7 +234,9 @@ class Model(FittedModel):
         cells = self.read(data, **reading)
         adapted = self.with_batches_of(cells, batch_key)[0]
         found, inputs, query = adapted._assign(cells, None)
-        sample = extending.search(self, query, self._roots(found), inputs.batches)
+        sample = extending.search(
+            self, query, self._roots(found), inputs.batches, partial(self._decoded, found)
+        )
         if sample.new:
             left_out = ~np.isin(np.arange(len(cells.obs)), sample.rows[sample.of_new < 0])
             adapted = self.with_batches_of(cells, batch_key, None, left_out)[0]
@@ -222,6 +251,16 @@ class Model(FittedModel):
         Types that end up with one name are joined, and what parted them becomes part of the state.
         """
         return replace(self, **editing.renamed(self, editing.new_names(self.type_names, names)))
+
+    def name_branches(self, names: Mapping[str, Sequence[str]]) -> "Model":
+        """A model whose tree has these names, as in `{"Lymphoid": ["T", "B"]}`.
+
+        Each goes to the smallest branch that holds its types. It shows in `level`, in `newick`,
+        and as the class where the branch is one.
+        """
+        named = with_names(self.branch_names, names, self.type_names, leaves := self.leaves)
+        results = self.results | {"types": self.types.assign(**{"class": fitted_classes(leaves)})}
+        return replace(self, branch_names=named, results=results, edits=leaves)
 
     def split(
         self,
@@ -253,7 +292,10 @@ class Model(FittedModel):
         return replace(self, **editing.split(self, whole, n_types, assignment, inputs, named))
 
     def level(self, n_types: int) -> dict[str, str]:
-        """Each type's group, numbered by falling size, where the tree has `n_types` branches."""
+        """Each type's group, numbered by falling size, where the tree has `n_types` branches.
+
+        A branch that has been named goes by its name.
+        """
         types = self.results["types"]
         if not 1 <= n_types <= len(types):
             raise InputError(
@@ -263,11 +305,11 @@ class Model(FittedModel):
         if n_types == len(types):
             return {name: name for name in self.type_names}
         groups = branches(self.results["tree"], n_types, types["n_cells"].to_numpy())
-        return dict(zip(self.type_names, groups, strict=True))
+        return dict(zip(self.type_names, named_groups(groups, self._branches), strict=True))
 
     def newick(self) -> str:
         """The tree of types as text, for programs such as ape, ETE and iTOL."""
-        return newick(self.results["tree"], self.type_names)
+        return newick(self.results["tree"], self.type_names, self._branches)
 
     def decode(self, types: Sequence[str], states: Any, modality: str | None = None) -> np.ndarray:
         """[n, features] the expected log-normalised expression at n types and `states` [n, S]."""
@@ -302,22 +344,30 @@ class Model(FittedModel):
             uns["batch_key"] = self.batches.key
         if n_types and n_types < n_found:
             uns["types"]["group"] = level = list(self.level(n_types).values())
-            groups, names = np.array(level, int)[groups], list(map(str, range(n_types)))
+            coarse = as_categories(level)
+            groups, names = coarse.codes[groups], list(coarse.categories)
+        if len(names) > n_found:
+            uns["subtypes"] = subtype_table(self.subtypes, leaves, groups, names, self.type_names)
         codes = np.append(groups, -1)[leaf]
         probabilities = pooled(of_leaves, groups, len(names))
-        confidence = probabilities[np.arange(len(codes)), codes] * found.scores.belonging
         # Empty droplets are of no type, however like each other they are.
-        is_empty = (self.types["flag"] == EMPTY).to_numpy()
-        confidence[np.append(is_empty[leaves.types], False)[leaf]] = 0
+        is_cell = np.append((self.types["flag"] != EMPTY).to_numpy()[leaves.types], np.nan)[leaf]
+
+        def confidence(of_groups: sparse.csr_array, groups: np.ndarray) -> np.ndarray:
+            own = of_groups[np.arange(len(leaf)), groups[leaf]] * found.scores.belonging
+            return (np.minimum(own, 1) * is_cell).astype(own.dtype)
+
         # An arm knows only categories, so it agrees with any group that has a part of its choice.
         has_part = np.zeros((found.probabilities.shape[1], len(names)), bool)
         has_part[self.categories[leaves.roots], groups] = True
         agree = (has_part[found.choices, codes[:, None]] | (found.choices < 0)).all(1)
-        classes = pd.Categorical(self.types["class"], sorted(set(self.types["class"]), key=int))
+        classes = as_categories(self.types["class"]).take(leaves.types)
+        of_classes = pooled(of_leaves, classes.codes, len(classes.categories))
         columns = {
             f"{key}_type": pd.Categorical.from_codes(codes, pd.Index(names, dtype=object)),
-            f"{key}_class": classes.take(np.append(leaves.types, -1)[leaf], allow_fill=True),
-            f"{key}_confidence": np.where(codes >= 0, np.minimum(confidence, 1), np.nan),
+            f"{key}_class": classes.take(leaf, allow_fill=True),
+            f"{key}_confidence": confidence(probabilities, groups),
+            f"{key}_class_confidence": confidence(of_classes, classes.codes),
             f"{key}_novelty": np.where(codes >= 0, found.scores.novelty, np.nan),
             f"{key}_doublet": np.where(codes >= 0, found.scores.doublet, np.nan),
             f"{key}_agree": agree & (codes >= 0),
@@ -341,6 +391,13 @@ class Model(FittedModel):
     def _roots(self, found: Assignment) -> np.ndarray:
         """[cells] each one's fitted type, or -1."""
         return places(self.categories, len(self.network.variables.active))[found.category]
+
+    def _decoded(self, found: Assignment, rows: np.ndarray) -> np.ndarray:
+        """[all genes] the mean level that these cells' states give, or NaN if not modelled."""
+        name = self._modality(None)
+        logs = self.network.decode(name, found.category[rows], found.states[name][rows])
+        levels = pd.Series(np.expm1(logs).clip(0).mean(0), list(self.spaces[name].names))
+        return levels.reindex(list(self.gene_ids)).to_numpy()
 
     def with_batches_of(
         self,
@@ -370,6 +427,7 @@ class Model(FittedModel):
         description = {
             "settings": to_dict(self.settings),
             "label_key": self.label_key,
+            "branch_names": list(self.branch_names.items()),
             "batches": self.batches._asdict(),
             "n_trained_batches": next(iter(self.network.modalities.values())).n_covariates,
             "modalities": {name: space.to_dict() for name, space in self.spaces.items()},
@@ -421,6 +479,7 @@ class Model(FittedModel):
             edits=Leaves(**arrays["edits"]) if "edits" in arrays else None,
             all_genes=AllGenes.from_arrays(arrays["all_genes"]) if "all_genes" in arrays else None,
             gene_ids=description.get("gene_ids", {}),
+            branch_names=dict(description.get("branch_names", [])),
             results=results,
             **{name: arrays[name] for name in _SAVED_AS_THEY_ARE},
         )

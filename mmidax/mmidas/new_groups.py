@@ -6,7 +6,7 @@ are parted by strong markers or by many lesser differences.
 """
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -38,6 +38,8 @@ between the halves of a gradient, and to this many times what the better fitting
 _FEWEST = 10
 _TESTED_GENES = 1500
 _CELLS, _GENES, _AXES, _CELLS_PER_GROUP, _MOST_GROUPS = 3000, 800, 20, 30, 30
+_DECODED, _BY_STATE = 200, 0.5
+"""From this many of a group's cells, the share of its markers' rise that a state must explain."""
 _ALIKE = 0.5
 """The cosine between their markers from which two new groups are told of as one."""
 
@@ -117,13 +119,39 @@ def new_groups(
         for g, (explained, scores) in results.items():
             rest = sorted(own for h, (own, _) in results.items() if h != g) or [np.inf]
             needed = max(_EXPLAINED, _BEYOND_OTHERS * rest[len(rest) // 4])
-            newness[g] = max(explained / needed, best(scores, len(genes)) / _STRONG)
+            strength = best(scores, len(genes))  # A group that only lacks genes is no type.
+            newness[g] = max(explained / needed, strength / _STRONG) * (strength > 0)
         if (strongest := max(newness.values())) <= enough:
             break
         for g in (g for g in results if newness[g] > max(enough, strongest / 2)):
             voters[g] = False
             found.append(NewGroup(members[g], results[g][1]))
     return sorted(found, key=lambda group: -len(group.rows))
+
+
+def beyond_states(
+    found: list[NewGroup],
+    profiles: Profiles,
+    counts: sparse.csr_array,
+    types: np.ndarray,
+    decoded: Callable[[np.ndarray], np.ndarray],
+) -> list[NewGroup]:
+    """Less the groups that their states explain, such as the far end of a type's gradient.
+
+    `decoded` gives some cells' expected levels [genes], with NaN for genes that are not modelled.
+    """
+
+    def is_state(group: NewGroup) -> bool:
+        rows = thinned(group.rows, _DECODED)
+        levels = [decoded(rows), counts[rows].sum(axis=0), profiles.shares[types[rows]].mean(0)]
+        genes = np.flatnonzero(np.isfinite(levels[0]))
+        best = np.argsort(-group.scores[genes])[
+            : min(N_MARKERS, np.count_nonzero(group.scores[genes]))
+        ]
+        state, seen, usual = (np.log(x[genes][best] / x[genes].sum() + 1e-7) for x in levels)
+        return bool((np.minimum(state, seen) - usual).sum() > _BY_STATE * (seen - usual).sum() > 0)
+
+    return [group for group in found if not is_state(group)]
 
 
 def _best_matches(types: np.ndarray, distances: np.ndarray, sizes: np.ndarray) -> np.ndarray:
@@ -139,9 +167,17 @@ def _cluster(rows: np.ndarray, level: np.ndarray, variance: np.ndarray) -> Clust
 
 
 def groups_that_look_new(
-    known: AllGenes, query: Query, genes: Iterable[str], types: np.ndarray, called: np.ndarray
+    known: AllGenes,
+    query: Query,
+    genes: Iterable[str],
+    types: np.ndarray,
+    called: np.ndarray,
+    decoded: Callable[[np.ndarray], np.ndarray],
 ) -> pd.DataFrame:
-    """A quick look at a sample. `types` [cells] are the fitted ones, and `called` their names."""
+    """A quick look at a sample. `types` [cells] are the fitted ones, and `called` their names.
+
+    `decoded` is as for `beyond_states`, on all the `genes`.
+    """
     part = max(query.measured, key=lambda each: len(each.rows))
     usable = np.flatnonzero(part.counts.present & (types[part.rows] >= 0))
     rows, records = thinned(usable, _CELLS), []
@@ -152,6 +188,9 @@ def groups_that_look_new(
         # A type that k-means has cut into pieces shows its markers better as a whole.
         if found := new_groups(profiles, counts, types[cells], groups, names, enough=0.5):
             found = new_groups(profiles, counts, types[cells], _joined(found, groups), names)
+        found = beyond_states(
+            found, profiles, counts, types[cells], lambda rows: decoded(cells[rows])[part.genes]
+        )
         for group in found:
             records.append(
                 {

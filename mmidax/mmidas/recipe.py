@@ -19,13 +19,8 @@ from mmidax.errors import InputError
 from mmidax.mmidas.all_genes import AllGenes, fit_all_genes
 from mmidax.mmidas.augmenters import choose_augmenters, train_generator
 from mmidax.mmidas.calibrating import calibrated
-from mmidax.mmidas.evidence import (
-    Layout,
-    held_out_agreement,
-    type_layout,
-    view_agreement,
-    with_state_axes,
-)
+from mmidax.mmidas.consensus import held_out_agreement, view_agreement
+from mmidax.mmidas.evidence import Layout, type_layout
 from mmidax.mmidas.initialise import build_network, choose_likelihood, feature_spread
 from mmidax.mmidas.network import Assignment, Network
 from mmidax.mmidas.objective import Augmenter
@@ -35,6 +30,7 @@ from mmidax.mmidas.pruning import Agreement
 from mmidax.mmidas.settings import OPEN_CATEGORIES, Settings
 from mmidax.mmidas.start import Milestones, StartingPoint, find_start
 from mmidax.mmidas.state_axes import TECHNICAL
+from mmidax.mmidas.trained_axes import with_state_axes
 from mmidax.mmidas.training import Record, Stages
 from mmidax.mmidas.training_set import TrainingSet
 from mmidax.nn.layers import Tree

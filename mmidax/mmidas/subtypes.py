@@ -14,8 +14,8 @@ from mmidax.cluster.tree import Division
 class Subtypes(NamedTuple):
     """Division d moves some cells of the group `parents[d]` to a new one, numbered types + d.
 
-    The first groups are the fitted types. The most distinct divisions come first, and those made
-    by hand last. The groups that are left after all of them are the leaves.
+    The first groups are the fitted types. The most distinct divisions come first, then the cuts,
+    and last those made by hand. The groups that are left after all of them are the leaves.
     """
 
     parents: np.ndarray
@@ -23,10 +23,13 @@ class Subtypes(NamedTuple):
     """[divisions, features]"""
     bias: np.ndarray
     """[divisions] With the kernel, the log-odds that a cell moves."""
+    cuts: np.ndarray
+    """[divisions] true where no valley was found at the border, as between a gradient's stages."""
 
     @classmethod
     def none(cls, n_features: int) -> "Subtypes":
-        return cls(np.zeros(0, int), np.zeros((0, n_features), "f4"), np.zeros(0, "f4"))
+        kernel = np.zeros((0, n_features), "f4")
+        return cls(np.zeros(0, int), kernel, np.zeros(0, "f4"), np.zeros(0, bool))
 
     def types_of_groups(self, n_types: int, n_groups: int) -> np.ndarray:
         """[n_groups] the type that each is part of."""
@@ -38,9 +41,8 @@ class Subtypes(NamedTuple):
     def extended(self, parent: int, kernel: np.ndarray, bias: float) -> "Subtypes":
         """With one more division."""
         kernels = np.vstack([self.kernel, kernel], dtype="f4")
-        return Subtypes(
-            np.append(self.parents, parent), kernels, np.append(self.bias, np.float32(bias))
-        )
+        parents, biases = np.append(self.parents, parent), np.append(self.bias, np.float32(bias))
+        return Subtypes(parents, kernels, biases, np.append(self.cuts, True))
 
 
 def fit_subtypes(
@@ -52,18 +54,23 @@ def fit_subtypes(
     serial = count()
     ordered: list[np.ndarray] = []
     parents: list[int] = []
-    waiting = [(-d.distinctness, next(serial), k, d) for k, d in enumerate(divisions) if d]
+    cuts = []
+    waiting = [
+        (d.is_cut, -d.distinctness, next(serial), k, d) for k, d in enumerate(divisions) if d
+    ]
     heapq.heapify(waiting)
     while waiting:
-        _, _, group, division = heapq.heappop(waiting)
+        *_, group, division = heapq.heappop(waiting)
         for part, d in zip((group, len(divisions) + len(parents)), division.further, strict=True):
             if d is not None:
-                heapq.heappush(waiting, (-d.distinctness, next(serial), part, d))
+                heapq.heappush(waiting, (d.is_cut, -d.distinctness, next(serial), part, d))
         parents.append(group)
+        cuts.append(division.is_cut)
         ordered += division.rows
     if not parents:
         return Subtypes.none(len(covariance))
     sizes = np.array([len(rows) for rows in ordered])
     kernel, bias = fit_discriminant(np.array([mean_of(r) for r in ordered]), sizes, covariance)
     bias = bias + np.log(sizes).astype(np.float32)
-    return Subtypes(np.array(parents), (kernel[:, 1::2] - kernel[:, ::2]).T, bias[1::2] - bias[::2])
+    planes = (kernel[:, 1::2] - kernel[:, ::2]).T, bias[1::2] - bias[::2]
+    return Subtypes(np.array(parents), *planes, np.array(cuts))

@@ -9,6 +9,7 @@ from scipy.cluster import hierarchy
 from scipy.spatial.distance import squareform
 
 from mmidax.cluster.criterion import CLASS_DISTANCE
+from mmidax.mmidas.evidence import WEAKNESSES
 from mmidax.mmidas.leaves import Leaves
 from mmidax.mmidas.pruning import Agreement
 from mmidax.mmidas.subtypes import Subtypes
@@ -140,6 +141,21 @@ def with_branches(
     return hierarchy.linkage(squareform(heights, checks=False), "average"), names
 
 
+def failed_tests(types: pd.DataFrame, gaps: np.ndarray, bar: float) -> np.ndarray:
+    """[types] the first test that each failed, or nothing for one that is supported."""
+
+    def has(weakness: str) -> np.ndarray:
+        return np.isin(np.arange(len(types)), gaps[gaps[:, 4] == WEAKNESSES[weakness], 0])
+
+    cases = [types["supported"], types["consensus"] < bar, has("markers") & ~has("valley")]
+    return np.select(cases, ["", "consensus", "markers"], "valley")
+
+
+def fitted_classes(leaves: Leaves) -> list[str]:
+    """[types] the number of each one's class."""
+    return leaves.fitted["class"][leaves.roots[_chief_leaves(leaves)]].tolist()
+
+
 def whole_numbers(values: np.ndarray) -> np.ndarray:
     """Rounded so that the total, and every value that is whole already, stays the same."""
     return np.diff(np.floor(np.cumsum(values) + 0.499), prepend=0).astype(int).reshape(values.shape)
@@ -153,7 +169,9 @@ def _judge(types: pd.DataFrame, k: int, gaps: np.ndarray, bar: float) -> None:
     """Fill in the evidence for a type from its gaps. Its nearest is the least separated."""
     nearest, *gap = gaps[gaps[:, 2].argmin(), 1:4] if len(gaps) else (-1, np.nan, np.nan)
     types.loc[k, "nearest"], types.loc[k, ["separation", "valley"]] = int(nearest), gap
-    types.loc[k, "supported"] = bool(gaps[:, 4].all() and not types["consensus"][k] < bar)
+    types.loc[k, "supported"] = bool(
+        (gaps[:, 4] == WEAKNESSES[""]).all() and not types["consensus"][k] < bar
+    )
 
 
 def _restore(types: pd.DataFrame, leaves: Leaves, roots: np.ndarray) -> None:
@@ -163,6 +181,7 @@ def _restore(types: pd.DataFrame, leaves: Leaves, roots: np.ndarray) -> None:
     )
     for name in ("class", "flag"):
         types[name] = leaves.fitted[name][roots].tolist()
+    types["confined_to"] = np.where(as_fitted, leaves.fitted["confined_to"][roots], "").tolist()
     for name in ("supported", "consensus", "n_held_out"):
         types[name] = np.where(as_fitted, leaves.fitted[name][roots], types[name])
 

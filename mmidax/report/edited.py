@@ -19,6 +19,7 @@ from mmidax.data.cells import Cells, by_barcode
 from mmidax.data.edits import Edits, read_edits
 from mmidax.engine import timed, timing_stages
 from mmidax.errors import InputError
+from mmidax.mmidas.branches import as_categories
 from mmidax.mmidas.leaves import pooled
 from mmidax.mmidas.model import Model
 from mmidax.report.inputs import choose_input, open_input, refuse_other_types
@@ -100,12 +101,15 @@ def _renamed(cells: AnnData, old: Model, new: Model, edits: Edits) -> AnnData:
     codes, rows = np.append(to_new, -1)[before], np.arange(cells.n_obs)
     earlier = sparse.csr_array(cells.obsm[f"{KEY}_probabilities"])
     probabilities = pooled(earlier, to_new, len(new.type_names))
-    gain = probabilities[rows, codes] / np.maximum(earlier[rows, before], 1e-30)
-    classes = pd.Categorical(new.types["class"], sorted(set(new.types["class"]), key=int))
+    # What is left of a confidence without its probability is the chance of being of any known type.
+    known = cells.obs[f"{KEY}_confidence"].to_numpy() / np.maximum(earlier[rows, before], 1e-30)
+    classes = as_categories(new.types["class"])
+    of_classes = pooled(probabilities, classes.codes, len(classes.categories))
     columns = {
         f"{KEY}_type": pd.Categorical.from_codes(codes, pd.Index(new.type_names, dtype=object)),
         f"{KEY}_class": classes.take(codes, allow_fill=True),
-        f"{KEY}_confidence": (cells.obs[f"{KEY}_confidence"].to_numpy() * gain).clip(0, 1),
+        f"{KEY}_confidence": (known * probabilities[rows, codes]).clip(0, 1),
+        f"{KEY}_class_confidence": (known * of_classes[rows, classes.codes[codes]]).clip(0, 1),
     }
     obsm = dict(cells.obsm) | {f"{KEY}_probabilities": sparse.csr_matrix(probabilities)}
     suffixes = {"": next(iter(new.spaces))} | {f"_{name}": name for name in new.spaces}

@@ -106,7 +106,7 @@ def _inclust(record: dict[str, Any]) -> Headline:
 
 
 def _cautions(types: pd.DataFrame) -> list[str]:
-    known = types.reindex(columns=["supported", "consensus", "valley", "flag"])
+    known = types.reindex(columns=["supported", "consensus", "valley", "flag", "confined_to"])
     doubts = {f"Consensus is under {WEAK_CONSENSUS:.0%}": known["consensus"] < WEAK_CONSENSUS}
     if "supported" in types:
         doubts["Independent evidence of a discrete type is lacking"] = known["supported"].eq(False)
@@ -117,6 +117,8 @@ def _cautions(types: pd.DataFrame) -> list[str]:
         doubts = {}
     for flag in filter(None, known["flag"].dropna().unique()):
         doubts[f"The flag “{flag}” is set"] = known["flag"] == flag
+    for sample in filter(None, known["confined_to"].dropna().unique()):
+        doubts[f"Nearly all cells are from {sample}"] = known["confined_to"] == sample
     return [
         f"{doubt} for {counted(rows.sum(), 'type')}: {listed(types['type'][rows])}."
         for doubt, rows in doubts.items()

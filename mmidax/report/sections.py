@@ -28,10 +28,12 @@ _TYPE_COLUMNS = {
     "supported": (
         "Supported",
         "",
-        "A type is supported if a gap parts it from its neighbours and its consensus is not low.",
+        "A type is supported if a deep gap and decisive markers part it from its neighbours, and "
+        "its consensus is not low.",
     ),
     "failed": ("Fails on", "", "For a type that is not, Fails on names the test that it failed."),
     "flag": ("Flag", "", "A flag marks a group that may be no cell type, such as doublets."),
+    "confined_to": ("Nearly all from", "", "A type that only one sample has may be its artefact."),
     "consensus": (
         "Consensus",
         ".0%",

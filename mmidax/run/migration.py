@@ -35,7 +35,8 @@ def migrate(description: dict[str, Any], arrays: Tree) -> None:
         description["settings"][table]["programmes"] = 0
     variables, means = arrays["variables"], next(iter(arrays["type_means"].values()))
     none = {"parents": np.zeros(0, int), "kernel": means[:0], "bias": np.zeros(0, "f4")}
-    arrays.setdefault("subtypes", none)
+    subtypes = arrays.setdefault("subtypes", none)
+    subtypes["cuts"] = np.zeros(len(subtypes["parents"]), bool)
     variables |= {"axes": variables.get("axes", {}), "effects": {}}
     variables["confidence"] = _confidence(description, arrays)
     _complete_tables(description, arrays)
@@ -75,8 +76,10 @@ def _complete_tables(description: dict[str, Any], arrays: Tree) -> None:
         types["class"] = branches(findings["tree"], n_classes, np.array(types["n_cells"]))
         types["flag"] = [""] * len(types["type"])
     types.setdefault("supported", _has_clean_valley(types).tolist())
+    types["confined_to"] = [""] * len(types["type"])
     if "edits" in arrays:
         fitted = arrays["edits"]["fitted"]
+        fitted["confined_to"] = np.full(len(fitted["type"]), "")
         fitted.setdefault("supported", _has_clean_valley(fitted))
     columns = (types[name] for name in ("nearest", "separation", "valley", "supported"))
     gaps = [

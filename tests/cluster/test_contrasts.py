@@ -49,9 +49,10 @@ def test_the_weaker_fold_is_the_planted_one_and_decides_support(lost, weakness, 
     judge, a, b = judged(rng.poisson(means[1 * second]).astype("f4"), second, rng, "counts")
     assert weaker_fold(a, b, np.zeros(400, bool)) == pytest.approx(lost, rel=0.25)
     assert weaker_fold(a, b, np.arange(400) // 3 == 1) < 1.1
-    assert judge.weakness(judge.pair(a, b), Gap(20, 0.1, 6, 6)) == weakness
-    assert judge.weakness(judge.pair(a, b), Gap(20, 0.1, 12, 12)) == ""
-    assert judge.weakness(judge.pair(a, b), Gap(20, 0.5, 12, 12)) == "valley"
+    assert judge.weakness(a, b, Gap(20, 0.1, 6, 6)) == weakness
+    assert judge.weakness(a, b, Gap(20, 0.1, 12, 12)) == ""
+    assert judge.weakness(a, b, Gap(20, 0.5, 12, 12)) == "valley"
+    assert judge.weakness(a, b, Gap(20, 0.5, 6, 6), size_ratio=0.1) == ""
 
 
 def test_the_valley_is_the_mixtures_own(rng):

@@ -266,3 +266,24 @@ def test_splits_that_cannot_be_made_are_refused(model, adata):
     ]:
         with pytest.raises(mx.InputError, match=message):
             model.split(*arguments)
+
+
+def test_a_branchs_name_shows_at_its_level_and_outlasts_edits(model, adata, tmp_path):
+    level = pd.Series(model.level(len(model.types) - 1))
+    a, b = level.index[level.duplicated(keep=False)]
+    model.name_branches({"Old": [a, b]}).name_branches({"Pair": [a, b]}).save(tmp_path)
+    named = mx.load(tmp_path).rename({a: "Alpha"})
+    assert {k for k, v in named.level(len(level) - 1).items() if v == "Pair"} == {"Alpha", b}
+    assert ")'Pair'" in named.newick() and "Old" not in named.newick()
+    fine, coarse = (named.predict(adata, n_types=n).obs for n in (None, len(level) - 1))
+    assert ((coarse["mmidax_type"] == "Pair") == fine["mmidax_type"].isin(["Alpha", b])).all()
+    assert (coarse["mmidax_confidence"] >= fine["mmidax_confidence"] - 1e-6).all()
+    assert (fine["mmidax_class_confidence"] >= fine["mmidax_confidence"] - 1e-6).all()
+
+    kin = model.types["type"][model.types["class"] == "0"].tolist()
+    classes = model.name_branches({"First": kin}).predict(adata).obs["mmidax_class"]
+    assert ((classes == "First") == (model.predict(adata).obs["mmidax_class"] == "0")).all()
+    assert "First" not in set(model.types["class"])
+    for wrong in ({"3": [a]}, {"None of them": []}, {"Unknown": ["no such type"]}, [a]):
+        with pytest.raises(mx.InputError):
+            model.name_branches(wrong)
