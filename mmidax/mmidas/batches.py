@@ -69,14 +69,16 @@ def note_confounding(obs: pd.DataFrame, types: np.ndarray, batch_key: str | None
         if (kept := (codes >= 0) & (types >= 0)).any() and batch_key in (None, column):
             entropy = stats.entropy(np.bincount(codes[kept]))
             shares[column] = mutual_info_score(codes[kept], types[kept]) / max(entropy, 1e-9)
-    column = max(shares, key=shares.__getitem__, default=None)
-    if batch_key is None and column is not None and shares[column] > _FOLLOWS:
+    if not shares:
+        return
+    column = max(shares, key=shares.__getitem__)
+    if batch_key is None and shares[column] > _FOLLOWS:
         logger.warning(
             "The types follow the column %r: they tell %.0f%% of it. If its groups should not "
             "make types, fit with --batch-key %s.",
             *(column, 100 * shares[column], column),
         )
-    elif column is not None and shares[column] > 1 - _FOLLOWS / 3:
+    elif batch_key is not None and shares[column] > 1 - _FOLLOWS / 3:
         logger.warning(
             "The batches of %r share almost no type, so batch and type cannot be told apart. "
             "Those that differ by markers of their own are kept as types.",
@@ -104,8 +106,8 @@ def confined_types(obs: pd.DataFrame, types: np.ndarray, batch_key: str | None) 
 
 def _sample_columns(obs: pd.DataFrame, batch_key: str | None) -> dict[str, np.ndarray]:
     """The codes of the batches, and of each column that is named like a sample."""
-    named = [batch_key] * bool(batch_key) + [c for c in obs if _SAMPLE_LIKE.search(str(c))]
-    codes = {column: pd.factorize(obs[column])[0] for column in named}
+    named = [c for c in obs if c == batch_key or _SAMPLE_LIKE.search(str(c))]
+    codes = {str(column): pd.factorize(obs[column])[0] for column in named}
     most = min(MAX_BATCHES, len(obs) // 20)
     return {column: own for column, own in codes.items() if 1 <= own.max() < most}
 
