@@ -70,16 +70,16 @@ def markers(a: Cluster, b: Cluster, state_genes: np.ndarray) -> Markers:
 
 
 def weaker_fold(a: Cluster, b: Cluster, state_genes: np.ndarray) -> float:
-    """How many times higher a cluster's best three genes are than in the other, at a low estimate.
+    """How many times higher a cluster's best few genes are than in the other, at a low estimate.
 
     It is that of the cluster where it is less, and so is near 1 if one only adds to the other.
     """
     t = (a.moments[0] - b.moments[0]) / standard_error(a, b) * ~state_genes
-    folds = []
+    folds, n = [], np.clip(round(len(t) / 1000), 1, 3)  # A panel has fewer genes to choose from.
     for own, other, excess in ((a, b, t), (b, a, -t)):
         genes, least = np.flatnonzero(excess > STANDARD_ERRORS), 1 / len(other)  # One count.
         fold = np.log((own.moments[2][genes] + least) / (other.moments[2][genes] + least))
-        folds.append(np.sort(fold * (1 - STANDARD_ERRORS / excess[genes]))[-3:].sum() / 3)
+        folds.append(np.sort(fold * (1 - STANDARD_ERRORS / excess[genes]))[-n:].sum() / n)
     return float(np.exp(min(folds)))
 
 

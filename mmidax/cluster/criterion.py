@@ -78,9 +78,9 @@ class Criterion:
     """Groups that both already vary along their difference are stretches of one continuum, unless
     they have that separation. At this cosine the difference is two thirds of that variation."""
     fold: float = 2.0
-    """Each of two types has genes that are this many times lower in the other, counting only the
-    share of their difference that is not so aligned. A doublet has half of each cell's genes, and
-    a cell that divides or responds turns genes on and keeps its own."""
+    """Each of two types has genes that are this many times lower in the other, or more if they are
+    aligned. A doublet has half of each cell's genes, and a cell that divides or responds turns
+    genes on and keeps its own."""
     weak_markers: float = 0.03
     """Below this, no gene tells two types apart. Half of it will do for two stages of one."""
     decisive_fold: float = 8.0

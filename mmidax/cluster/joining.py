@@ -151,7 +151,8 @@ class Judge:
     def _is_state(self, pair: Pair, gap: Gap) -> bool:
         """Whether one is the other further along a continuum, or with some genes turned on."""
         rule, fold = self.criterion, weaker_fold(pair.a, pair.b, self.cells.state_genes)
-        only_adds = fold ** (1 - max(gap.alignment, 0) ** 2) < rule.fold
+        # Strays and doublets align any two neighbours by up to a half.
+        only_adds = fold ** min(2 * (1 - gap.alignment), 1) < rule.fold
         return self.is_continuum(gap) or (only_adds and gap.true_separation < rule.separation)
 
     def _may_part(self, pair: Pair) -> bool:
