@@ -37,7 +37,8 @@ def test_the_guides_reader_sees_what_it_says(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = run("guide.md")
     types = names["model"].types.set_index("type")
-    assert len(types) == 9 and types["supported"].all() and not types["flag"].any()
+    assert len(types) == 8 and not types["flag"].any()
+    assert types["failed"][~types["supported"]].to_dict() == {"T": "markers", "NK": "markers"}
 
     cells = anndata.read_h5ad("annotated.h5ad").obs
     labels = pd.crosstab(cells["bulk_labels"], cells["mmidax_type"])
@@ -49,9 +50,9 @@ def test_the_guides_reader_sees_what_it_says(tmp_path, monkeypatch):
     suggested = names["suggested"].set_index("type")["name"]
     markers = names["markers"].groupby("type", observed=True).head(6).groupby("type")["feature"]
     left = {suggested[name]: set(genes) for name, genes in markers if name not in names["known"]}
-    assert left.keys() == {"", "Monocyte"}
-    assert left[""] >= {"IRF8", "CPVL"} and left["Monocyte"] >= {"NKG7", "GNLY"}
-    assert (len(names["lumped"].types), len(names["finer"].types)) == (8, 10)
+    assert left.keys() == {""} and left[""] >= {"IRF8", "CPVL"}
+    assert (len(names["lumped"].types), len(names["finer"].types)) == (7, 9)
+    assert names["finer"].types.set_index("type")["failed"][["T_1", "T_2"]].eq("valley").all()
 
     leading = names["programmes"].groupby("axis").head(3).groupby("axis")["feature"].agg(set)
     cytotoxic = {"CCL5", "GZMK", "NKG7"}
