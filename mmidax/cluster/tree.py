@@ -31,8 +31,8 @@ def type_tree(centres: np.ndarray) -> np.ndarray:
     return hierarchy.linkage(squareform(type_distances(centres), checks=False), "average")
 
 
-def count_classes(tree: np.ndarray) -> int:
-    return 1 + int(np.count_nonzero(tree[:, 2] > CLASS_DISTANCE))
+def count_classes(tree: np.ndarray, distance: float = CLASS_DISTANCE) -> int:
+    return 1 + int(np.count_nonzero(tree[:, 2] > distance))
 
 
 def cut(tree: np.ndarray, n_groups: int) -> np.ndarray:

@@ -1,16 +1,23 @@
 """The branches of the tree of types: their names, and how far down a cell's genes can take it."""
 
+import logging
 from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from pandas.api.types import is_list_like
 from scipy import sparse
 
 from mmidax.cluster.tree import members
 from mmidax.data.groups import to_groups
+from mmidax.data.names import examples
 from mmidax.errors import InputError
 from mmidax.mmidas.editing import clean_name, type_index
 from mmidax.mmidas.leaves import Leaves
+from mmidax.mmidas.subtypes import Subtypes
+
+logger = logging.getLogger(__name__)
 
 _SURE = 0.9
 _NAMED = 4
@@ -19,31 +26,59 @@ BranchNames = dict[frozenset[int], str]
 """By the types that a branch holds."""
 
 
+class Branch(NamedTuple):
+    """The leaves that were given a name, by numbers that no later edit changes."""
+
+    roots: list[int]
+    divisions: list[bool]
+    """For each that there was then, whether its leaf is one of them."""
+
+    def types(self, subtypes: Subtypes, leaves: Leaves) -> set[int]:
+        """All that has become of them."""
+        inside = [*np.isin(np.arange(len(leaves.fitted["type"])), self.roots), *self.divisions]
+        for parent in subtypes.parents[len(self.divisions) :]:
+            inside.append(inside[parent])
+        return set(leaves.types[inside].tolist())
+
+
 def with_names(
-    old: Mapping[str, list[int]],
-    given: Mapping[str, Sequence[str]],
+    old: Mapping[str, Branch],
+    given: Mapping[str, Any],
     types: list[str],
     leaves: Leaves,
-) -> dict[str, list[int]]:
-    """Each name's fitted types, which no later edit renumbers."""
+    tree: np.ndarray,
+) -> dict[str, Branch]:
+    """The `given` names come last, since the latest name of a branch is the one that it has."""
     if not isinstance(given, Mapping):
         raise InputError("Give the branches as a dict from each name to some of its types.")
-    names = dict(old)
-    for name, own in given.items():
-        own = [own] if isinstance(own, str | int) else list(own)
+    names, nodes, taken = dict(old), members(tree), BranchNames()
+    for name, listed in given.items():
+        own = {type_index(types, each) for each in (listed if is_list_like(listed) else [listed])}
         if not (text := clean_name(name)) or text.isdigit() or not own:
             raise InputError(f"The branch {name!r} needs a name that is no number, and some types.")
-        names.pop(text, None)  # The latest name of a branch is the one that it has.
-        inside = np.isin(leaves.types, [type_index(types, each) for each in own])
-        names[text] = np.unique(leaves.roots[inside]).tolist()
+        node = next(node for node in nodes if own <= node)
+        if taken.setdefault(node, text) != text:
+            raise InputError(
+                f"{taken[node]!r} and {text!r} would name the same branch, since the tree does "
+                "not set their types apart. model.newick() gives the tree."
+            )
+        if text in types and node != {types.index(text)}:
+            raise InputError(f"{text!r} is the name of a type. Give the branch another.")
+        if others := [types[k] for k in sorted(node - own)]:
+            logger.warning("The branch %r also holds %s.", text, examples(others))
+        roots, divisions = np.split(np.isin(leaves.types, [*own]), [len(leaves.fitted["type"])])
+        names.pop(text, None)
+        names[text] = Branch(np.flatnonzero(roots).tolist(), divisions.tolist())
     return names
 
 
-def named_branches(names: Mapping[str, list[int]], tree: np.ndarray, leaves: Leaves) -> BranchNames:
-    """Each name goes to the smallest branch that holds all that has become of its fitted types."""
+def named_branches(
+    names: Mapping[str, Branch], tree: np.ndarray, subtypes: Subtypes, leaves: Leaves
+) -> BranchNames:
+    """Each name goes to the smallest branch that holds its types."""
     nodes, named = members(tree), {}
-    for name, roots in names.items():
-        own = set(leaves.types[np.isin(leaves.roots, roots)].tolist())
+    for name, branch in names.items():
+        own = branch.types(subtypes, leaves)
         named[next(node for node in nodes if own <= node)] = name
     return named
 

@@ -144,13 +144,13 @@ def finer_level(
 def subtype_table(
     subtypes: Subtypes, leaves: Leaves, groups: np.ndarray, names: list[str], types: list[str]
 ) -> pd.DataFrame:
-    """Each of a finer level's `groups` [leaves], its type, and whether its last border is a cut."""
+    """Each of a finer level's `groups` [leaves], its type, and whether a cut bounds it."""
     cut, first = np.zeros(len(names), bool), np.unique(groups, return_index=True)[1]
     for new, (old, is_cut) in enumerate(
         zip(subtypes.parents, subtypes.cuts, strict=True), len(leaves.fitted["type"])
     ):
         if groups[old] != groups[new] and leaves.types[old] == leaves.types[new]:
-            cut[groups[[old, new]]] = is_cut
+            cut[groups[[old, new]]] = is_cut | cut[groups[old]]
     of_type = [types[k] for k in leaves.types[first]]
     return pd.DataFrame({"subtype": names, "type": of_type, "cut": cut})
 

@@ -25,6 +25,7 @@ from mmidax.mmidas.adapting import with_new_batches
 from mmidax.mmidas.all_genes import AllGenes
 from mmidax.mmidas.batches import Batches, note_foreign, read_batches
 from mmidax.mmidas.branches import (
+    Branch,
     BranchNames,
     as_categories,
     named_branches,
@@ -79,8 +80,8 @@ class Model(FittedModel):
     """The types on all of the reference's genes, unless it held no expression."""
     gene_ids: dict[str, str] = field(default_factory=dict)
     """Those genes' names, each with its id or nothing."""
-    branch_names: dict[str, list[int]] = field(default_factory=dict)
-    """The fitted types under each name that `name_branches` gave."""
+    branch_names: dict[str, Branch] = field(default_factory=dict)
+    """What `name_branches` gave."""
     disputed_labels: pd.DataFrame | None = None
     """Each `cell` whose `label` the fit gives under 5%, its `likelier` type and that one's
     `probability`. It names cells, so it is not saved, and a loaded model has None."""
@@ -92,8 +93,8 @@ class Model(FittedModel):
 
     @property
     def _branches(self) -> BranchNames:
-        names = self.branch_names
-        return named_branches(names, self.results["tree"], self.leaves) if names else {}
+        names, tree = self.branch_names, self.results["tree"]
+        return named_branches(names, tree, self.subtypes, self.leaves) if names else {}
 
     def __repr__(self) -> str:
         features = ", ".join(f"{len(s.names):,} {name} features" for name, s in self.spaces.items())
@@ -258,7 +259,8 @@ class Model(FittedModel):
         Each goes to the smallest branch that holds its types. It shows in `level`, in `newick`,
         and as the class where the branch is one.
         """
-        named = with_names(self.branch_names, names, self.type_names, leaves := self.leaves)
+        leaves, tree = self.leaves, self.results["tree"]
+        named = with_names(self.branch_names, names, self.type_names, leaves, tree)
         results = self.results | {"types": self.types.assign(**{"class": fitted_classes(leaves)})}
         return replace(self, branch_names=named, results=results, edits=leaves)
 
@@ -273,7 +275,7 @@ class Model(FittedModel):
     ) -> "Model":
         """A model in which a type is `n_types`. Those of "T" are "T_1", "T_2" and so on, by size.
 
-        A join is undone first. Then come the type's subtypes, and then its own programmes.
+        A join is undone first. Then come its subtypes and stages, and then its own programmes.
         Programmes that several types share, such as a treatment's, make no border. Whether the
         parts are discrete is in `types["supported"]`. Other types keep their cells.
 
@@ -479,7 +481,7 @@ class Model(FittedModel):
             edits=Leaves(**arrays["edits"]) if "edits" in arrays else None,
             all_genes=AllGenes.from_arrays(arrays["all_genes"]) if "all_genes" in arrays else None,
             gene_ids=description.get("gene_ids", {}),
-            branch_names=dict(description.get("branch_names", [])),
+            branch_names={name: Branch(*own) for name, own in description.get("branch_names", [])},
             results=results,
             **{name: arrays[name] for name in _SAVED_AS_THEY_ARE},
         )

@@ -145,9 +145,10 @@ def beyond_states(
         rows = thinned(group.rows, _DECODED)
         levels = [decoded(rows), counts[rows].sum(axis=0), profiles.shares[types[rows]].mean(0)]
         genes = np.flatnonzero(np.isfinite(levels[0]))
-        best = np.argsort(-group.scores[genes])[
-            : min(N_MARKERS, np.count_nonzero(group.scores[genes]))
-        ]
+        leading = np.argsort(-group.scores)[: min(N_MARKERS, np.count_nonzero(group.scores))]
+        best = np.isin(genes, leading)
+        if best.sum() < len(leading) / 4:  # Its markers hardly varied in the reference.
+            return False
         state, seen, usual = (np.log(x[genes][best] / x[genes].sum() + 1e-7) for x in levels)
         return bool((np.minimum(state, seen) - usual).sum() > _BY_STATE * (seen - usual).sum() > 0)
 

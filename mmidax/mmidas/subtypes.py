@@ -24,7 +24,7 @@ class Subtypes(NamedTuple):
     bias: np.ndarray
     """[divisions] With the kernel, the log-odds that a cell moves."""
     cuts: np.ndarray
-    """[divisions] true where no valley was found at the border, as between a gradient's stages."""
+    """[divisions] true for a border between the stages of a continuum, or one made by hand."""
 
     @classmethod
     def none(cls, n_features: int) -> "Subtypes":

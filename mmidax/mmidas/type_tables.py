@@ -181,7 +181,8 @@ def _restore(types: pd.DataFrame, leaves: Leaves, roots: np.ndarray) -> None:
     )
     for name in ("class", "flag"):
         types[name] = leaves.fitted[name][roots].tolist()
-    types["confined_to"] = np.where(as_fitted, leaves.fitted["confined_to"][roots], "").tolist()
+    joined = np.bincount(leaves.types, leaves.roots != roots[leaves.types]) > 0
+    types["confined_to"] = np.where(joined, "", leaves.fitted["confined_to"][roots]).tolist()
     for name in ("supported", "consensus", "n_held_out"):
         types[name] = np.where(as_fitted, leaves.fitted[name][roots], types[name])
 

@@ -17,6 +17,8 @@ from mmidax.nn.normalise import Normaliser
 from mmidax.preprocess.normalise import is_expression
 
 _UNTESTED = -1
+_CLASS_DISTANCE = 0.8
+"""What the classes of format 1 have always been cut at."""
 
 
 def migrate(description: dict[str, Any], arrays: Tree) -> None:
@@ -72,7 +74,7 @@ def _complete_tables(description: dict[str, Any], arrays: Tree) -> None:
     types, findings = description["tables"]["types"], arrays["findings"]
     if "class" not in types:
         means = arrays["type_means"][next(iter(description["modalities"]))]
-        n_classes = count_classes(type_tree(means))
+        n_classes = count_classes(type_tree(means), _CLASS_DISTANCE)
         types["class"] = branches(findings["tree"], n_classes, np.array(types["n_cells"]))
         types["flag"] = [""] * len(types["type"])
     types.setdefault("supported", _has_clean_valley(types).tolist())

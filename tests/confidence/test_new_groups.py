@@ -3,8 +3,8 @@
 import numpy as np
 from scipy import sparse
 
-from mmidax.confidence.profiles import fit_profiles
-from mmidax.mmidas.new_groups import new_groups
+from mmidax.confidence.profiles import Profiles, fit_profiles
+from mmidax.mmidas.new_groups import NewGroup, beyond_states, new_groups
 
 N_GENES, N_CELLS = 600, 150
 RATES = np.full((3, N_GENES), 0.5)
@@ -45,3 +45,17 @@ def test_one_huge_cell_does_not_speak_for_its_group():
     counts = draw(RATES, 1)
     counts[0, -8:] = 2000
     assert new_among(counts) == []
+
+
+def test_a_group_that_its_state_explains_is_not_new_unless_the_model_lacks_its_markers():
+    usual, rows = np.full((1, 100), 5.0), np.arange(50)
+    raised = usual[0] * np.where(np.arange(100) < 10, 20, 1)
+    profiles = Profiles(usual, np.ones(100), np.zeros((0, 100)), np.array([500]))
+    found = [NewGroup(rows, np.log(raised / usual[0]))]
+    counts = sparse.csr_array(np.tile(raised, (50, 1)))
+
+    def kept(levels):
+        return len(beyond_states(found, profiles, counts, 0 * rows, lambda _: levels))
+
+    assert (kept(raised), kept(usual[0])) == (0, 1)
+    assert kept(np.where(np.arange(100) < 9, np.nan, raised)) == 1

@@ -284,6 +284,25 @@ def test_a_branchs_name_shows_at_its_level_and_outlasts_edits(model, adata, tmp_
     classes = model.name_branches({"First": kin}).predict(adata).obs["mmidax_class"]
     assert ((classes == "First") == (model.predict(adata).obs["mmidax_class"] == "0")).all()
     assert "First" not in set(model.types["class"])
-    for wrong in ({"3": [a]}, {"None of them": []}, {"Unknown": ["no such type"]}, [a]):
+    for wrong in (
+        {"3": [a]},
+        {"None of them": []},
+        {"Unknown": None},
+        {"X": [a, b], "Y": [b, a]},
+        [a],
+    ):
         with pytest.raises(mx.InputError):
             model.name_branches(wrong)
+
+
+def test_branches_are_named_within_a_split_type_and_follow_a_later_split(model, adata):
+    whole = model.type_names[0]
+    parted = model.name_branches({"Whole": whole}).split(adata, whole, 3)
+    assert f"'{whole}_" in parted.newick().split("'Whole'")[0]
+    levels = (pd.Series(parted.level(n)) for n in range(1, len(parted.types)))
+    named = {frozenset(level.index[level == "Whole"]) for level in levels} - {frozenset()}
+    assert named == {frozenset(f"{whole}_{i}" for i in (1, 2, 3))}
+    level = pd.Series(parted.level(len(parted.types) - 1))
+    pair = list(level.index[level.duplicated(keep=False)])
+    inner = parted.name_branches({"Inner": pair})
+    assert "'Inner'" in inner.newick() and "'Whole'" in inner.newick()
