@@ -71,7 +71,7 @@ def _copies_keep_type(fit: Fit, counts: Any, truth: Any) -> float:
     cells = counts[start.rows][:, start.columns["rna"]].toarray().astype(np.float32)
     labels = pd.Categorical(truth[start.rows]).codes
     trained = ~start.held_out & (labels >= 0)
-    judge = LogisticRegression(C=0.01, max_iter=300).fit(
+    comparer = LogisticRegression(C=0.01, max_iter=300).fit(
         normaliser(cells[trained]), labels[trained]
     )
     augmenter: Any = swap_with_neighbour
@@ -82,7 +82,7 @@ def _copies_keep_type(fit: Fit, counts: Any, truth: Any) -> float:
     keys = jax.random.split(jax.random.key(0), len(tested))
     copies = jax.jit(jax.vmap(augmenter))(keys, cells[tested], neighbours)
     return float(
-        np.mean(judge.predict(normaliser(copies)) == judge.predict(normaliser(cells[tested])))
+        np.mean(comparer.predict(normaliser(copies)) == comparer.predict(normaliser(cells[tested])))
     )
 
 

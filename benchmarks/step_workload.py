@@ -12,7 +12,7 @@ from jax.tree_util import Partial
 
 from mmidax.batch import AXIS
 from mmidax.engine import Devices, Run, Trainer
-from mmidax.engine.batches import CellArrays, Draws, Inputs, SampleSource
+from mmidax.engine.batches import CellArrays, Draws, SampleSource, StepInputs
 from mmidax.mmidas.algorithm import Algorithm
 from mmidax.mmidas.augmenters import swap_with_neighbour
 from mmidax.mmidas.objective import Context, Modality, init
@@ -128,7 +128,7 @@ def _with_genes_dealt(params: Tree, statistics: Tree) -> tuple[Tree, Tree]:
     return with_markers(params, statistics, hands, kernels, bias)
 
 
-def _inputs(workload: Workload, cells: np.ndarray) -> Inputs:
+def _inputs(workload: Workload, cells: np.ndarray) -> StepInputs:
     rng, n = np.random.default_rng(1), len(cells)
     neighbours = rng.integers(n, size=(n, _N_NEIGHBOURS))
     resident = CellArrays({"rna": cells}, {"rna": np.ones(n, bool)}, np.arange(n), neighbours)
@@ -139,4 +139,4 @@ def _inputs(workload: Workload, cells: np.ndarray) -> Inputs:
         anchored=np.full(n, 0.0 if workload.is_paper else 0.5),
         importance=np.ones(n),
     )
-    return Inputs(resident, draws)
+    return StepInputs(resident, draws)

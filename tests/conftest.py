@@ -79,10 +79,10 @@ def one_device_unless_asked():
     import jax
 
     from mmidax.engine import Devices
-    from mmidax.engine.local import dealing_to
+    from mmidax.engine.local import using_devices
 
     use = Devices.use
-    with pytest.MonkeyPatch.context() as patch, dealing_to(jax.devices()[:1]):
+    with pytest.MonkeyPatch.context() as patch, using_devices(jax.devices()[:1]):
         patch.setattr(Devices, "use", lambda n=None: use(1 if n is None else n))
         yield use
 

@@ -83,7 +83,7 @@ def predict(
         inputs: The cells, in any format that fit reads.
         out: The h5ad file to write. Or a folder, which also gets a report of the mapping.
         overwrite: Replace those files if they exist.
-        n_types: Give the coarser level of the tree that has this many types.
+        n_types: Give the coarser or finer level of the tree that has this many types.
         modality: Use this modality alone, or say which one a single matrix is.
         adapt: First learn the batches that the model has not seen. The saved model is unchanged.
         batch_key: The column of batches to adapt to, if it is not the model's own.

@@ -14,7 +14,7 @@ from mmidax.cluster.contrasts import Cluster, summarise
 from mmidax.cluster.criterion import CELLS_PER_LOOK, OUTLIER_SHARE, Criterion
 from mmidax.cluster.discovery import divide
 from mmidax.cluster.discriminant import class_means, fit_discriminant, within_covariance
-from mmidax.cluster.joining import Judge, join
+from mmidax.cluster.joining import Comparer, join
 from mmidax.data.counts import Counts
 from mmidax.data.groups import Groups, to_groups, to_labels
 from mmidax.engine import Progress
@@ -92,9 +92,9 @@ class Atlas:
             progress.show(types=len(clusters))
             progress.advance()
         # Cells that strayed to a neighbour have now been found twice.
-        judge = Judge(replace(self.sample, batches=None), self.criterion, rng)
+        comparer = Comparer(replace(self.sample, batches=None), self.criterion, rng)
         unsettled = set(clusters) - settled
-        (clusters,) = join(judge, [clusters], lambda pair: judge.may_differ(pair.markers))
+        (clusters,) = join(comparer, [clusters], lambda pair: comparer.may_differ(pair.markers))
         return self._as_found(
             clusters, np.array([c not in unsettled for c in clusters]), open_cells
         )
@@ -129,8 +129,8 @@ class Atlas:
             cells = self.sample.alike(self.counts.cells(rows), batches, room)
             groups = [rows.searchsorted(own) for own in wave]
             owners, parts = to_labels(groups, len(rows)), [[] for _ in wave]  # type: ignore[var-annotated]
-            judge = Judge(cells, self.criterion, own_rng)
-            for part in divide(judge, summarise(cells, groups), further=whole[rows]):
+            comparer = Comparer(cells, self.criterion, own_rng)
+            for part in divide(comparer, summarise(cells, groups), further=whole[rows]):
                 parts[owners[part.rows[0]]].append(Cluster(rows[part.rows], part.sums.copy()))
             return parts
 

@@ -42,7 +42,7 @@ def profiles(cells: Expression, clusters: list[Cluster]) -> np.ndarray:
     return (np.log1p(levels) if cells.counts else levels) * ~cells.state_genes
 
 
-class Markers(NamedTuple):
+class MarkerScores(NamedTuple):
     """How well single genes tell two clusters apart."""
 
     strength: float
@@ -58,11 +58,11 @@ class Markers(NamedTuple):
         return (self.strength + 0.01) / np.sqrt(1 + self.explained)
 
 
-def markers(a: Cluster, b: Cluster, state_genes: np.ndarray) -> Markers:
+def markers(a: Cluster, b: Cluster, state_genes: np.ndarray) -> MarkerScores:
     genes, explained = explained_variance(a, b)
     scores = explained * specificity(a.moments[2][genes], b.moments[2][genes])
     of_states, n_states = state_genes[genes], int(np.count_nonzero(state_genes))
-    return Markers(
+    return MarkerScores(
         best(scores[~of_states], len(state_genes) - n_states),
         best(scores[of_states], n_states),
         explained[~of_states].sum(),

@@ -10,7 +10,7 @@ from mmidax.cluster.batches import without_strays
 from mmidax.cluster.components import components
 from mmidax.cluster.contrasts import Cluster, profiles, summarise
 from mmidax.cluster.criterion import FEW_CELLS, Criterion
-from mmidax.cluster.joining import Judge, join, typical_sharpness
+from mmidax.cluster.joining import Comparer, join, typical_sharpness
 from mmidax.cluster.louvain import louvain
 from mmidax.cluster.neighbours import shared_neighbour_graphs
 from mmidax.cluster.responses import shared_response
@@ -56,7 +56,7 @@ def find_types(
 def _types(cells: Expression, start: Start, rng: np.random.Generator) -> tuple[Groups, np.ndarray]:
     if cells.batches is not None:
         cells = replace(cells, kinds=_kinds(cells, start.criterion, rng))
-    judge, clusters = _clusters(cells, start.criterion, rng)
+    comparer, clusters = _clusters(cells, start.criterion, rng)
 
     def response() -> tuple[np.ndarray, np.ndarray] | None:
         sizes = np.array([len(cluster) for cluster in clusters])
@@ -65,37 +65,37 @@ def _types(cells: Expression, start: Start, rng: np.random.Generator) -> tuple[G
     if found := response():
         state_genes = cells.state_genes | np.isin(np.arange(len(cells.state_genes)), found[1])
         cells = replace(cells, state_genes=state_genes)
-        judge, clusters = _clusters(cells, start.criterion, rng)
+        comparer, clusters = _clusters(cells, start.criterion, rng)
         if found := response():  # Its weaker genes can still part cells.
             rest = [cluster for i, cluster in enumerate(clusters) if i not in found[0]]
             clusters = rest + [clusters[a] + clusters[b] for a, b in found[0]]
     # States are joined last: a response shows only while its groups are apart, and a group that
     # still holds several types varies along every difference.
-    (clusters,) = join(judge, [clusters], judge.as_identities)
+    (clusters,) = join(comparer, [clusters], comparer.as_identities)
     return [np.sort(cluster.rows) for cluster in clusters], cells.state_genes
 
 
 def _clusters(
     cells: Expression, criterion: Criterion, rng: np.random.Generator
-) -> tuple[Judge, list[Cluster]]:
-    judge, clusters = _divided(cells, criterion, rng)
-    clusters = _joined(judge, clusters)  # An early border may have cut a type.
-    parts = _part_by_batch(judge, clusters)
-    clusters = _joined(judge, parts) if len(parts) > len(clusters) else clusters
-    return judge, without_strays(cells, clusters)
+) -> tuple[Comparer, list[Cluster]]:
+    comparer, clusters = _divided(cells, criterion, rng)
+    clusters = _joined(comparer, clusters)  # An early border may have cut a type.
+    parts = _part_by_batch(comparer, clusters)
+    clusters = _joined(comparer, parts) if len(parts) > len(clusters) else clusters
+    return comparer, without_strays(cells, clusters)
 
 
 def _divided(
     cells: Expression, criterion: Criterion, rng: np.random.Generator
-) -> tuple[Judge, list[Cluster]]:
+) -> tuple[Comparer, list[Cluster]]:
     positions = components(cells, summarise(cells, [np.arange(len(cells))]), rng)[0]
     proposed = summarise(cells, louvain(shared_neighbour_graphs([positions]), rng)[0])
-    judge = Judge(cells, criterion, rng, positions, typical_sharpness(cells, proposed))
-    return judge, divide(judge, _joined(judge, proposed))
+    comparer = Comparer(cells, criterion, rng, positions, typical_sharpness(cells, proposed))
+    return comparer, divide(comparer, _joined(comparer, proposed))
 
 
-def _joined(judge: Judge, clusters: list[Cluster]) -> list[Cluster]:
-    return join(judge, [clusters], judge.as_types)[0]
+def _joined(comparer: Comparer, clusters: list[Cluster]) -> list[Cluster]:
+    return join(comparer, [clusters], comparer.as_types)[0]
 
 
 def _kinds(cells: Expression, criterion: Criterion, rng: np.random.Generator) -> np.ndarray:
@@ -103,14 +103,14 @@ def _kinds(cells: Expression, criterion: Criterion, rng: np.random.Generator) ->
 
     Correcting first would scatter a type that only one batch has over the others.
     """
-    judge, clusters = _divided(replace(cells, batches=None), criterion, rng)
-    judge = replace(judge, cells=cells)
-    return to_labels([c.rows for c in _joined(judge, clusters)], len(cells))
+    comparer, clusters = _divided(replace(cells, batches=None), criterion, rng)
+    comparer = replace(comparer, cells=cells)
+    return to_labels([c.rows for c in _joined(comparer, clusters)], len(cells))
 
 
-def _part_by_batch(judge: Judge, clusters: list[Cluster]) -> list[Cluster]:
+def _part_by_batch(comparer: Comparer, clusters: list[Cluster]) -> list[Cluster]:
     """Take out of each cluster the cells of a batch that aligning the batches forced into it."""
-    cells, parts = judge.cells, []
+    cells, parts = comparer.cells, []
     if cells.batches is None:
         return clusters
     for whole in clusters:
@@ -118,7 +118,7 @@ def _part_by_batch(judge: Judge, clusters: list[Cluster]) -> list[Cluster]:
         groups = [whole.rows[group] for group in to_groups(cells.batches[whole.rows])]
         for own in summarise(cells, [rows for rows in groups if len(rows) >= FEW_CELLS]):
             without = Cluster(np.setdiff1d(rest.rows, own.rows), rest.sums - own.sums)
-            if len(without) >= FEW_CELLS and judge.are_types(own, without, others):
+            if len(without) >= FEW_CELLS and comparer.are_types(own, without, others):
                 parts.append(own)
                 rest = without
         parts.append(rest)
@@ -126,7 +126,7 @@ def _part_by_batch(judge: Judge, clusters: list[Cluster]) -> list[Cluster]:
 
 
 def divide(
-    judge: Judge, clusters: list[Cluster], further: np.ndarray | None = None
+    comparer: Comparer, clusters: list[Cluster], further: np.ndarray | None = None
 ) -> list[Cluster]:
     """Look into each cluster, and then into its parts, until none holds two types.
 
@@ -139,7 +139,7 @@ def divide(
         def beside(i: int, known: list[Cluster] = clusters + done) -> list[Cluster]:
             return known[:i] + known[i + 1 :]
 
-        families = join(judge, propose(judge, clusters), judge.as_types, beside)
+        families = join(comparer, propose(comparer, clusters), comparer.as_types, beside)
         clusters = []
         for parts in families:
             goes_on = len(parts) > 1 and (further is None or further[parts[0].rows[0]])
@@ -147,10 +147,12 @@ def divide(
     return done
 
 
-def propose(judge: Judge, clusters: list[Cluster]) -> list[list[Cluster]]:
+def propose(comparer: Comparer, clusters: list[Cluster]) -> list[list[Cluster]]:
     """The communities of each cluster, in its own genes and components."""
     large = [cluster for cluster in clusters if len(cluster) > FEW_CELLS]
-    found = louvain(shared_neighbour_graphs(components(judge.cells, large, judge.rng)), judge.rng)
+    found = louvain(
+        shared_neighbour_graphs(components(comparer.cells, large, comparer.rng)), comparer.rng
+    )
     communities = [c.rows[own] for c, each in zip(large, found, strict=True) for own in each]
-    parts, sizes = iter(summarise(judge.cells, communities)), map(len, found)
+    parts, sizes = iter(summarise(comparer.cells, communities)), map(len, found)
     return [list(islice(parts, next(sizes))) if len(c) > FEW_CELLS else [c] for c in clusters]

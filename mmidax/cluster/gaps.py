@@ -172,7 +172,12 @@ def _within_sides(x: jax.Array, sides: jax.Array) -> tuple[jax.Array, jax.Array]
 def _without_gradients(x: jax.Array, sides: jax.Array, axes: jax.Array) -> jax.Array:
     """Shrink the few axes along which both sides vary most, which would blur the line."""
     within = _within_sides(x, sides)[1]
-    axes = jax.lax.fori_loop(0, 3, lambda _, a: orthonormal((within @ a).T @ within), axes)
+
+    def improved(_: jax.Array, axes: jax.Array) -> jax.Array:
+        # The barrier makes this about a sixth faster on a CPU.
+        return orthonormal(jax.lax.optimization_barrier(within @ axes).T @ within)
+
+    axes = jax.lax.fori_loop(0, 3, improved, axes)
     scores = within @ axes
     variances, rotation = jnp.linalg.eigh(scores.T @ scores)
     axes = axes @ rotation

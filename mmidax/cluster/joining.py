@@ -11,7 +11,7 @@ import numpy as np
 
 from mmidax.cluster.batches import are_copies, batch_counts, found_together, matched, share_a_batch
 from mmidax.cluster.components import unit
-from mmidax.cluster.contrasts import Cluster, Markers, markers, profiles, weaker_fold
+from mmidax.cluster.contrasts import Cluster, MarkerScores, markers, profiles, weaker_fold
 from mmidax.cluster.criterion import FEW_CELLS, N_RIVALS, PROGRAMME, SMALL_RIVAL, Criterion
 from mmidax.cluster.gaps import Gap, measure_gaps
 from mmidax.preprocess.expression import Expression
@@ -22,7 +22,7 @@ class Pair(NamedTuple):
 
     a: Cluster
     b: Cluster
-    markers: Markers
+    markers: MarkerScores
     distinctness: float
 
 
@@ -33,7 +33,7 @@ Rule = Callable[[Pair], bool | GapTest]
 
 
 @dataclass(frozen=True)
-class Judge:
+class Comparer:
     """Compares clusters of `cells`."""
 
     cells: Expression
@@ -43,7 +43,7 @@ class Judge:
     """[cells, n] in the components of the whole data. Without them no pair is distinct."""
     typical_sharpness: float = 1.0
 
-    def markers(self, a: Cluster, b: Cluster) -> Markers:
+    def markers(self, a: Cluster, b: Cluster) -> MarkerScores:
         return markers(a, b, self.cells.state_genes)
 
     def gaps(self, pairs: list[Pair]) -> list[Gap]:
@@ -113,7 +113,7 @@ class Judge:
         large = min(len(a), len(b)) >= FEW_CELLS
         return marked and large and self._may_part(pair) and share_a_batch(self.cells, a, b)
 
-    def may_differ(self, found: Markers) -> bool:
+    def may_differ(self, found: MarkerScores) -> bool:
         """Whether there are markers, or so many small differences that a clean gap is possible."""
         # A gene that explains a share e adds about 4 e to the square of the separation.
         rule = self.criterion
@@ -168,7 +168,7 @@ def typical_sharpness(cells: Expression, clusters: list[Cluster]) -> float:
 
 
 def join(
-    judge: Judge,
+    comparer: Comparer,
     families: Sequence[list[Cluster]],
     rule: Rule,
     beside: Callable[[int], list[Cluster]] = lambda _: [],
@@ -177,7 +177,9 @@ def join(
 
     The families go on side by side, so that the gaps which they wait for are measured together.
     """
-    searches = {i: _joining(judge, own, rule, partial(beside, i)) for i, own in enumerate(families)}
+    searches = {
+        i: _joining(comparer, own, rule, partial(beside, i)) for i, own in enumerate(families)
+    }
     joined = list(families)
     gaps: dict[Pair, Gap] = {}
     while searches:
@@ -188,40 +190,42 @@ def join(
             except StopIteration as end:
                 joined[i] = end.value
                 del searches[i]
-        gaps = dict(zip(wanted, judge.gaps(wanted), strict=True))
+        gaps = dict(zip(wanted, comparer.gaps(wanted), strict=True))
     return joined
 
 
 def _joining(
-    judge: Judge, clusters: list[Cluster], rule: Rule, beside: Callable[[], list[Cluster]]
+    comparer: Comparer, clusters: list[Cluster], rule: Rule, beside: Callable[[], list[Cluster]]
 ) -> Generator[list[Pair], dict[Pair, Gap], list[Cluster]]:
     """Yields the pairs whose gaps it needs next.
 
     A joined cluster is judged afresh as a whole, so near pairs cannot chain far ones.
     """
     serial = count()
-    spaces = [profiles(judge.cells, clusters)]
-    if judge.positions is not None:
-        spaces.append(np.array([judge.position(cluster) for cluster in clusters]))
+    spaces = [profiles(comparer.cells, clusters)]
+    if comparer.positions is not None:
+        spaces.append(np.array([comparer.position(cluster) for cluster in clusters]))
     half_norms = [np.einsum("cg,cg->c", space, space) / 2 for space in spaces]
     alive: dict[int, Cluster] = dict(enumerate(clusters))
     queue: list[tuple[float, int, int, int, Pair]] = []
     seen: set[frozenset[Cluster]] = set()
     gaps: dict[Pair, Gap] = {}
 
-    counts = None if judge.cells.batches is None else batch_counts(judge.cells, clusters)
+    counts = None if comparer.cells.batches is None else batch_counts(comparer.cells, clusters)
 
     def meet_rivals(i: int) -> None:
         ways = [norms - space @ space[i] for space, norms in zip(spaces, half_norms, strict=True)]
         if counts is not None:  # Its copy in another batch may be further than its neighbours.
-            ways.append(np.where(found_together(judge.cells, counts[i], counts), np.inf, ways[0]))
+            ways.append(
+                np.where(found_together(comparer.cells, counts[i], counts), np.inf, ways[0])
+            )
         for distances in ways:
             distances[i] = np.inf
             nearest = np.argsort(distances)[:N_RIVALS]
             for j in nearest[np.isfinite(distances[nearest])].tolist():
                 if (both := frozenset((alive[i], alive[j]))) not in seen:
                     seen.add(both)
-                    pair = judge.pair(alive[i], alive[j])
+                    pair = comparer.pair(alive[i], alive[j])
                     heapq.heappush(queue, (pair.distinctness, next(serial), i, j, pair))
 
     def is_current(i: int, j: int, pair: Pair) -> bool:
@@ -256,7 +260,7 @@ def _joining(
             del alive[j]
             if counts is not None:
                 counts[i] += counts[j]
-            places = [profiles(judge.cells, [alive[i]])[0], judge.position(alive[i])]
+            places = [profiles(comparer.cells, [alive[i]])[0], comparer.position(alive[i])]
             for space, half_norm, place in zip(spaces, half_norms, places, strict=False):
                 space[i], half_norm[i], half_norm[j] = place, place @ place / 2, np.inf
             meet_rivals(i)

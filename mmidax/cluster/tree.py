@@ -12,7 +12,7 @@ from mmidax.cluster.components import components, unit
 from mmidax.cluster.contrasts import Cluster, profiles, summarise
 from mmidax.cluster.criterion import CLASS_DISTANCE
 from mmidax.cluster.discovery import propose
-from mmidax.cluster.joining import Judge, Pair, join
+from mmidax.cluster.joining import Comparer, Pair, join
 from mmidax.cluster.kmeans import k_means_of_rows
 from mmidax.data.groups import Groups, to_groups
 from mmidax.preprocess.expression import Expression
@@ -82,31 +82,31 @@ class Division(NamedTuple):
     further: tuple["Division | None", "Division | None"]
 
 
-def divide_into_subtypes(judge: Judge, clusters: list[Cluster]) -> list[Division | None]:
+def divide_into_subtypes(comparer: Comparer, clusters: list[Cluster]) -> list[Division | None]:
     """For each type, the tree of its subtypes, which valleys part, and then of their stages."""
     pairs: dict[Cluster, Pair] = {}
 
     def whole_of(parts: list[Cluster]) -> Cluster:
         while len(parts) > 1:
-            distances = squareform(pdist(profiles(judge.cells, parts)))
+            distances = squareform(pdist(profiles(comparer.cells, parts)))
             np.fill_diagonal(distances, np.inf)
             nearest = [parts[i] for i in np.unravel_index(distances.argmin(), distances.shape)]
             a, b = sorted(nearest, key=len, reverse=True)
             parts = [*(part for part in parts if part not in nearest), a + b]
-            pairs[parts[-1]] = judge.pair(a, b)
+            pairs[parts[-1]] = comparer.pair(a, b)
         return parts[0]
 
-    communities = propose(judge, clusters)
-    families = join(judge, communities, judge.as_subtypes)
+    communities = propose(comparer, clusters)
+    families = join(comparer, communities, comparer.as_subtypes)
     pieces = [
         [piece for piece in own if piece.rows[0] in subtype.rows]
         for own, family in zip(communities, families, strict=True)
         for subtype in family
     ]
-    subtypes = iter([whole_of(stages) for stages in join(judge, pieces, judge.as_stages)])
+    subtypes = iter([whole_of(stages) for stages in join(comparer, pieces, comparer.as_stages)])
     cuts = [True] * len(pairs)
     wholes = [whole_of(list(islice(subtypes, len(family)))) for family in families]
-    cuts += map(judge.is_continuum, judge.gaps([*pairs.values()][len(cuts) :]))
+    cuts += map(comparer.is_continuum, comparer.gaps([*pairs.values()][len(cuts) :]))
     divisions: dict[Cluster, Division] = {}
     for (whole, (a, b, _, distinctness)), is_cut in zip(pairs.items(), cuts, strict=True):
         further = divisions.get(a), divisions.get(b)

@@ -49,7 +49,7 @@ class Draws(NamedTuple):
     """False leaves a stream's cells out, so that stages with and without them share a program."""
 
 
-class Inputs(NamedTuple):
+class StepInputs(NamedTuple):
     """The engine's context: what the source needs, and what a task's loss needs."""
 
     resident: CellArrays
@@ -58,9 +58,9 @@ class Inputs(NamedTuple):
 
 
 def on_inputs(task: Task) -> Task:
-    """The same task, taking its own context from `Inputs`."""
+    """The same task, taking its own context from `StepInputs`."""
 
-    def loss(params: Any, statistics: Any, batch: Batch, inputs: Inputs, key: jax.Array) -> Any:
+    def loss(params: Any, statistics: Any, batch: Batch, inputs: StepInputs, key: jax.Array) -> Any:
         return task.loss(params, statistics, batch, inputs.loss, key)
 
     return task._replace(loss=loss)
@@ -77,7 +77,7 @@ class SampleSource:
     def feed(self, first_step: int, n_steps: int, slots: range) -> None:
         return None
 
-    def draw(self, inputs: Inputs, fed: None, slots: jax.Array, key: jax.Array) -> Batch:
+    def draw(self, inputs: StepInputs, fed: None, slots: jax.Array, key: jax.Array) -> Batch:
         sample, draws = inputs.resident, inputs.draws
         arms = jnp.arange(draws.visible.shape[1])
         chance = noise.uniform(noise.derive(key, slots), 2 + len(arms))
@@ -138,7 +138,7 @@ class StreamSource:
 
         return jax.tree.map(by_step, (cells._replace(values={**cells.values, **values}), labels))
 
-    def draw(self, inputs: Inputs, fed: Any, slots: jax.Array, key: jax.Array) -> Batch:
+    def draw(self, inputs: StepInputs, fed: Any, slots: jax.Array, key: jax.Array) -> Batch:
         batch, (cells, labels) = self.sample.draw(inputs, None, slots, key), fed
 
         def fill(drawn: Any, streamed: ArrayLike | None) -> jax.Array:

@@ -18,7 +18,7 @@ _chosen: ContextVar[list[Any]] = ContextVar("devices")
 
 
 @contextmanager
-def dealing_to(devices: Iterable[Any]) -> Iterator[None]:
+def using_devices(devices: Iterable[Any]) -> Iterator[None]:
     """Use these local devices, and not all of them."""
     token = _chosen.set(list(devices))
     try:

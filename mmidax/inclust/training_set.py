@@ -9,7 +9,14 @@ import numpy as np
 from mmidax.data.counts import Counts
 from mmidax.data.stream import ShuffledRows
 from mmidax.engine import Devices, Source
-from mmidax.engine.batches import CellArrays, Draws, Inputs, SampleSource, StreamSource, even_batch
+from mmidax.engine.batches import (
+    CellArrays,
+    Draws,
+    SampleSource,
+    StepInputs,
+    StreamSource,
+    even_batch,
+)
 from mmidax.inclust.metadata import Metadata, Table, added_matrices, joined
 from mmidax.inclust.network import Sizes
 from mmidax.inclust.objective import AUXILIARY, VIEW, Context, Weights
@@ -168,10 +175,10 @@ class TrainingSet:
         return [values] if self._depth > 0.9 else [values, at_depth(values, self._depth)]
 
 
-def engine_inputs(sample: Table, cumulative: np.ndarray) -> Inputs:
+def engine_inputs(sample: Table, cumulative: np.ndarray) -> StepInputs:
     """`cumulative` [cells] is the running sum of each sampled cell's chance to be drawn."""
     every, ones = np.ones(len(cumulative), bool), np.ones_like(cumulative)
     values = {VIEW: sample.values, AUXILIARY: sample.auxiliary}
     present = dict.fromkeys(values, every)
     cells = CellArrays(values, present, sample.rows, covariates=sample.covariates)
-    return Inputs(cells, Draws(cumulative, every[:, None], sample.labels, ones, ones))
+    return StepInputs(cells, Draws(cumulative, every[:, None], sample.labels, ones, ones))

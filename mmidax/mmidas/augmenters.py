@@ -10,7 +10,7 @@ import optax
 from jax.tree_util import Partial
 
 from mmidax.engine import Progress, Trainer, init_state
-from mmidax.engine.batches import Inputs, SampleSource, on_inputs
+from mmidax.engine.batches import SampleSource, StepInputs, on_inputs
 from mmidax.mmidas import gan
 from mmidax.mmidas.network import Network
 from mmidax.mmidas.objective import Augmenter
@@ -61,7 +61,7 @@ def train_generator(
     params, statistics = gan.init_gan(first, sizes, network.modalities[name].n_features)
     source = SampleSource(devices.round_batch(_GAN_BATCH), with_neighbours=False)
     draws = training_set.draws(np.asarray(network.variables.active), refining=False)
-    inputs = Inputs(training_set.resident, draws, network.variables.normalisers[name])
+    inputs = StepInputs(training_set.resident, draws, network.variables.normalisers[name])
     n_steps = settings.training.augmenter_steps
     progress.stage("Training the augmenter", n_steps)
     state, _ = Trainer(tasks, source, devices).run(

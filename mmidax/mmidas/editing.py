@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from mmidax.cluster.contrasts import summarise
-from mmidax.cluster.joining import Judge
+from mmidax.cluster.joining import Comparer
 from mmidax.data.cells import Cells
 from mmidax.data.counts import Counts
 from mmidax.data.features import FeatureSpace
@@ -135,14 +135,17 @@ def split(
     leaf = _leaves_within(model, model.subtypes, old, old.types == whole, found, inputs)
     types = np.where(inputs.data[inputs.name].present, np.append(old.types, -1)[leaf], -1)
     rows = _sample(types, leaf, whole, rng)
-    judge, own = _judge(model, inputs, rows, types[rows], rng), np.flatnonzero(types[rows] == whole)
+    comparer, own = (
+        _comparer(model, inputs, rows, types[rows], rng),
+        np.flatnonzero(types[rows] == whole),
+    )
     x, start = inputs.read(rows[own]), Partition(model.subtypes, old.types, leaf[rows[own]])
     logs = None if named is None else np.nan_to_num(named.take(rows[own]).toarray())
     private, shared = (
         axes[found.category[rows[own]]] for axes in _kinds_of_axes(model, inputs.name)
     )
     cells = Sample(own, x, found.states[inputs.name][rows[own]], private, shared, logs)
-    steps = [start, *islice(partitions(start, judge, cells), n_parts - 1)]
+    steps = [start, *islice(partitions(start, comparer, cells), n_parts - 1)]
     if len(steps) < n_parts:
         raise InputError(
             f"The data has {np.count_nonzero(types == whole):,} cells of type {names[whole]!r}, "
@@ -167,9 +170,9 @@ def split(
     labels, sizes = types[rows], np.bincount(groups, leaves.sizes)
     labels[own] = groups[sampled]
     clusters = dict(
-        zip(np.unique(labels).tolist(), summarise(judge.cells, to_groups(labels)), strict=True)
+        zip(np.unique(labels).tolist(), summarise(comparer.cells, to_groups(labels)), strict=True)
     )
-    gaps = rival_gaps(judge, clusters, np.bincount(groups[leaf[types >= 0]]), parts.tolist())
+    gaps = rival_gaps(comparer, clusters, np.bincount(groups[leaf[types >= 0]]), parts.tolist())
     within = agreement_within(x, parts.searchsorted(groups[sampled]), n_parts)
     tables = Tables.of(model.results).split(parts, sizes[parts], within, gaps, _bar(model))
 
@@ -218,15 +221,15 @@ def _sample(
     return np.unique(np.concatenate(chosen))
 
 
-def _judge(
+def _comparer(
     model: Fitted, inputs: Inputs, rows: np.ndarray, types: np.ndarray, rng: np.random.Generator
-) -> Judge:
+) -> Comparer:
     measured, batches = inputs.data[inputs.name], inputs.batches
     states = np.any([*programme_genes(model.spaces[inputs.name].names).values()], axis=0)
     cells = Expression.of(measured.cells(rows), state_genes=states)
     if batches is not None:
         cells = replace(cells, batches=batches[rows], kinds=types)
-    return Judge(cells, model.settings.start.criterion, rng)
+    return Comparer(cells, model.settings.start.criterion, rng)
 
 
 def _kinds_of_axes(model: Fitted, name: str) -> tuple[np.ndarray, np.ndarray]:

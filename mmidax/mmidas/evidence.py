@@ -10,7 +10,7 @@ from mmidax.cluster.contrasts import Cluster, profiles, summarise
 from mmidax.cluster.criterion import N_RIVALS
 from mmidax.cluster.discriminant import class_means, within_covariance
 from mmidax.cluster.gaps import measure_gaps
-from mmidax.cluster.joining import Judge
+from mmidax.cluster.joining import Comparer
 from mmidax.cluster.tree import divide_into_subtypes, type_tree
 from mmidax.data.groups import to_groups, to_labels
 from mmidax.mmidas.network import Network
@@ -59,14 +59,14 @@ def type_layout(
     batches = None if training_set.batches is None else training_set.batches[rows]
     cells = Expression.of(measured.cells(rows), batches, training_set.start.state_genes)
     cells = replace(cells, kinds=None if batches is None else types[rows])
-    judge = Judge(cells, training_set.settings.start.criterion, rng)
+    comparer = Comparer(cells, training_set.settings.start.criterion, rng)
     clusters = dict(zip(known.tolist(), summarise(cells, groups), strict=True))
 
     centres = np.zeros((n_types, measured.n_features), np.float32)
     centres[known] = profiles(cells, list(clusters.values()))
     nearest, apart = np.full(n_types, -1), sizes > 0
     separation, valley = np.full((2, n_types), np.nan)
-    gaps = rival_gaps(judge, clusters, sizes, clusters)
+    gaps = rival_gaps(comparer, clusters, sizes, clusters)
     for (k, other), (*gap, weakness) in zip(gaps[:, :2].astype(int), gaps[:, 2:], strict=True):
         apart[k] &= weakness == WEAKNESSES[""]
         nearest[k], (separation[k], valley[k]) = other, gap
@@ -76,7 +76,9 @@ def type_layout(
         return network.inputs(name, measured.dense(rows[some]), theirs)
 
     subtypes = Subtypes.none(measured.n_features)
-    found = dict(zip(clusters, divide_into_subtypes(judge, list(clusters.values())), strict=True))
+    found = dict(
+        zip(clusters, divide_into_subtypes(comparer, list(clusters.values())), strict=True)
+    )
     divisions = [found.get(k) for k in range(n_types)]
     if any(divisions):
         some = thinned(np.arange(len(cells)), _CELLS_FOR_MOMENTS)
@@ -87,13 +89,13 @@ def type_layout(
 
 
 def rival_gaps(
-    judge: Judge, clusters: Mapping[int, Cluster], sizes: np.ndarray, types: Iterable[int]
+    comparer: Comparer, clusters: Mapping[int, Cluster], sizes: np.ndarray, types: Iterable[int]
 ) -> np.ndarray:
     """[pairs, 5] each of `types`, a rival, their separation, their valley, and their weakness.
 
     A type's nearest rival comes last. `clusters` are samples of types of these `sizes`.
     """
-    known, centres = np.array(list(clusters)), profiles(judge.cells, list(clusters.values()))
+    known, centres = np.array(list(clusters)), profiles(comparer.cells, list(clusters.values()))
     half_norms = np.square(centres).sum(1) / 2
     rivals = []
     for k in types:
@@ -101,10 +103,12 @@ def rival_gaps(
         rivals += [(k, other) for other in order[order != k][:N_RIVALS][::-1].tolist()]
     pairs = sorted({(min(pair), max(pair)) for pair in rivals})
     samples = [(clusters[a], clusters[b]) for a, b in pairs]
-    found = measure_gaps(judge.cells, samples, judge.rng, [(sizes[a], sizes[b]) for a, b in pairs])
+    found = measure_gaps(
+        comparer.cells, samples, comparer.rng, [(sizes[a], sizes[b]) for a, b in pairs]
+    )
     gaps, rows = dict(zip(pairs, found, strict=True)), []
     for k, other in rivals:
         gap = gaps[min(k, other), max(k, other)]
-        weakness = judge.weakness(clusters[k], clusters[other], gap, sizes[other] / sizes[k])
+        weakness = comparer.weakness(clusters[k], clusters[other], gap, sizes[other] / sizes[k])
         rows.append((k, other, gap.separation, min(gap.valley, 1), WEAKNESSES[weakness]))
     return np.array(rows, float).reshape(-1, 5)

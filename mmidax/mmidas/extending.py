@@ -14,7 +14,7 @@ from scipy import sparse
 from mmidax.cluster.components import unit
 from mmidax.cluster.contrasts import summarise
 from mmidax.cluster.discovery import Start
-from mmidax.cluster.joining import Judge
+from mmidax.cluster.joining import Comparer
 from mmidax.confidence.flags import made_of_doublets
 from mmidax.confidence.platforms import measure_platform
 from mmidax.confidence.profiles import fit_profiles
@@ -274,7 +274,7 @@ def _evidence(
     present, parts = np.unique(labels[rows], return_inverse=True)
     clusters = dict(zip(present.tolist(), summarise(cells, to_groups(parts)), strict=True))
     new = range(n_types - len(sample.new), n_types)
-    gaps = rival_gaps(Judge(cells, rule, rng), clusters, sizes, new)
+    gaps = rival_gaps(Comparer(cells, rule, rng), clusters, sizes, new)
     agreement, x = np.zeros((n_types, n_types)), cells.logged(np.arange(len(rows)))
     agreement[np.ix_(present, present)] = agreement_within(x - x.mean(0), parts, len(present))
     return gaps, agreement

@@ -13,7 +13,7 @@ import numpy as np
 from mmidax.data.counts import Counts
 from mmidax.data.survey import measure
 from mmidax.engine import Checkpoints, Devices, Progress
-from mmidax.engine.local import dealing_to
+from mmidax.engine.local import using_devices
 from mmidax.engine.resident import keeping_cells
 from mmidax.errors import InputError
 from mmidax.mmidas.all_genes import AllGenes, fit_all_genes
@@ -107,7 +107,7 @@ def fit_arrays(
     checkpoints = Checkpoints(checkpoint_folder, fingerprint)
     latest: tuple[dict[str, Any], dict[str, Any]] = checkpoints.latest() or ({}, {})
     extras, saved = latest
-    with Progress() as progress, dealing_to(devices.mesh.local_devices), keeping_cells():
+    with Progress() as progress, using_devices(devices.mesh.local_devices), keeping_cells():
         if "start" not in extras:
             progress.stage("Searching for types")
             steps = Milestones(extras, lambda d: checkpoints.save(None, d, {}), devices.broadcast)

@@ -10,7 +10,7 @@ from scipy import optimize, special
 
 from mmidax.cluster.contrasts import summarise
 from mmidax.cluster.discriminant import class_means, deal_genes, fit_discriminant, within_covariance
-from mmidax.cluster.joining import Judge
+from mmidax.cluster.joining import Comparer
 from mmidax.cluster.kmeans import k_means_of_rows
 from mmidax.cluster.tree import divide_into_subtypes
 from mmidax.data.groups import Groups, to_groups, to_labels
@@ -30,7 +30,7 @@ class Sample(NamedTuple):
     """Some cells of the type that is being split."""
 
     rows: np.ndarray
-    """Their places among the judge's cells."""
+    """Their places among the comparer's cells."""
     x: np.ndarray
     """[cells, features] the arms' inputs."""
     states: np.ndarray
@@ -67,13 +67,13 @@ class _Border(NamedTuple):
     plane: tuple[np.ndarray, float] | None = None
 
 
-def partitions(now: Partition, judge: Judge, cells: Sample) -> Iterator[Partition]:
+def partitions(now: Partition, comparer: Comparer, cells: Sample) -> Iterator[Partition]:
     """Each has one part more."""
     borders: dict[int, _Border | None] = {}
     for new in count(now.groups.max() + 1):
         for part in set(now.groups[now.leaf].tolist()) - borders.keys():
             old = _old_border(now, part, cells) if cells.named is None else None
-            borders[part] = old or _new_border(now, part, judge, cells)
+            borders[part] = old or _new_border(now, part, comparer, cells)
         if not (options := {part: border for part, border in borders.items() if border}):
             return
         part = min(options, key=lambda each: options[each].rank)
@@ -108,13 +108,13 @@ def _old_border(now: Partition, part: int, cells: Sample) -> _Border | None:
     return None
 
 
-def _new_border(now: Partition, part: int, judge: Judge, cells: Sample) -> _Border | None:
+def _new_border(now: Partition, part: int, comparer: Comparer, cells: Sample) -> _Border | None:
     """A plane through all of a part's leaves."""
-    inside, least = now.groups[now.leaf] == part, judge.criterion.min_cells
+    inside, least = now.groups[now.leaf] == part, comparer.criterion.min_cells
     if inside.sum() < 2 * least:
         return None
     cells = jax.tree.map(lambda x: x[inside], cells)
-    for kind, gain, sides in _proposals(judge, cells):
+    for kind, gain, sides in _proposals(comparer, cells):
         if len(sides) > 1 and min(map(len, sides)) >= least:
             kernel, bias = _plane(cells.x, to_labels(sides, inside.sum()))
             if least <= np.count_nonzero(cells.x @ kernel + bias > 0) <= inside.sum() - least:
@@ -122,11 +122,13 @@ def _new_border(now: Partition, part: int, judge: Judge, cells: Sample) -> _Bord
     return None
 
 
-def _proposals(judge: Judge, cells: Sample) -> Iterator[tuple[int, float, Groups]]:
+def _proposals(comparer: Comparer, cells: Sample) -> Iterator[tuple[int, float, Groups]]:
     """Ways to halve these cells, the best first, each with its kind, its gain and its sides."""
 
     def halves(points: np.ndarray) -> tuple[float, Groups]:
-        found = k_means_of_rows(points, np.arange(len(points)), 2, int(judge.rng.integers(2**31)))
+        found = k_means_of_rows(
+            points, np.arange(len(points)), 2, int(comparer.rng.integers(2**31))
+        )
         return _two_sides(points, found) if len(found) > 1 else (0.0, found)
 
     if cells.named is not None:
@@ -135,7 +137,7 @@ def _proposals(judge: Judge, cells: Sample) -> Iterator[tuple[int, float, Groups
         expected = states @ np.linalg.lstsq(states, named)[0]
         yield _OWN_STATE, *halves(expected + _OWN_COUNTS * (named - expected))
         return
-    if division := divide_into_subtypes(judge, summarise(judge.cells, [cells.rows]))[0]:
+    if division := divide_into_subtypes(comparer, summarise(comparer.cells, [cells.rows]))[0]:
         sides = [cells.rows.searchsorted(side) for side in division.rows]
         if not cells.follows_shared(sides):
             yield _SUBTYPE, division.distinctness, sides

@@ -21,6 +21,8 @@ _COLLAPSED = 0.25
 """An axis says nothing if its posterior means spread less than this, the prior's spread being 1."""
 _LED_BY = 0.3
 """The share of an axis's effect that makes it a technical one, if it lies in such genes."""
+_DOMINANT = 2.0
+"""It is not technical if its other genes alone make it this many times any other axis."""
 _ALIKE = 0.4
 """The cosine from which two types' axes are one programme."""
 _MOST_RECURRING = 256
@@ -117,9 +119,13 @@ def _turned(
     for kind, genes in ((TECHNICAL.index(name), mask) for name, mask in technical.items()):
         along = supported.T @ effects @ (genes * residuals.weights.mean(0))
         squares = np.square(supported @ along @ effects)
-        if squares @ genes > _LED_BY * squares.sum():
+        others = supported @ _beside(along[:, None])
+        strongest = np.linalg.svd(others.T @ effects, compute_uv=False).max(initial=0) ** 2
+        # Ribosomes also change along real gradients, as from the crypt to the villus.
+        dominates = squares @ ~genes > _DOMINANT * strongest * (along @ along) > 0
+        if squares @ genes > _LED_BY * squares.sum() and not dominates:
             apart.append(supported @ along / np.linalg.norm(along))
-            supported = supported @ _beside(along[:, None])
+            supported = others
             kinds.append(kind)
     own = supported @ varimax(supported.T @ effects)
     own = own[:, np.argsort(-np.square(own.T @ effects).sum(1))]

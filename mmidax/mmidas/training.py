@@ -10,7 +10,7 @@ import optax
 
 from mmidax.batch import AXIS
 from mmidax.engine import Checkpoints, Devices, Progress, Run, Trainer
-from mmidax.engine.batches import Inputs
+from mmidax.engine.batches import StepInputs
 from mmidax.mmidas.algorithm import Algorithm
 from mmidax.mmidas.network import Network
 from mmidax.mmidas.objective import Augmenter, Context
@@ -106,7 +106,7 @@ class Stages:
         record, refining = self.record, self.record.stage == "refining"
         active = np.array(record.active)
         draws = self.training_set.draws(active, refining)
-        inputs = self.devices.replicate(Inputs(self.training_set.resident, draws))
+        inputs = self.devices.replicate(StepInputs(self.training_set.resident, draws))
         context = run.state.context._replace(active=active)
         run = run._replace(state=run.state._replace(context=context))
         self.progress.stage(_STAGE_NAMES[record.stage], n_steps - record.steps_taken)

@@ -49,7 +49,7 @@ class Tables(NamedTuple):
                 types.loc[k, "consensus"] = 1 - doubt * (
                     after / before if before else len(types) > 1
                 )
-            _judge(types, k, rivals, bar)
+            _fill_in_evidence(types, k, rivals, bar)
             if not len(rivals) and len(types) > 1:
                 types.loc[k, "supported"] = members["supported"].all()
         return Tables(types, matrix, gaps)
@@ -70,7 +70,7 @@ class Tables(NamedTuple):
         types.loc[parts, "n_held_out"] = whole_numbers(types["n_held_out"][whole] * shares)
         types.loc[parts, "consensus"] *= Agreement(within, sizes).by_category
         for k in (measured := np.unique(gaps[:, 0]).astype(int)):
-            _judge(types, k, gaps[gaps[:, 0] == k], bar)
+            _fill_in_evidence(types, k, gaps[gaps[:, 0] == k], bar)
         # A type that was nearest to the whole is nearest to the part that it lies closest to.
         for k in np.setdiff1d(np.flatnonzero(types["nearest"] == whole), measured):
             if len(theirs := gaps[gaps[:, 1] == k]):
@@ -85,7 +85,7 @@ class Tables(NamedTuple):
         n_old, old = len(self.types), self.types.assign(markers=self.types.get("markers", ""))
         types = pd.concat([old, rows.assign(supported=True)], ignore_index=True)
         for k, nearest in enumerate(rows["nearest"], n_old):
-            _judge(types, k, gaps[gaps[:, 0] == k], bar)
+            _fill_in_evidence(types, k, gaps[gaps[:, 0] == k], bar)
             if types["nearest"][k] < 0:
                 types.loc[k, "nearest"] = nearest
         matrix = agreement.astype(int)
@@ -165,7 +165,7 @@ def _disputed(matrix: np.ndarray) -> np.ndarray:
     return matrix.sum(0) + matrix.sum(1) - 2 * np.diag(matrix)
 
 
-def _judge(types: pd.DataFrame, k: int, gaps: np.ndarray, bar: float) -> None:
+def _fill_in_evidence(types: pd.DataFrame, k: int, gaps: np.ndarray, bar: float) -> None:
     """Fill in the evidence for a type from its gaps. Its nearest is the least separated."""
     nearest, *gap = gaps[gaps[:, 2].argmin(), 1:4] if len(gaps) else (-1, np.nan, np.nan)
     types.loc[k, "nearest"], types.loc[k, ["separation", "valley"]] = int(nearest), gap

@@ -7,7 +7,7 @@ import pytest
 from mmidax.cluster.components import components, orthonormal
 from mmidax.cluster.contrasts import summarise
 from mmidax.data.counts import Counts
-from mmidax.engine.local import dealing_to
+from mmidax.engine.local import using_devices
 from mmidax.preprocess.batch_shifts import batch_shifts
 from mmidax.preprocess.expression import Expression
 
@@ -32,7 +32,7 @@ def exact(x):
 def test_each_group_gets_the_components_of_its_own_svd(x, n_devices, memory, as_accelerator):
     as_accelerator(memory)
     groups = np.split(np.random.default_rng(0).permutation(700), [25, 100])
-    with dealing_to(jax.devices()[:n_devices]):
+    with using_devices(jax.devices()[:n_devices]):
         cells = Expression.of(Counts.of(x, "real"))
         found = components(cells, summarise(cells, groups), np.random.default_rng(0))
     assert [points.shape[1] for points in found] == [5, 15, 40]

@@ -10,7 +10,7 @@ from sklearn.metrics import adjusted_rand_score
 from mmidax.cluster.contrasts import summarise
 from mmidax.cluster.criterion import Criterion
 from mmidax.cluster.discovery import Start, find_types
-from mmidax.cluster.joining import Judge
+from mmidax.cluster.joining import Comparer
 from mmidax.cluster.tree import divide_into_subtypes
 from mmidax.data.counts import Counts
 from mmidax.data.groups import to_labels
@@ -118,7 +118,7 @@ def test_stages_of_a_gradient_are_cuts_and_a_finer_type_is_not(rng):
     values = sequenced(np.vstack([gradient, two_kinds, np.tile(base, (300, 1))]), rng)
     cells = Expression.of(Counts.of(values))
     types = summarise(cells, np.split(np.arange(1500), [900, 1200]))
-    stages, kinds, noise = divide_into_subtypes(Judge(cells, Criterion(), rng), types)
+    stages, kinds, noise = divide_into_subtypes(Comparer(cells, Criterion(), rng), types)
     assert stages.is_cut and not kinds.is_cut and noise is None
     assert abs(position[stages.rows[0]].mean() - position[stages.rows[1]].mean()) > 1.5
     assert {tuple(np.sort(rows)) for rows in kinds.rows} == {

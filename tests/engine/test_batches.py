@@ -6,7 +6,7 @@ from scipy import sparse
 from mmidax.data.counts import Counts
 from mmidax.data.stream import ShuffledRows
 from mmidax.engine import Devices
-from mmidax.engine.batches import CellArrays, Draws, Inputs, SampleSource, StreamSource
+from mmidax.engine.batches import CellArrays, Draws, SampleSource, StepInputs, StreamSource
 
 ROWS = np.arange(40, dtype=np.int32)
 VALUES = np.outer(ROWS, [1, 2]).astype("f4")
@@ -18,7 +18,7 @@ def inputs_of_ten(chances, **covariates):
     cells = CellArrays({"rna": VALUES}, PRESENT, ROWS, **covariates)
     ones = np.ones(10, "f4")
     draws = Draws(np.cumsum(chances, dtype="f4"), np.ones((10, 1), bool), ROWS[:10], ones, ones)
-    return Inputs(jax.tree.map(lambda x: x[:10], cells), draws, None)
+    return StepInputs(jax.tree.map(lambda x: x[:10], cells), draws, None)
 
 
 def test_cells_are_drawn_by_their_chances():

@@ -9,7 +9,7 @@ from mmidax.data.counts import Counts
 from mmidax.data.survey import measure
 from mmidax.engine import Devices, blocks
 from mmidax.engine.blocks import joined, longest, on_cells, on_items, padded_size
-from mmidax.engine.local import dealing_to, local_mesh
+from mmidax.engine.local import local_mesh, using_devices
 from mmidax.engine.resident import keeping_cells
 
 VALUES = np.random.default_rng(0).poisson(0.5, (5000, 12)).astype(np.float32)
@@ -20,7 +20,7 @@ def hardware(request, as_accelerator):
     """One or four devices, which are CPUs or else are treated as accelerators of that memory."""
     n_devices, memory = request.param
     as_accelerator(memory)
-    with dealing_to(jax.devices()[:n_devices]), keeping_cells():
+    with using_devices(jax.devices()[:n_devices]), keeping_cells():
         yield memory
 
 

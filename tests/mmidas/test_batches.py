@@ -15,7 +15,7 @@ from mmidax.cluster.contrasts import summarise
 from mmidax.cluster.criterion import Criterion
 from mmidax.cluster.discovery import Start, find_types
 from mmidax.cluster.gaps import Gap
-from mmidax.cluster.joining import Judge
+from mmidax.cluster.joining import Comparer
 from mmidax.data.counts import Counts
 from mmidax.data.groups import to_labels
 from mmidax.data.simulate import plan_simulation
@@ -161,16 +161,18 @@ def test_groups_that_are_mostly_of_two_batches_must_differ_within_one():
     positions = components(
         cells, summarise(cells, [np.arange(len(cells))]), np.random.default_rng(0)
     )[0]
-    judge = Judge(cells, Criterion(), np.random.default_rng(0), positions, typical_sharpness=0.02)
+    comparer = Comparer(
+        cells, Criterion(), np.random.default_rng(0), positions, typical_sharpness=0.02
+    )
 
     def mostly(kind, own):
         strays = np.flatnonzero((truth == kind) & (batch != own))[:100]
         return np.union1d(np.flatnonzero((truth == kind) & (batch == own)), strays)
 
     def are_types(second):
-        pair = judge.pair(*summarise(cells, [mostly(0, 0), second]))
-        assert pair.distinctness > judge.criterion.distinctness
-        return judge.as_types(pair)(Gap(20, 0.1, 6, 6), [])
+        pair = comparer.pair(*summarise(cells, [mostly(0, 0), second]))
+        assert pair.distinctness > comparer.criterion.distinctness
+        return comparer.as_types(pair)(Gap(20, 0.1, 6, 6), [])
 
     copy = np.flatnonzero((truth == 0) & (batch == 1))[100:]
     assert not are_types(copy)

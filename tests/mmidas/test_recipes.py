@@ -12,7 +12,7 @@ import mmidax as mx
 from mmidax.batch import AXIS
 from mmidax.data.survey import measure
 from mmidax.engine import Devices, Run, Trainer, make_step
-from mmidax.engine.batches import Inputs
+from mmidax.engine.batches import StepInputs
 from mmidax.mmidas import objective
 from mmidax.mmidas.algorithm import Algorithm
 from mmidax.mmidas.augmenters import choose_augmenters
@@ -135,7 +135,7 @@ def test_the_papers_recipe_trains_its_gan_and_prunes_one_category_a_round(tmp_pa
 def test_no_arm_draws_a_cell_that_is_hidden_from_it(counts, quick):
     settings = load_settings(None, quick)
     training_set = training_set_of(counts.X, settings, Devices.use(1))
-    inputs = Inputs(
+    inputs = StepInputs(
         training_set.resident, training_set.draws(np.ones(3, bool), refining=False), None
     )
     draw = jax.jit(training_set.sample_source.draw)
@@ -162,7 +162,7 @@ def test_pmap_the_trainer_and_one_device_take_the_same_step(counts, quick):
     augmenters = choose_augmenters(network, settings, {}, None)
     weights = objective.Weights(distance=0.01, agreement=1.0, labels=1.0)
     context = objective.Context(active, weights, normalisers, augmenters, variance_floor=0.01)
-    inputs = Inputs(training_set.sample, training_set.draws(active, refining=False))
+    inputs = StepInputs(training_set.sample, training_set.draws(active, refining=False))
     # With this optimiser the change in the weights is the gradient.
     algorithm = Algorithm(network.modalities, optax.sgd(1.0), context, axis_name=AXIS)
     state = Run(algorithm.init_from(params, statistics), 0, jax.random.key(0))

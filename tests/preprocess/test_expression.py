@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from mmidax.data.counts import Counts
-from mmidax.engine.local import dealing_to
+from mmidax.engine.local import using_devices
 from mmidax.preprocess.expression import Expression, Residuals
 
 
@@ -21,7 +21,7 @@ def logged(counts):
 def test_sums_are_at_the_depth_of_the_cells_chosen(counts, n_devices, memory, as_accelerator):
     as_accelerator(memory)
     groups = [np.array([5]), np.arange(0), np.arange(32), np.arange(440, 10, -1)]
-    with dealing_to(jax.devices()[:n_devices]):
+    with using_devices(jax.devices()[:n_devices]):
         cells, chosen = Expression.of(Counts.of(counts)), np.arange(1, 900, 2)
         sums = cells.sums(
             [chosen[rows] for rows in groups], np.full(4, np.median(counts[chosen].sum(1)))
