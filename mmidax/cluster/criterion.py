@@ -36,6 +36,8 @@ FEW_CELLS = 20
 """Fewer have no components of their own, and cannot show what a batch or a response does."""
 PROGRAMME = 1.5
 """A difference is a state if known programmes mark it this much better than other genes do."""
+LEAST_POWER = 0.6
+"""The fold of aligned groups is raised to a power under 1. At this one they need threefold."""
 PARALLEL = 0.6
 """The least cosine between two differences for them to be the same response."""
 N_LINEAGES = 3

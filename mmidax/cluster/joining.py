@@ -12,7 +12,14 @@ import numpy as np
 from mmidax.cluster.batches import are_copies, batch_counts, found_together, matched, share_a_batch
 from mmidax.cluster.components import unit
 from mmidax.cluster.contrasts import Cluster, MarkerScores, markers, profiles, weaker_fold
-from mmidax.cluster.criterion import FEW_CELLS, N_RIVALS, PROGRAMME, SMALL_RIVAL, Criterion
+from mmidax.cluster.criterion import (
+    FEW_CELLS,
+    LEAST_POWER,
+    N_RIVALS,
+    PROGRAMME,
+    SMALL_RIVAL,
+    Criterion,
+)
 from mmidax.cluster.gaps import Gap, measure_gaps
 from mmidax.preprocess.expression import Expression
 
@@ -151,8 +158,8 @@ class Comparer:
     def _is_state(self, pair: Pair, gap: Gap) -> bool:
         """Whether one is the other further along a continuum, or with some genes turned on."""
         rule, fold = self.criterion, weaker_fold(pair.a, pair.b, self.cells.state_genes)
-        # Strays and doublets align any two neighbours by up to a half.
-        only_adds = fold ** min(2 * (1 - gap.alignment), 1) < rule.fold
+        # Strays align any two neighbours by up to a half, and a mixed border by much more.
+        only_adds = fold ** np.clip(2 * (1 - gap.alignment), LEAST_POWER, 1) < rule.fold
         return self.is_continuum(gap) or (only_adds and gap.true_separation < rule.separation)
 
     def _may_part(self, pair: Pair) -> bool:

@@ -112,7 +112,7 @@ def test_a_coarser_level_joins_whole_types(model, counts, cells):
     assert list(coarse["mmidax_type"].value_counts().index) == ["0", "1"]
     assert (coarse["mmidax_confidence"] >= cells.obs["mmidax_confidence"] - 1e-6).all()
     with pytest.raises(mx.InputError, match="has 3 types"):
-        model.predict(counts, n_types=4)
+        model.predict(counts, n_types=model.summary["n_subtypes"] + 1)
 
 
 def test_a_type_decodes_to_its_own_mean(model, counts, cells):
