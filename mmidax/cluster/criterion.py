@@ -50,6 +50,8 @@ SHARED_BATCHES = 0.5
 """If their make-up by batch overlaps less, two groups must differ within one batch as well."""
 COPY_LEANING = 0.25
 """Halfway between a batch's copy of a type, at 0, and a type of its own, at a half."""
+STAGE = 2.0
+"""The summed shares of their genes' variance that part two stages, about 3 standard deviations."""
 CELLS_PER_LOOK = 2000
 """The fresh sample of a type in data too large for memory, in which a 1% part is plain to see."""
 OUTLIER_SHARE = 0.2

@@ -18,6 +18,7 @@ from mmidax.cluster.criterion import (
     N_RIVALS,
     PROGRAMME,
     SMALL_RIVAL,
+    STAGE,
     Criterion,
 )
 from mmidax.cluster.gaps import Gap, measure_gaps
@@ -114,10 +115,10 @@ class Comparer:
         return False
 
     def as_stages(self, pair: Pair) -> bool:
-        """Told apart by some marker, with no need of a valley."""
+        """Told apart by some marker or by many slight differences, with or without a valley."""
         a, b, found, _ = pair
-        marked = self.cells.counts and found.strength > self.criterion.weak_markers / 2
-        large = min(len(a), len(b)) >= FEW_CELLS
+        marked = found.strength > self.criterion.weak_markers / 2 or found.explained > STAGE
+        large = self.cells.counts and min(len(a), len(b)) >= FEW_CELLS
         return marked and large and self._may_part(pair) and share_a_batch(self.cells, a, b)
 
     def may_differ(self, found: MarkerScores) -> bool:

@@ -193,7 +193,7 @@ class Model(FittedModel):
                 self.gene_ids,
                 types,
                 called,
-                partial(self._decoded, assignment),
+                partial(self._decoded, assignment, inputs.batches),
             )
             if len(found):
                 note_new_groups(found, key_added)
@@ -236,7 +236,11 @@ class Model(FittedModel):
         adapted = self.with_batches_of(cells, batch_key)[0]
         found, inputs, query = adapted._assign(cells, None)
         sample = extending.search(
-            self, query, self._roots(found), inputs.batches, partial(self._decoded, found)
+            self,
+            query,
+            self._roots(found),
+            inputs.batches,
+            partial(adapted._decoded, found, inputs.batches),
         )
         if sample.new:
             left_out = ~np.isin(np.arange(len(cells.obs)), sample.rows[sample.of_new < 0])
@@ -394,12 +398,17 @@ class Model(FittedModel):
         """[cells] each one's fitted type, or -1."""
         return places(self.categories, len(self.network.variables.active))[found.category]
 
-    def _decoded(self, found: Assignment, rows: np.ndarray) -> np.ndarray:
-        """[all genes] the mean level that these cells' states give, or NaN if not modelled."""
+    def _decoded(
+        self, found: Assignment, batches: np.ndarray | None, rows: np.ndarray
+    ) -> np.ndarray:
+        """[all genes] the mean level that their states and batches give, or NaN if not modelled."""
         name = self._modality(None)
         logs = self.network.decode(name, found.category[rows], found.states[name][rows])
-        levels = pd.Series(np.expm1(logs).clip(0).mean(0), list(self.spaces[name].names))
-        return levels.reindex(list(self.gene_ids)).to_numpy()
+        levels, effects = np.expm1(logs).clip(0), self.network.variables.effects.get(name)
+        if batches is not None and effects is not None and self.network.decodes_counts(name):
+            levels = levels * np.exp(effects[batches[rows]])
+        mean = pd.Series(levels.mean(0), list(self.spaces[name].names))
+        return mean.reindex(list(self.gene_ids)).to_numpy()
 
     def with_batches_of(
         self,
