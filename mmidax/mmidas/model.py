@@ -279,7 +279,7 @@ class Model(FittedModel):
     ) -> "Model":
         """A model in which a type is `n_types`. Those of "T" are "T_1", "T_2" and so on, by size.
 
-        A join is undone first. Then come its subtypes and stages, and then its own programmes.
+        A join is undone first. Then come the type's subtypes, and then its own programmes.
         Programmes that several types share, such as a treatment's, make no border. Whether the
         parts are discrete is in `types["supported"]`. Other types keep their cells.
 

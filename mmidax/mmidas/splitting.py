@@ -98,7 +98,10 @@ def _old_border(now: Partition, part: int, cells: Sample) -> _Border | None:
         return _Border(
             (_JOIN, -gain), np.flatnonzero(np.isin(tops(above), tops(above)[now.leaf[moved]]))
         )
-    for leaf in np.flatnonzero((now.groups == part) & (above != np.arange(len(above)))):
+    n_roots = len(above) - len(now.subtypes.cuts)
+    for leaf in n_roots + np.flatnonzero(~now.subtypes.cuts):
+        if now.groups[leaf] != part or above[leaf] == leaf:
+            continue
         below = np.flatnonzero(tops(np.where(np.arange(len(above)) == leaf, leaf, above)) == leaf)
         sides = [
             np.flatnonzero(inside & (np.isin(now.leaf, below) == side)) for side in (True, False)
@@ -137,7 +140,8 @@ def _proposals(comparer: Comparer, cells: Sample) -> Iterator[tuple[int, float, 
         expected = states @ np.linalg.lstsq(states, named)[0]
         yield _OWN_STATE, *halves(expected + _OWN_COUNTS * (named - expected))
         return
-    if division := divide_into_subtypes(comparer, summarise(comparer.cells, [cells.rows]))[0]:
+    (division,) = divide_into_subtypes(comparer, summarise(comparer.cells, [cells.rows]))
+    if division and not division.is_cut:
         sides = [cells.rows.searchsorted(side) for side in division.rows]
         if not cells.follows_shared(sides):
             yield _SUBTYPE, division.distinctness, sides

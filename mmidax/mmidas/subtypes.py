@@ -24,7 +24,7 @@ class Subtypes(NamedTuple):
     bias: np.ndarray
     """[divisions] With the kernel, the log-odds that a cell moves."""
     cuts: np.ndarray
-    """[divisions] true for a border between the stages of a continuum, or one made by hand."""
+    """[divisions] true for a border between the stages of a continuum."""
 
     @classmethod
     def none(cls, n_features: int) -> "Subtypes":
@@ -42,7 +42,7 @@ class Subtypes(NamedTuple):
         """With one more division."""
         kernels = np.vstack([self.kernel, kernel], dtype="f4")
         parents, biases = np.append(self.parents, parent), np.append(self.bias, np.float32(bias))
-        return Subtypes(parents, kernels, biases, np.append(self.cuts, True))
+        return Subtypes(parents, kernels, biases, np.append(self.cuts, False))
 
 
 def fit_subtypes(
