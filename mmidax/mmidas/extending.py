@@ -1,7 +1,6 @@
 """Adding to a model the types of a query that it lacks. None of the reference's cells is needed."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import replace
 from functools import reduce
 from itertools import count, islice
@@ -29,7 +28,7 @@ from mmidax.mmidas.evidence import rival_gaps
 from mmidax.mmidas.growing import last_state_axes, with_categories
 from mmidax.mmidas.leaves import Inputs, with_roots
 from mmidax.mmidas.network import Network
-from mmidax.mmidas.new_groups import NewGroup, beyond_states, new_groups
+from mmidax.mmidas.new_groups import NewGroup, new_groups
 from mmidax.mmidas.pruning import Agreement
 from mmidax.mmidas.query import Query
 from mmidax.mmidas.splitting import agreement_within
@@ -96,11 +95,7 @@ def require_extensible(model: Extensible) -> AllGenes:
 
 
 def search(
-    model: Extensible,
-    query: Query,
-    types: np.ndarray,
-    batches: np.ndarray | None,
-    decoded: Callable[[np.ndarray], np.ndarray],
+    model: Extensible, query: Query, types: np.ndarray, batches: np.ndarray | None
 ) -> Sample:
     """`types` [cells] are the fitted ones that the model gives the query."""
     if (whole := query.whole) is None:
@@ -125,7 +120,6 @@ def search(
     rows, groups = found.rows[places], found.labels[places]
     counts, profiles = whole.take(rows), require_extensible(model).profiles.genes(genes)
     new = new_groups(profiles, counts, types[rows], groups, names)
-    new = beyond_states(new, profiles, counts, types[rows], lambda own: decoded(rows[own])[genes])
     new = _without_artefacts(new, counts, groups)
     shares = np.bincount(found.labels[found.labels >= 0]) / np.count_nonzero(found.labels >= 0)
     sizes = np.round(whole.present.sum() * shares[[groups[group.rows[0]] for group in new]])

@@ -52,6 +52,8 @@ from mmidax.nn.normalise import Normaliser
 from mmidax.run.model import FittedModel, Saved
 from mmidax.run.settings import without_none
 
+_USUAL_NOVELTY = 0.15
+"""About three times the mean among cells of known types."""
 _SAVED_AS_THEY_ARE = ("categories", "spreads", "generators", "labelled_cells")
 
 
@@ -235,13 +237,7 @@ class Model(FittedModel):
         cells = self.read(data, **reading)
         adapted = self.with_batches_of(cells, batch_key)[0]
         found, inputs, query = adapted._assign(cells, None)
-        sample = extending.search(
-            self,
-            query,
-            self._roots(found),
-            inputs.batches,
-            partial(adapted._decoded, found, inputs.batches),
-        )
+        sample = extending.search(self, query, self._roots(found), inputs.batches)
         if sample.new:
             left_out = ~np.isin(np.arange(len(cells.obs)), sample.rows[sample.of_new < 0])
             adapted = self.with_batches_of(cells, batch_key, None, left_out)[0]
@@ -403,6 +399,8 @@ class Model(FittedModel):
     ) -> np.ndarray:
         """[all genes] the mean level that their states and batches give, or NaN if not modelled."""
         name = self._modality(None)
+        if found.scores.novelty[rows].mean() > _USUAL_NOVELTY:  # A far state can mimic a new type.
+            return np.full(len(self.gene_ids), np.nan)
         logs = self.network.decode(name, found.category[rows], found.states[name][rows])
         levels, effects = np.expm1(logs).clip(0), self.network.variables.effects.get(name)
         if batches is not None and effects is not None and self.network.decodes_counts(name):
