@@ -1,6 +1,7 @@
 """Finding types in cells that are in memory: communities propose, and contrasts decide."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import islice
 from typing import Literal
 
@@ -71,7 +72,7 @@ def _types(cells: Expression, start: Start, rng: np.random.Generator) -> tuple[G
             clusters = rest + [clusters[a] + clusters[b] for a, b in found[0]]
     # States are joined last: a response shows only while its groups are apart, and a group that
     # still holds several types varies along every difference.
-    (clusters,) = join(comparer, [clusters], comparer.as_identities)
+    (clusters,) = join(comparer, [clusters], partial(comparer.as_identities, set(clusters)))
     return [np.sort(cluster.rows) for cluster in clusters], cells.state_genes
 
 

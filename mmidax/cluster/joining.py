@@ -1,7 +1,7 @@
 """Joining neighbouring clusters, the most alike first, until all that remain are apart."""
 
 import heapq
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Container, Generator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import combinations, count
@@ -100,12 +100,26 @@ class Comparer:
 
         return lambda gap, others: differ(gap) and beyond_batches(others)
 
-    def as_identities(self, pair: Pair) -> bool | GapTest:
-        """Types, of which neither is only a state of the other."""
+    def as_identities(self, found: Container[Cluster], pair: Pair) -> bool | GapTest:
+        """Types, of which neither is the other with genes turned on or further along a continuum.
+
+        Only clusters as they were `found` can be a continuum across a deep valley. One that has
+        since taken in doublets varies towards every other type, and would chain them all.
+        """
         test = self.as_types(pair)
         if not callable(test) or not self.cells.counts:
             return test
-        return lambda gap, others: not self._is_state(pair, gap) and test(gap, others)
+        rule, fold = self.criterion, weaker_fold(pair.a, pair.b, self.cells.state_genes)
+
+        def apart(gap: Gap, others: list[Cluster]) -> bool:
+            # Strays align any two neighbours by up to a half, and a mixed border by much more.
+            only_adds = fold ** np.clip(2 * (1 - gap.alignment), LEAST_POWER, 1) < rule.fold
+            if only_adds and gap.true_separation < rule.separation:
+                return False
+            trusted = gap.valley > rule.clean_valley or (pair.a in found and pair.b in found)
+            return not (trusted and self.is_continuum(gap)) and test(gap, others)
+
+        return apart
 
     def as_subtypes(self, pair: Pair) -> bool | GapTest:
         """Parted by a valley and by some marker, however slight beside other types' ones."""
@@ -155,13 +169,6 @@ class Comparer:
         rule = self.criterion
         far = gap.true_separation > rule.separation or not self.cells.counts
         return far and self.is_valley(gap) and gap.valley < rule.clean_valley
-
-    def _is_state(self, pair: Pair, gap: Gap) -> bool:
-        """Whether one is the other further along a continuum, or with some genes turned on."""
-        rule, fold = self.criterion, weaker_fold(pair.a, pair.b, self.cells.state_genes)
-        # Strays align any two neighbours by up to a half, and a mixed border by much more.
-        only_adds = fold ** np.clip(2 * (1 - gap.alignment), LEAST_POWER, 1) < rule.fold
-        return self.is_continuum(gap) or (only_adds and gap.true_separation < rule.separation)
 
     def _may_part(self, pair: Pair) -> bool:
         programme = pair.markers.of_states > PROGRAMME * (pair.markers.strength + 0.01)

@@ -10,6 +10,7 @@ from sklearn.metrics import adjusted_rand_score
 from mmidax.cluster.contrasts import summarise
 from mmidax.cluster.criterion import Criterion
 from mmidax.cluster.discovery import Start, find_types
+from mmidax.cluster.gaps import Gap
 from mmidax.cluster.joining import Comparer
 from mmidax.cluster.tree import divide_into_subtypes
 from mmidax.data.counts import Counts
@@ -109,6 +110,20 @@ def test_doublets_and_genes_that_are_only_turned_on_make_no_type(rng):
     labels = found_labels(values, rng)
     assert labels.max() + 1 == 2 and adjusted_rand_score(kind[:800] == 1, labels[:800]) == 1
     assert found_labels(values, rng, criterion=Criterion(fold=0)).max() + 1 > 2
+
+
+def test_a_group_that_took_in_doublets_is_not_chained_to_their_other_type(rng):
+    share = np.concatenate([np.zeros(300), rng.uniform(0.2, 0.5, 100), np.ones(300)])[:, None]
+    share = np.abs(share - rng.exponential(0.1, share.shape).clip(0, 0.4) * np.isin(share, (0, 1)))
+    first, second = np.exp(rng.normal(0, 1.2, 500) + shifts(rng, 2, share=0.3, size=2))
+    first, second = first / first.sum(), second / second.sum()
+    values = sequenced(np.log((1 - share) * first + share * second), rng)
+    comparer = Comparer(Expression.of(Counts.of(values)), Criterion(), rng)
+    pure, doublets, other = summarise(comparer.cells, np.split(np.arange(700), [300, 400]))
+    pair = comparer.pair(pure + doublets, other)
+    pair, gap = pair._replace(distinctness=10), Gap(20, 0.1, 9, 9, alignment=0.82)
+    assert comparer.as_identities({pure, doublets, other}, pair)(gap, [])
+    assert not comparer.as_identities({pair.a, other}, pair)(gap, [])
 
 
 def test_stages_of_a_gradient_are_cuts_and_a_finer_type_is_not(rng):
