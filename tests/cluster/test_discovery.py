@@ -118,7 +118,7 @@ def test_a_group_that_took_in_doublets_is_not_chained_to_their_other_type(rng):
     first, second = np.exp(rng.normal(0, 1.2, 500) + shifts(rng, 2, share=0.3, size=2))
     first, second = first / first.sum(), second / second.sum()
     values = sequenced(np.log((1 - share) * first + share * second), rng)
-    comparer = Comparer(Expression.of(Counts.of(values)), Criterion(), rng)
+    comparer = Comparer(Expression.of(Counts.of(values)), Criterion(), rng, np.zeros((700, 1)))
     pure, doublets, other = summarise(comparer.cells, np.split(np.arange(700), [300, 400]))
     pair = comparer.pair(pure + doublets, other)
     pair, gap = pair._replace(distinctness=10), Gap(20, 0.1, 9, 9, alignment=0.82)
