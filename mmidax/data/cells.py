@@ -13,7 +13,7 @@ import pandas as pd
 
 from mmidax.data.checksums import of_no_values
 from mmidax.data.formats import open_path, reading
-from mmidax.data.genes import KnownGenes, gene_names
+from mmidax.data.genes import KnownGenes, gene_names, namings
 from mmidax.data.metadata import join_metadata
 from mmidax.data.modality import Modality, read_modality
 from mmidax.data.names import examples, positions
@@ -78,7 +78,6 @@ def open_cells(
     source: Any,
     *,
     obs: str | Path | pd.DataFrame | None = None,
-    known_genes: KnownGenes | Iterable[str] | None = None,
     known_others: Iterable[str] = (),
     **options: Any,
 ) -> Cells:
@@ -88,25 +87,22 @@ def open_cells(
         source: An AnnData, a MuData, a path, or a list of paths whose cells are joined. Cells
             that are open already are returned as they are.
         obs: A table of metadata to join by barcode.
-        known_genes: A model's genes, or their ids by name. The input's genes take these names.
-        known_others: The features of its other modalities. A matrix of those is not read as RNA.
+        known_others: The features of a model's other modalities, which are not read as RNA.
         options: The `Choices`. In a MuData they apply to the RNA modality, or else to the first.
     """
-    if not isinstance(known_genes, Mapping):
-        known_genes = dict.fromkeys(() if known_genes is None else known_genes, "")
-    choices = Choices(known=known_genes, **options)
+    choices = Choices(**options)
     if isinstance(source, Cells):
         return source
-    others = {name: "" for name in known_others if name not in known_genes}
+    others = {name: "" for name in known_others if name not in choices.known}
     sources = source if isinstance(source, list | tuple) else [source]
-    any_modality = replace(choices, known={**known_genes, **others})
+    any_modality = replace(choices, known={**choices.known, **others})
     parts = [part for each in sources for part in _stored(each, any_modality)]
     if not parts or (len(parts) > 1 and any(part.modalities for part in parts)):
         raise InputError("Give one MuData, or one or more inputs of a single modality.")
     with reading(" or ".join(part.name for part in parts)):
         if parts[0].modalities:
             cells = _multimodal(parts[0], choices, others)
-        elif _is_other(parts[0], known_genes, others):
+        elif _is_other(parts[0], choices.known, others):
             cells = _single(parts, replace(choices, known=others, default_scale=None), is_rna=False)
         else:
             cells = _single(parts, choices, is_rna=True)
@@ -133,11 +129,14 @@ def _stored(source: Any, choices: Choices) -> list[Stored]:
 
 def _is_other(stored: Stored, known: KnownGenes, others: KnownGenes) -> bool:
     """Whether its features are those of a model's other modalities, more than of its first."""
+    if not others:
+        return False
+    options = [namings(matrix.var) for matrix in stored.matrices.values()]
 
     def matches(names: KnownGenes) -> int:
-        return sum(gene_names(m.var, names).isin(names).sum() for m in stored.matrices.values())
+        return sum(gene_names(each, names).isin(names).sum() for each in options)
 
-    return bool(others) and matches(others) > matches(known)
+    return matches(others) > matches(known)
 
 
 def _single(parts: Sequence[Stored], choices: Choices, is_rna: bool) -> Cells:

@@ -29,9 +29,10 @@ def value_checksums(block: sparse.csr_array, weights: np.ndarray) -> np.ndarray:
     return (sums >> np.uint64(64 - VALUE_BITS)).astype(np.int64)
 
 
-def with_matrix(checksums: np.ndarray, genes: Iterable[str], scale: str) -> np.ndarray:
+def with_matrix(checksums: np.ndarray, weights: np.ndarray, scale: str) -> np.ndarray:
     """The checksums of the values, with the bits of the matrix that holds them."""
-    return checksums | int(gene_weights([*genes, scale]).sum()) % 2**MATRIX_BITS << VALUE_BITS
+    total = int(np.append(weights, gene_weights([scale])).sum())
+    return checksums | total % 2**MATRIX_BITS << VALUE_BITS
 
 
 def split_checksums(checksums: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -83,7 +83,7 @@ class FeatureSpace:
     def expectations(self) -> dict[str, Any]:
         """The keywords with which `open_cells` reads a query for these features."""
         return {
-            "known_genes": dict(zip_longest(self.names, self.ids, fillvalue="")),
+            "known": dict(zip_longest(self.names, self.ids, fillvalue="")),
             "default_layer": self.layer,
             "default_scale": self.given_scale,
             "prefer": self.prefer,

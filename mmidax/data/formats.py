@@ -17,7 +17,7 @@ import h5py
 
 from mmidax.data.delimited import TEXT_SUFFIXES
 from mmidax.data.layouts import read_10x, read_loom
-from mmidax.data.mtx import read_mtx, refuse_list_of_names
+from mmidax.data.mtx import is_list, read_mtx, refuse_list_of_names
 from mmidax.data.names import examples
 from mmidax.data.splicing import added, other_parts, warn_of_part
 from mmidax.data.stored import Choices, Stored, from_group, from_object
@@ -77,7 +77,7 @@ def reading(name: str) -> Iterator[None]:
 
 
 def open_path(path: Path, choices: Choices) -> list[Stored]:
-    """Open a file, or each sample in a folder. Only h5ad, h5mu and zarr are left on disk."""
+    """Open a file, or each sample in a folder. Zarr and HDF5 other than loom stay on disk."""
     if not path.exists():
         raise InputError(f"{path} does not exist. Check the path.")
     if path.is_dir() and not ((path / "zarr.json").exists() or (path / ".zgroup").exists()):
@@ -100,15 +100,15 @@ def _open_sample(files: list[Path], choices: Choices) -> list[Stored]:
 
 
 def _open_zip(path: Path, choices: Choices) -> list[Stored]:
-    """As the folder that it holds. Whatever a folder is searched for is loaded whole."""
-    with reading(str(path)), ZipFile(path) as archive, TemporaryDirectory() as folder:
+    """As the folder that it holds. A matrix that stays on disk lasts while its file is open."""
+    scratch = TemporaryDirectory(ignore_cleanup_errors=True)
+    with reading(str(path)), ZipFile(path) as archive, scratch as folder:
         members = archive.namelist()
         if not (matrices := [each for each in members if _MATRIX_FILE.fullmatch(Path(each).name)]):
             raise InputError(
                 f"{path} holds no pipeline's matrix. Unpack it, and name a file in it."
             )
-        lists = [each for each in members if each.removesuffix(".gz").endswith(TEXT_SUFFIXES)]
-        archive.extractall(copy := Path(folder, path.name), {*matrices, *lists})
+        archive.extractall(copy := Path(folder, path.name), {*matrices, *filter(is_list, members)})
         try:
             parts = open_path(copy, choices)
         except InputError as error:
@@ -168,15 +168,12 @@ def _open_hdf5(path: Path, genome: str | None) -> Stored:
     file = h5py.File(path, "r", driver="stdio", locking=False, rdcc_nbytes=0)
     if isinstance(file.get("obs"), h5py.Group):
         return from_group(file, str(path))
+    groups = [k for k, v in file.items() if isinstance(v, h5py.Group) and "barcodes" in v]
+    if groups and "obs" not in file and "row_attrs" not in file:
+        return read_10x(file, groups, genome)
     with file:
-        if "obs" in file:
-            adata = anndata.read_h5ad(path)  # The layout before anndata 0.7.
-        elif "row_attrs" in file:
-            adata = read_loom(path)
-        elif groups := [
-            k for k, v in file.items() if isinstance(v, h5py.Group) and "barcodes" in v
-        ]:
-            adata = read_10x(file, groups, genome)
-        else:
-            raise InputError(f"{path} holds no cells in a known layout. Use {_SUPPORTED}.")
-    return from_object(adata, str(path))
+        if "obs" in file:  # The layout before anndata 0.7.
+            return from_object(anndata.read_h5ad(path), str(path))
+        if "row_attrs" in file:
+            return from_object(read_loom(path), str(path))
+    raise InputError(f"{path} holds no cells in a known layout. Use {_SUPPORTED}.")

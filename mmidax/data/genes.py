@@ -27,6 +27,8 @@ GeneList = Iterable[str] | str | Path
 """Names, or the path of a text file of names."""
 KnownGenes = Mapping[str, str]
 """The names that a model has for its genes, each with the gene's id or else ""."""
+Namings = list[pd.Index]
+"""The names of the same genes in several ways, the best first."""
 
 SYMBOL_HEADING = re.compile(
     r"_?index|var_names|names?|(\w+[._ ])?symbols?|external_gene_name"
@@ -91,7 +93,7 @@ def _log_left_out(kinds: pd.Series | pd.Index) -> None:
         logger.info("Leaving out %d features that are not genes: %s", len(kinds), names)
 
 
-def namings(var: pd.DataFrame) -> list[pd.Index]:
+def namings(var: pd.DataFrame) -> Namings:
     """Every way in which a table names its genes, with symbols first if the index has only ids."""
     index = pd.Index(list(map(str, var.index)), dtype=object)
     columns = {
@@ -128,16 +130,15 @@ def _without_genome(names: pd.Index, var: pd.DataFrame) -> tuple[pd.Index, int]:
 
 def _parts(names: pd.Index) -> list[pd.Index]:
     """The names within `ENSG01_ACTB`, `ACTB|60` or `ACTB__chr7`."""
-    boundary = re.compile(r"\||(?<=\d{5})[_: ]+|[_: ]+(?=ENS)|__(?=chr)")
+    boundary = re.compile(r"(?=[|_: ])(?:\||(?<=\d{5})[_: ]+|[_: ]+(?=ENS)|__(?=chr))")
     pieces = [boundary.split(name) for name in names]
     if sum(len(each) > 1 for each in pieces) <= len(names) / 2:
         return []
     return [pd.Index([each[min(i, len(each) - 1)] for each in pieces]) for i in (0, 1)]
 
 
-def gene_names(var: pd.DataFrame, known: KnownGenes) -> pd.Index:
+def gene_names(options: Namings, known: KnownGenes) -> pd.Index:
     """The genes' names: by the naming that finds the most `known` genes, and spelt as those are."""
-    options = namings(var)
     by_id = {gene_id: name for name, gene_id in known.items() if gene_id}
     best, most = options[0], 0
     for wanted in ({name: name for name in known}, by_id):
@@ -150,9 +151,9 @@ def gene_names(var: pd.DataFrame, known: KnownGenes) -> pd.Index:
     return best
 
 
-def gene_ids(var: pd.DataFrame, features: pd.Index) -> dict[str, str]:
+def gene_ids(options: Namings, features: pd.Index) -> dict[str, str]:
     """The id of each of these features, or "" if the table gives none beside their names."""
-    ids = next((each for each in namings(var) if are_ids(each) and not each.equals(features)), None)
+    ids = next((each for each in options if are_ids(each) and not each.equals(features)), None)
     return dict.fromkeys(features, "") if ids is None else dict(zip(features, ids, strict=True))
 
 
@@ -168,35 +169,29 @@ def read_gene_list(genes: GeneList) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def kept_genes(
-    features: pd.Index, var: pd.DataFrame, genes: GeneList | None, exclude_genes: GeneList | None
-) -> np.ndarray:
-    """[features] true for those in `genes`, if given, and not in `exclude_genes`, by any naming."""
-    kept = np.ones(len(features), bool)
-    if genes is not None:
-        kept = _listed([features, *namings(var)], read_gene_list(genes), "--genes")
-    if exclude_genes is not None:
-        kept &= ~_listed(
-            [features, *namings(var)], read_gene_list(exclude_genes), "--exclude-genes"
-        )
+def kept_genes(options: Namings, genes: GeneList | None, excluded: GeneList | None) -> np.ndarray:
+    """[features] true for those in `genes`, if given, and not `excluded`, by any naming."""
+    kept = np.ones(len(options[0]), bool) if genes is None else _listed(options, genes, "--genes")
+    if excluded is not None:
+        kept &= ~_listed(options, excluded, "--exclude-genes")
     if not kept.any():
         raise InputError(
             "No gene is left after --genes and --exclude-genes. Check that they use the data's "
-            f"names, which look like {examples(features)}."
+            f"names, which look like {examples(options[0])}."
         )
     if not kept.all():
         logger.info("Keeping %s of %s genes.", f"{kept.sum():,}", f"{len(kept):,}")
     return kept
 
 
-def _listed(options: list[pd.Index], entries: list[str], flag: str) -> np.ndarray:
+def _listed(options: Namings, genes: GeneList, flag: str) -> np.ndarray:
     """[features] true for those that an entry names as it is written, or else by `caseless`."""
     exact = {name for names in options for name in names}
     loose: dict[str, set[str]] = {}
     for name in exact:
         loose.setdefault(caseless(name), set()).add(name)
     # Spaces part names too, unless they belong to one.
-    words = ([entry] if entry in exact else entry.split() for entry in entries)
+    words = ([entry] if entry in exact else entry.split() for entry in read_gene_list(genes))
     listed, unknown = set(), []
     for word in (word.strip("\"'") for each in words for word in each):
         hits = {word} & exact

@@ -5,29 +5,14 @@ import logging
 import numpy as np
 import pandas as pd
 
+from mmidax.data.delimited import MISSING
 from mmidax.data.names import examples
 from mmidax.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-UNLABELLED = frozenset(
-    [
-        "",
-        "unknown",
-        "unlabeled",
-        "unlabelled",
-        "unassigned",
-        "unannotated",
-        "na",
-        "n/a",
-        "nan",
-        "<na>",
-        "none",
-        "null",
-        "?",
-        "-1",
-    ]
-)
+_NO_LABEL = ["unknown", "unlabeled", "unlabelled", "unassigned", "unannotated", "none", "?", "-1"]
+UNLABELLED = frozenset([*_NO_LABEL, "<na>", *map(str.lower, MISSING)])
 """Markers, in any case, that stand for no label."""
 
 
@@ -44,11 +29,9 @@ def read_labels(obs: pd.DataFrame, key: str) -> tuple[np.ndarray, list[str]]:
 
     Names are sorted, so the codes do not depend on the order of cells or of categories.
     """
-    codes, values = pd.factorize(read_column(obs, key))
-    spelt = [spelling(value) for value in values]
-    names = sorted({name for name in spelt if name.strip().lower() not in UNLABELLED}, key=_order)
-    code_of = {name: code for code, name in enumerate(names)}
-    return np.array([*(code_of.get(name, -1) for name in spelt), -1], np.int32)[codes], names
+    codes, spelt = categories(read_column(obs, key))
+    names = sorted((name for name in spelt if name.strip().lower() not in UNLABELLED), key=_order)
+    return np.append(pd.Index(names).get_indexer(spelt), -1).astype(np.int32)[codes], names
 
 
 def training_labels(obs: pd.DataFrame, key: str | None) -> tuple[np.ndarray, list[str]]:

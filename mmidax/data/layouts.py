@@ -1,4 +1,4 @@
-"""The HDF5 layouts other than AnnData's: 10x's and loom. Both are loaded whole."""
+"""The HDF5 layouts other than AnnData's: 10x's, which stays on disk, and loom."""
 
 import logging
 from pathlib import Path
@@ -7,10 +7,10 @@ import anndata
 import h5py
 import numpy as np
 import pandas as pd
-from scipy import sparse
 
 from mmidax.data.genes import SYMBOL_HEADING
 from mmidax.data.names import NAME_HEADING, are_distinct, examples, numbered_cells
+from mmidax.data.stored import MAIN, Matrix, Stored, sparse_rows
 from mmidax.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ _LOOM_CELLS = ("CellID", "obs_names", "cell_names", "barcode")
 _LOOM_GENES = ("Gene", "var_names", "target_name")
 
 
-def read_10x(file: h5py.File, groups: list[str], genome: str | None) -> anndata.AnnData:
+def read_10x(file: h5py.File, groups: list[str], genome: str | None) -> Stored:
     """With all its features. The group is "matrix", or in version 2 one for each genome."""
     if "matrix" in groups:
         group = file["matrix"]
@@ -30,17 +30,14 @@ def read_10x(file: h5py.File, groups: list[str], genome: str | None) -> anndata.
         raise InputError(
             f"{file.filename} holds the genomes {', '.join(groups)}. Choose one with --genome."
         )
-    # Files that R has written hold these as floats.
-    n_genes, n_cells = map(int, group["shape"])
-    indices, indptr = (group[key].astype(np.int64)[:] for key in ("indices", "indptr"))
-    values = group["data"].astype(np.float32)[:]
-    matrix = sparse.csr_matrix((values, indices, indptr), shape=(n_cells, n_genes))
+    counts = sparse_rows(group, int(group["shape"][0]))  # R writes it as floats.
     features = group.get("features") or {"name": group["gene_names"], "id": group["genes"]}
     # In a matrix of probes `gene_id` comes after `id`, and takes its place.
     keys = [key for key in ("id", "gene_id", "feature_type", "genome") if key in features]
-    var = {_10X_HEADINGS.get(key, key): _text(features[key]) for key in keys}
+    columns = {_10X_HEADINGS.get(key, key): _text(features[key]) for key in keys}
     obs = pd.DataFrame(index=_text(group["barcodes"]))
-    return anndata.AnnData(matrix, obs, pd.DataFrame(var, _text(features["name"])))
+    var = pd.DataFrame(columns, _text(features["name"]))
+    return Stored(file.filename, obs, {}, {MAIN: Matrix(lambda: counts, var)})
 
 
 def _text(dataset: h5py.Dataset) -> np.ndarray:

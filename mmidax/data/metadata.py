@@ -24,7 +24,7 @@ def join_metadata(obs: pd.DataFrame, metadata: str | Path | pd.DataFrame) -> pd.
         table, delimiter = _read(Path(metadata).expanduser(), cells)
     if (names := cosmx_names(table)) is not None:
         table = table.assign(**{"": names})
-    key = max(table, key=lambda name: _bare(cells).isin(_bare(table[name])).sum())
+    key = _barcode_column(table, cells)
     places = _places(cells, pd.Index(table[key].astype(str)), table)
     table = table.drop(columns=[key, "barcode (index)", ""], errors="ignore")
     if delimiter is not None:
@@ -70,12 +70,23 @@ def _bare(barcodes: pd.Index | pd.Series) -> pd.Index:
     return names.str.replace(r"[.:# ]", "-", regex=True).str.removesuffix("-1")
 
 
+def _barcode_column(table: pd.DataFrame, cells: pd.Index) -> str:
+    """The first of those that name the most cells."""
+    bare, n_named = _bare(cells), {}
+    for name, column in table.items():
+        n_named[name] = bare.isin(_bare(column.astype(str).drop_duplicates())).sum()
+        if n_named[name] == len(cells):
+            break
+    return max(n_named, key=n_named.__getitem__)
+
+
 def _places(cells: pd.Index, barcodes: pd.Index, table: pd.DataFrame) -> np.ndarray:
     """Each cell's row in the table, or -1."""
     if barcodes.equals(cells):
         return np.arange(len(cells))
     wanted, offered = cells, barcodes
-    if _bare(cells).isin(_bare(barcodes)).sum() > cells.isin(barcodes).sum():
+    n_exact = cells.isin(barcodes).sum()
+    if n_exact < len(cells) and _bare(cells).isin(_bare(barcodes)).sum() > n_exact:
         wanted, offered = _bare(cells), _bare(barcodes)
     used = offered.isin(wanted)
     _refuse_chance_matches(cells, barcodes, int(used.sum()))
@@ -130,12 +141,12 @@ def _is_shifted(cells: pd.Index, barcodes: pd.Index) -> bool:
 
 
 def _typed(column: pd.Series, thousands_marks: str) -> pd.Series:
+    codes, spellings = pd.factorize(column.mask(column.isin(MISSING)))
     # Labels that look the same must be the same, whatever spaces and accents they were typed with.
-    text = column.mask(column.isin(MISSING)).dropna().astype(str)
-    text = text.str.normalize("NFC").str.replace("\xa0", " ")
+    text = pd.Series(spellings).astype(str).str.normalize("NFC").str.replace("\xa0", " ")
     digits = ungrouped(text)
     plain = digits.str.fullmatch(_PLAIN_NUMBER).astype(bool)
-    mostly_numbers = plain.mean() > 0.5
+    mostly_numbers = plain[codes[codes >= 0]].mean() > 0.5
     marked = {mark: text.str.contains(mark, regex=False).astype(bool) for mark in ",."}
     if marked[","].any() and marked["."].any():
         plain &= ~marked[","]
@@ -145,9 +156,9 @@ def _typed(column: pd.Series, thousands_marks: str) -> pd.Series:
     if plain.all():
         numbers = pd.to_numeric(digits.str.replace(",", "."))
         if numbers.nunique() == digits.nunique():  # The clusters 1.1 and 1.10 are not one number.
-            return numbers.reindex(column.index)
+            return numbers.reindex(codes)
         plain = ~numbers.isin(numbers[~digits.duplicated()].loc[lambda n: n.duplicated()])
     if mostly_numbers:
         odd = examples(text[~plain].unique())
         logger.warning("The column %r is read as text, because it holds %s.", column.name, odd)
-    return text.astype("category").reindex(column.index)
+    return text.astype("category").reindex(codes)

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from mmidax.data.checksums import with_matrix
+from mmidax.data.checksums import gene_weights, with_matrix
 from mmidax.data.counts import Counts, concatenate, with_values
 from mmidax.data.genes import (
     KnownGenes,
@@ -18,11 +18,12 @@ from mmidax.data.genes import (
     gene_ids,
     gene_names,
     kept_genes,
+    namings,
     spike_ins,
     without_controls,
 )
 from mmidax.data.names import DNA_BARCODE, are_cells, are_genes, are_places, examples, positions
-from mmidax.data.scale import Scale, StoredScale, is_expression, is_scaled, recognise
+from mmidax.data.scale import Scale, StoredScale, is_expression, is_scaled
 from mmidax.data.stored import MAIN, Choices, Stored, place
 from mmidax.data.survey import (
     Survey,
@@ -77,14 +78,15 @@ def read_modality(parts: Sequence[Stored], choices: Choices, *, is_rna: bool = T
         _require_one_scale(parts, keys)
     counts, features, var = _joined(parts, keys, choices, is_rna)
     cells = parts[0].obs.index.append([part.obs.index for part in parts[1:]])
-    kept = kept_genes(features, var, choices.genes, choices.exclude_genes)
-    genes = list(gene_names(var, {}))  # The same with a model's names for them or without.
+    options = namings(var)
+    kept = kept_genes([features, *options], choices.genes, choices.exclude_genes)
+    weights = gene_weights(options[0])  # The same with a model's names for the genes or without.
     if is_rna:  # They stay while the scale is judged, as they count towards a total such as TPM's.
         kept[kept] = ~spike_ins(features[kept], choices.known)
     check = partial(
         survey,
         kept=kept,
-        genes=genes,
+        weights=weights,
         locate=lambda row, column: f"cell {cells[row]!r}, gene {features[column]!r}",
     )
     allow_nan = (choices.scale or choices.default_scale) == "units" or not is_rna
@@ -122,7 +124,7 @@ def read_modality(parts: Sequence[Stored], choices: Choices, *, is_rna: bool = T
     return Modality(
         replace(counts, present=present),
         unique,
-        with_matrix(found.checksums, genes, reading.scale),
+        with_matrix(found.checksums, weights, reading.scale),
         found.n_stored * counts.is_expression,
         log_total=LOG_TOTAL if reading.total and not reading.base else reading.total,
         counts_layers=() if reading.scale == "counts" else with_counts,
@@ -131,7 +133,7 @@ def read_modality(parts: Sequence[Stored], choices: Choices, *, is_rna: bool = T
         certain=reading.certain,
         given_scale=choices.scale,
         n_unmeasured=n_unmeasured,
-        ids=gene_ids(var, features),
+        ids=gene_ids(options, features),
     )
 
 
@@ -152,7 +154,7 @@ def _joined(
                 f"The matrix of {part.name} has the shape {counts.shape}, but {len(part.obs):,} "
                 f"cells and {len(matrix.var):,} genes are named. Export it again."
             )
-        features = gene_names(matrix.var.iloc[columns], known)
+        features = gene_names(namings(matrix.var.iloc[columns]), known)
         _check_names(part, features)
         _log_renaming(features, matrix.var.index[columns])
         genes = without_controls(features, choices.known) if is_rna else np.arange(len(columns))
@@ -160,7 +162,7 @@ def _joined(
         names.append(features[genes])
         tables.append(matrix.var.iloc[columns[genes]])
         if len(names) == 1 < len(parts):  # The other files follow the first.
-            known = {**gene_ids(tables[0], names[0]), **known}
+            known = {**gene_ids(namings(tables[0]), names[0]), **known}
     shared = reduce(lambda left, right: left[positions(left, right) >= 0], names)
     if len(shared) < min(map(len, names)) / 2:
         held = "; ".join(f"{p.name} has {examples(n)}" for p, n in zip(parts, names, strict=True))
@@ -206,12 +208,16 @@ def _pooled(counts: Counts, features: pd.Index) -> tuple[Counts, pd.Index]:
     logger.info("Pooling the columns of %d repeated name(s): %s", len(repeated), examples(repeated))
     codes, unique = pd.factorize(features)
     weights = np.ones(len(codes)) if counts.is_expression else 1 / np.bincount(codes)[codes]
-    pool = sparse.csr_array((weights, (np.arange(len(codes)), codes)))
+    first, later = np.flatnonzero(~features.duplicated()), np.flatnonzero(features.duplicated())
+    pool = sparse.eye_array(len(unique), format="csr")[codes[later]]
 
     def merge(block: sparse.csr_array) -> sparse.csr_array:
-        block = block.astype(np.float64)
-        pooled = (block.expm1() @ pool).log1p() if counts.scale == "log" else block @ pool
-        return pooled.astype(np.float32)
+        # Only the repeats are multiplied, since a product's rows must be sorted again.
+        values = np.expm1(block.data, dtype=float) if counts.scale == "log" else block.data
+        arrays = values * weights[block.indices], block.indices, block.indptr
+        block = sparse.csr_array(arrays, block.shape)
+        block = block[:, first] + (block[:, later] @ pool).sorted_indices()
+        return with_values(block, np.log1p(block.data) if counts.scale == "log" else block.data)
 
     return counts.transformed(merge, n_features=len(unique)), unique
 
@@ -235,10 +241,7 @@ def _yields_to(reading: StoredScale, default: Scale | None) -> bool:
 
 
 def _require_one_scale(parts: Sequence[Stored], keys: list[str]) -> None:
-    kinds = {
-        str(recognise(part.matrices[key].glimpse())): part.name
-        for part, key in zip(parts, keys, strict=True)
-    }
+    kinds = {str(p.matrices[key].reading): p.name for p, key in zip(parts, keys, strict=True)}
     if len(kinds) > 1:
         held = "; ".join(f"{name} holds {kind}" for kind, name in kinds.items())
         raise InputError(f"The files are on different scales: {held}. Give counts for all of them.")

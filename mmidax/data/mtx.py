@@ -33,10 +33,15 @@ _CELLS_IN_ROWS = re.compile(r"cells_x_|quants_mat|count_matrix|DGE|spliced")
 _LARGEST_LIST = 2**30
 
 
+def is_list(name: str) -> bool:
+    """Whether a file of this name could hold the names of cells or genes."""
+    return name.lower().removesuffix(".gz").endswith((*TEXT_SUFFIXES, "_rows", "_cols"))
+
+
 def refuse_list_of_names(path: Path) -> None:
     """A shell's `folder/*` gives all three files of a matrix."""
-    is_list = path.name.removesuffix(".gz") in ("barcodes.tsv", "features.tsv", "genes.tsv")
-    if is_list and any(path.parent.glob("matrix.mtx*")):
+    is_10x = path.name.removesuffix(".gz") in ("barcodes.tsv", "features.tsv", "genes.tsv")
+    if is_10x and any(path.parent.glob("matrix.mtx*")):
         raise InputError(f"{path} is one part of a 10x matrix. Give its folder, {path.parent}.")
 
 
@@ -82,10 +87,7 @@ def _beside(matrix: Path) -> list[Path]:
     alone = len({name for name in names.values() if name.endswith(".mtx")}) == 1
     merits = {}
     for path, name in names.items():
-        if (
-            name.endswith((*TEXT_SUFFIXES, "_rows", "_cols"))
-            and path.stat().st_size < _LARGEST_LIST
-        ):
+        if is_list(name) and path.stat().st_size < _LARGEST_LIST:
             sample = {word for word in _words(path) if not usual.fullmatch(word)}
             # Among the files of several samples, a word that the matrix lacks marks another's.
             if alone or sample <= own:
@@ -102,11 +104,8 @@ def _lists(matrix: Path, shape: tuple[int, int]) -> dict[Path, pd.DataFrame]:
         taken = {other_side, *filter(None, map(_role, found))}
         free = [path for path in files if path not in found and _role(path) not in taken]
         # A list that says what it is must fit: no other file may stand in for it.
-        free = (
-            [path for path in free if _role(path)]
-            if len(set(filter(None, map(_role, files)))) > 1
-            else free
-        )
+        if len(set(filter(None, map(_role, files)))) > 1:
+            free = list(filter(_role, free))
         if not (path := next((path for path in free if len(read(path)) == length), None)):
             held = examples(f"{path.name}: {len(read(path)):,}" for path in files) or "none"
             raise InputError(

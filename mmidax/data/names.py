@@ -78,6 +78,8 @@ def positions(wanted: pd.Index, within: pd.Index) -> np.ndarray:
     """Where each wanted name is, or -1. The second of a repeated name matches the second."""
     if wanted.equals(within):
         return np.arange(len(wanted))
+    if wanted.is_unique and within.is_unique:  # Several times faster.
+        return within.get_indexer(wanted)
     return _numbered(within).get_indexer(_numbered(wanted))
 
 

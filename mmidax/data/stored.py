@@ -4,7 +4,7 @@ import logging
 from collections import UserDict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal, get_args
 
 import anndata
@@ -16,7 +16,7 @@ from mmidax.data.counts import Counts
 from mmidax.data.genes import SYMBOL_HEADING, GeneList, KnownGenes
 from mmidax.data.hdf5 import for_threads
 from mmidax.data.names import are_ids, examples, numbered_cells
-from mmidax.data.scale import Scale, is_scaled, recognise
+from mmidax.data.scale import Scale, StoredScale, is_scaled, recognise
 from mmidax.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -43,6 +43,7 @@ class Choices:
     orientation: Orientation | None = None
     genome: str | None = None
     known: KnownGenes = field(default_factory=dict)
+    """A model's genes. The input's genes take these names."""
     default_layer: str | None = None
     """A model's layer, read if the source has it and `layer` is not given."""
     default_scale: Scale | None = None
@@ -75,8 +76,10 @@ class Matrix:
     def counts(self) -> Counts:
         """Unchecked, and still on disk if they are there, unless the matrix is stored by gene."""
         matrix = self.open()
+        if isinstance(matrix, Counts):
+            return matrix
         if isinstance(matrix, CSRDataset):
-            return _lines(matrix)
+            return sparse_rows(matrix.group, matrix.shape[1])
         if isinstance(matrix, CSCDataset):
             if 8 * matrix.group["data"].shape[0] > _LARGE_BYTES:
                 logger.warning(
@@ -88,20 +91,25 @@ class Matrix:
             return Counts.of(matrix.to_numpy())
         return Counts.of(for_threads(matrix))
 
-    def glimpse(self) -> sparse.csr_array:
+    @cached_property
+    def sample(self) -> sparse.csr_array:
         """Enough values to judge the scale by, read cheaply."""
         matrix = self.open()
         if getattr(matrix, "format", None) != "csc":
             return self.counts().spaced_sample()
-        genes = _lines(matrix) if isinstance(matrix, CSCDataset) else Counts.of(matrix.T)
+        on_disk = isinstance(matrix, CSCDataset)
+        genes = sparse_rows(matrix.group, matrix.shape[0]) if on_disk else Counts.of(matrix.T)
         return Counts.of(genes.take(range(min(500, len(genes)))).T).spaced_sample()
 
+    @cached_property
+    def reading(self) -> StoredScale:
+        return recognise(self.sample)
 
-def _lines(matrix: CSRDataset | CSCDataset) -> Counts:
-    """The rows of a CSR matrix on disk, or the columns of a CSC one."""
-    data, indices, indptr = (matrix.group[key] for key in ("data", "indices", "indptr"))
-    length = matrix.shape[matrix.format == "csr"]
-    return Counts.of_csr(for_threads(data), for_threads(indices), indptr, length)
+
+def sparse_rows(group: Any, length: int) -> Counts:
+    """The rows of a CSR matrix on disk, or the columns of a CSC one, each of this `length`."""
+    data, indices = for_threads(group["data"]), for_threads(group["indices"])
+    return Counts.of_csr(data, indices, group["indptr"], length)
 
 
 @dataclass(frozen=True)
@@ -144,15 +152,18 @@ class Stored:
         """What is amiss with X, and the matrices to read in its place."""
         if MAIN not in self.matrices:
             return "is empty", self.holding("counts") or self.holding("log")
-        sample = self.matrices[MAIN].glimpse()
-        if (sample.data < 0).any() or (prefer != "X" and is_scaled(sample)):
+        main = self.matrices[MAIN]
+        if (main.sample.data < 0).any() or (prefer != "X" and is_scaled(main.sample)):
             return "holds scaled values", self.holding("counts") or self.holding("log")
-        if prefer != "counts" or (reading := recognise(sample)).scale != "log":
+        if prefer != "counts" or main.reading.scale != "log":
             return "", ()
         # CELLxGENE keeps the counts in .raw. Values that only may be logs yield to a layer too.
-        keys = [k for k in self.holding("counts") if k == RAW or not reading.certain]
-        keys = [k for k in keys if recognise(self.matrices[k].glimpse()).certain]
-        return "holds normalised values", [k for k in keys if k == RAW or "count" in k.lower()]
+        return "holds normalised values", [
+            key
+            for key in self.holding("counts")
+            if self.matrices[key].reading.certain
+            and (key == RAW or ("count" in key.lower() and not main.reading.certain))
+        ]
 
     def holding(self, scale: Scale, apart_from: str = MAIN) -> tuple[str, ...]:
         """The other matrices on this scale, the likeliest to hold whole-cell expression first."""
@@ -160,9 +171,9 @@ class Stored:
             key
             for key, matrix in self.matrices.items()
             if key not in (apart_from, "unspliced", "nascent", "ambiguous")
-            and (sample := matrix.glimpse()).nnz
-            and recognise(sample).scale == scale
-            and not is_scaled(sample)
+            and matrix.sample.nnz
+            and matrix.reading.scale == scale
+            and not is_scaled(matrix.sample)
         ]
         return tuple(sorted(keys, key=lambda key: ("count" not in key.lower(), key != RAW, key)))
 

@@ -48,17 +48,17 @@ def survey(
     *,
     allow_nan: bool = False,
     kept: np.ndarray | None = None,
-    genes: Sequence[str] | None = None,
+    weights: np.ndarray | None = None,
     locate: Callable[[int, int], str] = "row {}, column {}".format,
 ) -> tuple[Counts, Survey]:
     """Read and check every value. Returns a compact copy, so that nothing reads `source` again.
 
-    `kept` marks the features in use, `genes` are their names for the checksums, and `locate` names
-    a place in errors.
+    `kept` marks the features in use, `weights` are theirs in the checksums, and `locate` names a
+    place in errors.
     """
     totals, (n_stored, n_missing) = np.zeros(len(source), "f4"), np.zeros((2, len(source)), "i4")
     whole, checksums = np.ones(len(source), bool), np.zeros(len(source), np.int64)
-    weights = gene_weights(range(source.n_features) if genes is None else genes)
+    weights = gene_weights(range(source.n_features)) if weights is None else weights
 
     def inspect(cells: slice, block: sparse.csr_array) -> tuple[Block, Extent]:
         extent = Extent.of(block.data)

@@ -497,7 +497,7 @@ class Model(FittedModel):
         first, *others = self.spaces.values()
         known_others = [name for space in others for name in space.names]
         expected = first.expectations()
-        expected["known_genes"] |= self.gene_ids
+        expected["known"] |= self.gene_ids
         return open_cells(data, known_others=known_others, **expected, **reading)
 
     def _coordinates(self, found: Assignment, key: str) -> dict[str, np.ndarray]:

@@ -125,6 +125,15 @@ def test_repeated_names(adata, values, caplog):
     assert "Read 60 cells and 150 genes" in caplog.text
 
 
+@pytest.mark.parametrize("scale", ["log", "real"])
+def test_repeated_logs_are_added_as_counts_and_other_values_are_averaged(adata, values, scale):
+    adata.var_names = [f"gene_{i % 70}" for i in range(150)]
+    groups = adata.to_df().T.groupby(level=0, sort=False)
+    expected = np.log1p(groups.sum()) if scale == "log" else groups.mean()
+    adata.X = adata.X.log1p() if scale == "log" else adata.X
+    assert_allclose(values(open_cells(adata, scale=scale)), expected.T, rtol=1e-6)
+
+
 def test_gene_lists(adata, tmp_path, values, caplog):
     path = tmp_path / "genes.txt"
     path.write_bytes(b'\xef\xbb\xbfgene_7\r\n\r\n# note\r\n"gene_2" \r\ngene_11,Xist\r\n')
@@ -166,5 +175,6 @@ def test_labels():
     assert (codes.tolist(), names, codes.dtype) == ([1, -1, -1, 0, -1], ["B", "T"], np.int32)
     codes, names = read_labels(obs, "number")
     assert (codes.tolist(), names) == ([1, 0, -1, -1, 0], ["2", "10"])
+    assert read_labels(pd.DataFrame({"looked up": ["#N/A", "T"]}), "looked up")[1] == ["T"]
     with pytest.raises(InputError, match="text, number"):
         read_labels(obs, "type")

@@ -13,6 +13,7 @@ from numpy.testing import assert_array_equal
 from scipy import sparse
 
 from mmidax.data.cells import open_cells
+from mmidax.data.counts import Counts
 from mmidax.errors import InputError
 
 
@@ -209,6 +210,27 @@ def test_a_pipelines_folder(blood, values, tmp_path, pipeline):
 )
 def test_as_many_cells_as_genes(blood, values, tmp_path, pipeline):
     check(open_cells(save(tmp_path, FOLDERS[pipeline](blood[:, :60]))), blood[:, :60], values)
+
+
+@pytest.mark.parametrize("pipeline", FOLDERS)
+def test_a_zip_is_read_as_its_folder(blood, values, tmp_path, pipeline):
+    folder = save(tmp_path / "outs", FOLDERS[pipeline](blood))
+    check(open_cells(shutil.make_archive(str(folder), "zip", folder)), blood, values)
+
+
+def test_a_10x_file_is_read_in_blocks_even_from_a_zip(blood, values, tmp_path, monkeypatch):
+    (folder := tmp_path / "outs").mkdir()
+    tenx_h5(blood, folder / "filtered_feature_bc_matrix.h5")
+    sizes, read = [], h5py.Dataset.__getitem__
+
+    def spied(dataset, *rows, **options):
+        sizes.append(np.size(found := read(dataset, *rows, **options)))
+        return found
+
+    monkeypatch.setattr(h5py.Dataset, "__getitem__", spied)
+    monkeypatch.setattr(Counts, "block_size", 10)
+    check(open_cells(shutil.make_archive(str(folder), "zip", folder)), blood, values)
+    assert 0 < max(sizes) < blood.X.nnz / 4
 
 
 def test_a_square_matrix_of_no_known_pipeline_is_asked_about(blood, values, tmp_path):

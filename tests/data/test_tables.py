@@ -111,7 +111,8 @@ def test_unusual_genes_stay_genes(saved, counts, change):
 def test_a_model_chooses_between_ids_and_symbols(saved):
     path = saved("gene_id,symbol,cell_1,cell_2\nENSG01,ACTB,1,2\nENSG02,LYZ,3,4\n")
     for known in (["ACTB", "LYZ"], ["ENSG01", "ENSG02"]):
-        assert list(open_cells(path, known_genes=known).modalities["rna"].features) == known
+        cells = open_cells(path, known=dict.fromkeys(known, ""))
+        assert list(cells.modalities["rna"].features) == known
 
 
 def test_what_a_spreadsheet_spoils_is_reported(saved, caplog):
@@ -160,7 +161,7 @@ def test_orientation(saved, values):
     with pytest.raises(InputError, match="--orientation"):
         open_cells(path)
     assert values(open_cells(path, orientation="cells-by-genes")).shape == (2, 3)
-    assert values(open_cells(path, known_genes=["x", "y", "z"])).shape == (3, 2)
+    assert values(open_cells(path, known=dict.fromkeys("xyz", ""))).shape == (3, 2)
 
 
 @pytest.fixture
