@@ -1,8 +1,9 @@
 """The commands, each a thin layer over the Python interface. Their docstrings are the help."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 
@@ -10,9 +11,8 @@ import mmidax as mx
 from mmidax.cli import flags
 from mmidax.errors import InputError, local_path
 
-if TYPE_CHECKING:
-    from mmidax.mmidas.model import Model
 Paths = Annotated[list[Path], Parameter(name="INPUT")]
+MovedPaths = Annotated[tuple[Path, ...], Parameter(name="--input")]
 MODELLING, INFORMATION, FITTING = flags.Modelling(), flags.Information(), flags.Fitting()
 READING, HARDWARE, PLANTING = flags.Reading(), flags.Hardware(), flags.Planting()
 CONDITIONS, SECTIONS = flags.Conditions(), flags.Sections()
@@ -31,7 +31,7 @@ def demo(*, out: Path = Path("mmidax-demo"), overwrite: bool = False) -> None:
     start_jax()
     cells = scanpy.datasets.pbmc68k_reduced()
     model = mx.fit(cells, layer="raw", out=out, resume=not overwrite, overwrite=overwrite)
-    _describe(model, out)
+    show_run(_describe(model.summary), out)
 
 
 def fit(
@@ -60,224 +60,7 @@ def fit(
         inputs, out=out, resume=resume, overwrite=overwrite, devices=hardware.devices, **options
     )
     if leads:
-        _describe(model, out)
-
-
-def predict(
-    run: Path,
-    inputs: Paths,
-    /,
-    *,
-    out: Path,
-    overwrite: bool = False,
-    n_types: int | None = None,
-    modality: str | None = None,
-    adapt: bool = False,
-    batch_key: str | None = None,
-    reading: flags.Reading = READING,
-) -> None:
-    """Give cells the types and states of a fitted model.
-
-    Args:
-        run: A run folder or a saved model.
-        inputs: The cells, in any format that fit reads.
-        out: The h5ad file to write. Or a folder, which also gets a report of the mapping.
-        overwrite: Replace those files if they exist.
-        n_types: Give the coarser or finer level of the tree that has this many types.
-        modality: Use this modality alone, or say which one a single matrix is.
-        adapt: First learn the batches that the model has not seen. The saved model is unchanged.
-        batch_key: The column of batches to adapt to, if it is not the model's own.
-    """
-    given, out = [*inputs, *filter(None, [reading.obs])], local_path(out)
-    folder = out if out.is_dir() or not out.suffix else None
-    out = new_h5ad(out, overwrite, given, run) if folder is None else folder
-    if folder is not None:
-        _require_mapping_folder(folder, overwrite, given)
-    from mmidax.data.write import write_h5ad
-    from mmidax.run.saved import model_kind
-    from mmidax.run.settings import without_none
-
-    key = "inclust" if model_kind(run) == "inclust" else "mmidax"
-    of_mmidas = without_none(n_types=n_types, modality=modality, batch_key=batch_key)
-    if key == "inclust" and of_mmidas:
-        flag = next(iter(of_mmidas)).replace("_", "-")
-        raise InputError(f"--{flag} is for a model from mmidax fit. Leave it out for inClust.")
-    start_jax()
-    model, options = mx.load(run), without_none(modality=modality)
-    cells = model.read(inputs, **asdict(reading))
-    if adapt or batch_key is not None:
-        model = model.adapt(cells, **without_none(batch_key=batch_key), **options)
-    result = model.predict(cells, **without_none(n_types=n_types), **options)
-    types = result.obs[f"{key}_type"]
-    found = f"Gave {types.count():,} cells {counted_types(types.nunique())}."
-    if folder is None:
-        write_h5ad(result, out)
-        print(f"{found}\nResults: {out}")
-    else:
-        from mmidax.report.mapping import write_mapping
-
-        write_mapping(folder, result, key)
-        show_run(found, folder)
-
-
-def extend(
-    run: Path,
-    inputs: Paths,
-    /,
-    *,
-    out: Path,
-    overwrite: bool = False,
-    batch_key: str | None = None,
-    reading: flags.Reading = READING,
-) -> None:
-    """Add to a model the types of new cells that it lacks. The reference's cells are not needed.
-
-    Args:
-        run: A run folder or a saved model, which stays as it is.
-        inputs: The new cells, in any format that fit reads.
-        out: A folder for the new model, the new cells' types and a report of them.
-        overwrite: Replace those files if they exist.
-        batch_key: The column of the new cells' batches, if it is not the model's own.
-    """
-    from mmidax.run.folder import refuse_to_replace
-    from mmidax.run.saved import model_kind
-
-    out, run = local_path(out), run.expanduser()
-    _require_mapping_folder(out, overwrite, [*inputs, *filter(None, [reading.obs])])
-    refuse_to_replace([run], [out, out / "model"])
-    if (out / "model").exists() and not overwrite:
-        raise InputError(f"{out} holds a model. Use --overwrite to replace it, or another --out.")
-    if model_kind(run) == "inclust":
-        raise InputError(f"The model in {run} is inClust's. Only one from mmidax fit is extended.")
-    from mmidax.report.mapping import write_mapping
-
-    start_jax()
-    model = mx.load(run)
-    cells = model.read(inputs, **asdict(reading))
-    grown = model.extend(cells, batch_key=batch_key)
-    grown.save(out / "model", overwrite=True)
-    write_mapping(out, grown.with_batches_of(cells, batch_key)[0].predict(cells), grown.KEY)
-    added = grown.types[~grown.types["type"].isin(model.type_names)]
-    if len(added):
-        print(added[["type", "n_cells", "nearest", "supported", "markers"]].to_string(index=False))
-    show_run(f"Added {counted_types(len(added))} to the model's {len(model.types)}.", out)
-
-
-def _require_mapping_folder(folder: Path, overwrite: bool, inputs: list[Path]) -> None:
-    from mmidax.run.folder import CELL_TABLE, CELLS, REPORT, SUMMARY, refuse_to_replace
-
-    if folder.is_file():
-        raise InputError(f"{folder} is a file. Give --out a folder.")
-    if (folder / SUMMARY).exists() or (folder / "checkpoints").exists():
-        raise InputError(f"{folder} holds a fit's run. Give --out another folder.")
-    files = [folder / name for name in (CELLS, CELL_TABLE, REPORT)]
-    refuse_to_replace([path.expanduser() for path in inputs], files)
-    if not overwrite and (taken := [path for path in files if path.exists()]):
-        raise InputError(f"{taken[0]} exists. Use --overwrite to replace it, or another --out.")
-
-
-def edit(
-    run: Path,
-    /,
-    names: Path,
-    *,
-    out: Path,
-    overwrite: bool = False,
-    inputs: Annotated[tuple[Path, ...], Parameter(name="--input")] = (),
-    reading: flags.Reading = READING,
-) -> None:
-    """Name, join or split a run's types, and write the result as a new run.
-
-    Args:
-        run: The run folder, which stays as it is.
-        names: A table with the columns type, and name or split or both. One name for two types
-            joins them, and split is a number of parts. An empty field changes nothing.
-        out: The new run folder.
-        overwrite: Replace the run in that folder.
-        inputs: The fitted cells' expression, if it is not in the files that the fit read. A split
-            needs it. Repeat the flag for more files.
-    """
-    from mmidax.report.edited import edit_run
-
-    if reading.obs is not None:
-        raise InputError("An edit keeps the run's own metadata. Give --obs to mmidax report.")
-    start_jax()
-    options = {name: value for name, value in asdict(reading).items() if value}
-    files = [path.expanduser() for path in inputs]
-    model = edit_run(run.expanduser().resolve(), names.expanduser(), out, files, options, overwrite)
-    shown = model.types.filter(["type", "n_cells", "supported"])
-    show_run(f"{shown.to_string(index=False, max_rows=40)}\nNow {counted_types(len(shown))}.", out)
-
-
-def report(
-    run: Path,
-    /,
-    *,
-    inputs: Annotated[tuple[Path, ...], Parameter(name="--input")] = (),
-    conditions: flags.Conditions = CONDITIONS,
-    sections: flags.Sections = SECTIONS,
-    reading: flags.Reading = READING,
-) -> None:
-    """Write a run's report again, with further analyses.
-
-    Args:
-        run: The run folder.
-        inputs: The fitted cells' expression, if it is not in the files that the fit read. Repeat
-            the flag for more files.
-    """
-    from mmidax.report import write_report
-    from mmidax.report.inputs import choose_input, open_input, with_metadata
-    from mmidax.report.results import read_results
-    from mmidax.run.folder import REPORT, refuse_to_replace
-    from mmidax.run.tables import write_report_tables
-
-    run, chosen = run.expanduser().resolve(), asdict(sections) | asdict(conditions)
-    named = (*inputs, reading.obs, *chosen.values())
-    given = [path.expanduser() for path in named if isinstance(path, Path)]
-    refuse_to_replace(given, [run / REPORT])
-    options = {name: value for name, value in asdict(reading).items() if value and name != "obs"}
-    start_jax()
-    model, (cells, markers, key), source = mx.load(run), read_results(run), None
-    if inputs or options or any(map(chosen.get, _NEED_EXPRESSION)) or "umap" not in cells.uns[key]:
-        files, how = choose_input(run, inputs, options)
-        if files:
-            source = open_input(files, how, model, cells.obs, exact=not inputs and not options)
-    if reading.obs is not None:
-        cells.obs = with_metadata(cells.obs, reading.obs)
-        source = source and replace(source, obs=cells.obs)
-    chosen["metadata_keys"], chosen["genes"] = chosen.pop("metadata_key"), chosen.pop("gene")
-    tables = write_report(
-        run / REPORT, cells, markers, model=model, source=source, key=key, **chosen
-    )
-    print(f"Report: {run / REPORT}")
-    for path in write_report_tables(run, tables, given):
-        print(f"Table:  {path}")
-
-
-def simulate(*, out: Path, overwrite: bool = False, planting: flags.Planting = PLANTING) -> None:
-    """Write counts with planted types and a planted gradient.
-
-    Args:
-        out: The h5ad file to write.
-        overwrite: Replace the file if it exists.
-    """
-    out, options = new_h5ad(out, overwrite, []), asdict(planting)
-
-    from mmidax.data.simulate import write_simulation
-
-    write_simulation(out, *map(options.pop, ("cells", "genes", "types")), **options)
-    size = f"{planting.cells:,} cells and {planting.genes + planting.background:,} genes"
-    print(f"Wrote {size} to {out}. obs holds their true cell_type.")
-
-
-def _describe(model: "Model", out: Path) -> None:
-    summary = model.summary
-    found = f"Found {counted_types(summary['n_types'])} in {summary['n_cells']:,} cells."
-    if "n_supported" in summary and summary["n_types"] > 1:
-        found += f" Supported as discrete: {summary['n_supported']}."
-    if summary["consensus"] >= 0:  # It is NaN when there is nothing to compare.
-        found += f" Overall agreement on held-out cells: {summary['consensus']:.0%}."
-    show_run(found, out)
+        show_run(_describe(model.summary), out)
 
 
 def inclust(
@@ -312,6 +95,188 @@ def inclust(
         show_run(f"{found}.", out)
 
 
+def predict(
+    run: Path,
+    inputs: Paths,
+    /,
+    *,
+    out: Path,
+    overwrite: bool = False,
+    n_types: int | None = None,
+    modality: str | None = None,
+    adapt: bool = False,
+    batch_key: str | None = None,
+    reading: flags.Reading = READING,
+) -> None:
+    """Give cells the types and states of a fitted model.
+
+    Args:
+        run: A run folder or a saved model.
+        inputs: The cells, in any format that fit reads.
+        out: The h5ad file to write. Or a folder, which also gets a report of the mapping.
+        overwrite: Replace those files if they exist.
+        n_types: Give the coarser or finer level of the tree that has this many types.
+        modality: Use this modality alone, or say which one a single matrix is.
+        adapt: First learn the batches that the model has not seen. The saved model is unchanged.
+        batch_key: The column of batches to adapt to, if it is not the model's own.
+    """
+    out, read = local_path(out), [*inputs, reading.obs]
+    if is_folder := out.is_dir() or not out.suffix:
+        _claim_folder(out, overwrite, read)
+    else:
+        _claim_h5ad(out, overwrite, read, run)
+    from mmidax.data.write import write_h5ad
+    from mmidax.run.settings import without_none
+
+    model = _load(run)
+    of_mmidas = without_none(n_types=n_types, modality=modality, batch_key=batch_key)
+    if model.KIND == "inclust" and of_mmidas:
+        flag = next(iter(of_mmidas)).replace("_", "-")
+        raise InputError(f"--{flag} is for a model from mmidax fit. Leave it out for inClust.")
+    cells = model.read(inputs, **asdict(reading))
+    if adapt or batch_key is not None:
+        model = model.adapt(cells, **without_none(batch_key=batch_key, modality=modality))
+    result = model.predict(cells, **without_none(n_types=n_types, modality=modality))
+    if is_folder:
+        from mmidax.report.mapping import write_mapping
+
+        write_mapping(out, result, model.KEY)
+    else:
+        write_h5ad(result, out)
+    types = result.obs[f"{model.KEY}_type"]
+    show_run(f"Gave {types.count():,} cells {counted_types(types.nunique())}.", out)
+
+
+def extend(
+    run: Path,
+    inputs: Paths,
+    /,
+    *,
+    out: Path,
+    overwrite: bool = False,
+    batch_key: str | None = None,
+    reading: flags.Reading = READING,
+) -> None:
+    """Add to a model the types of new cells that it lacks. The reference's cells are not needed.
+
+    Args:
+        run: A run folder or a saved model, which stays as it is.
+        inputs: The new cells, in any format that fit reads.
+        out: A folder for the new model, the new cells' types and a report of them.
+        overwrite: Replace those files if they exist.
+        batch_key: The column of the new cells' batches, if it is not the model's own.
+    """
+    from mmidax.report.mapping import write_mapping
+
+    out = local_path(out)
+    _claim_folder(out, overwrite, [*inputs, reading.obs])
+    _claim([out], True, [run])
+    _claim([out / "model"], overwrite, [run])
+    if (model := _load(run)).KIND == "inclust":
+        raise InputError(f"The model in {run} is inClust's. Only one from mmidax fit is extended.")
+    cells = model.read(inputs, **asdict(reading))
+    grown = model.extend(cells, batch_key=batch_key)
+    grown.save(out / "model", overwrite=True)
+    write_mapping(out, grown.with_batches_of(cells, batch_key)[0].predict(cells), grown.KEY)
+    added = grown.types[~grown.types["type"].isin(model.type_names)]
+    if len(added):
+        print(added[["type", "n_cells", "nearest", "supported", "markers"]].to_string(index=False))
+    show_run(f"Added {counted_types(len(added))} to the model's {len(model.types)}.", out)
+
+
+def edit(
+    run: Path,
+    /,
+    names: Path,
+    *,
+    out: Path,
+    overwrite: bool = False,
+    inputs: MovedPaths = (),
+    reading: flags.Reading = READING,
+) -> None:
+    """Name, join or split a run's types, and write the result as a new run.
+
+    Args:
+        run: The run folder, which stays as it is.
+        names: A table with the columns type, and name or split or both. One name for two types
+            joins them, and split is a number of parts. An empty field changes nothing.
+        out: The new run folder.
+        overwrite: Replace the run in that folder.
+        inputs: The fitted cells' expression, if it is not in the files that the fit read. A split
+            needs it. Repeat the flag for more files.
+    """
+    from mmidax.report.edited import edit_run
+
+    if reading.obs is not None:
+        raise InputError("An edit keeps the run's own metadata. Give --obs to mmidax report.")
+    start_jax()
+    options = {name: value for name, value in asdict(reading).items() if value}
+    files = [path.expanduser() for path in inputs]
+    model = edit_run(run.expanduser().resolve(), names.expanduser(), out, files, options, overwrite)
+    shown = model.types.filter(["type", "n_cells", "supported"])
+    show_run(f"{shown.to_string(index=False, max_rows=40)}\nNow {counted_types(len(shown))}.", out)
+
+
+def report(
+    run: Path,
+    /,
+    *,
+    inputs: MovedPaths = (),
+    conditions: flags.Conditions = CONDITIONS,
+    sections: flags.Sections = SECTIONS,
+    reading: flags.Reading = READING,
+) -> None:
+    """Write a run's report again, with further analyses.
+
+    Args:
+        run: The run folder.
+        inputs: The fitted cells' expression, if it is not in the files that the fit read. Repeat
+            the flag for more files.
+    """
+    from mmidax.report import write_report
+    from mmidax.report.inputs import choose_input, open_input, with_metadata
+    from mmidax.report.results import read_results
+    from mmidax.run.folder import REPORT, refuse_to_replace
+    from mmidax.run.tables import write_report_tables
+
+    run, chosen = run.expanduser().resolve(), asdict(sections) | asdict(conditions)
+    named = (*inputs, reading.obs, *chosen.values())
+    given = [path.expanduser() for path in named if isinstance(path, Path)]
+    refuse_to_replace(given, [run / REPORT])
+    options = {name: value for name, value in asdict(reading).items() if value and name != "obs"}
+    model, (cells, markers, key), source = _load(run), read_results(run), None
+    if inputs or options or any(map(chosen.get, _NEED_EXPRESSION)) or "umap" not in cells.uns[key]:
+        files, how = choose_input(run, inputs, options)
+        if files:
+            source = open_input(files, how, model, cells.obs, exact=not inputs and not options)
+    if reading.obs is not None:
+        cells.obs = with_metadata(cells.obs, reading.obs)
+        source = source and replace(source, obs=cells.obs)
+    chosen["metadata_keys"], chosen["genes"] = chosen.pop("metadata_key"), chosen.pop("gene")
+    tables = write_report(
+        run / REPORT, cells, markers, model=model, source=source, key=key, **chosen
+    )
+    print(f"Report: {run / REPORT}")
+    for path in write_report_tables(run, tables, given):
+        print(f"Table:  {path}")
+
+
+def simulate(*, out: Path, overwrite: bool = False, planting: flags.Planting = PLANTING) -> None:
+    """Write counts with planted types and a planted gradient.
+
+    Args:
+        out: The h5ad file to write.
+        overwrite: Replace the file if it exists.
+    """
+    from mmidax.data.simulate import write_simulation
+
+    out, options = local_path(out), asdict(planting)
+    _claim_h5ad(out, overwrite)
+    write_simulation(out, *map(options.pop, ("cells", "genes", "types")), **options)
+    size = f"{planting.cells:,} cells and {planting.genes + planting.background:,} genes"
+    print(f"Wrote {size} to {out}. obs holds their true cell_type.")
+
+
 def generate(
     run: Path,
     inputs: Paths,
@@ -333,24 +298,21 @@ def generate(
         overwrite: Replace that file if it exists.
         adapt: First learn the batches that the model has not seen. The saved model is unchanged.
     """
-    out = new_h5ad(out, overwrite, [*inputs, *filter(None, [reading.obs])], run)
+    from scipy import sparse
+
+    from mmidax.data.write import write_h5ad
+
+    _claim_h5ad(out := local_path(out), overwrite, [*inputs, reading.obs], run)
     pairs = [change.partition("=") for change in changes]
     covariates = {key: value for key, equals, value in pairs if equals}
     if len(covariates) < len(changes):
         raise InputError("Give --set each covariate once, as in --set condition=stimulated.")
-    from scipy import sparse
-
-    from mmidax.data.write import write_h5ad
-    from mmidax.run.saved import model_kind
-
-    if model_kind(run) != "inclust":
+    if (model := _load(run)).KIND != "inclust":
         raise InputError(f"The model in {run} cannot generate. Fit one with mmidax inclust.")
-    start_jax()
-    model = mx.load(run)
     cells = model.read(inputs, **asdict(reading))
     frame, blocks = (model.adapt(cells) if adapt else model).generate_in_blocks(cells, covariates)
     write_h5ad(frame, out, blocks=map(sparse.csr_array, blocks))
-    print(f"Generated {frame.n_obs:,} cells and {frame.n_vars:,} features.\nResults: {out}")
+    show_run(f"Generated {frame.n_obs:,} cells and {frame.n_vars:,} features.", out)
 
 
 def start_jax(hardware: flags.Hardware = HARDWARE) -> bool:
@@ -368,18 +330,48 @@ def start_jax(hardware: flags.Hardware = HARDWARE) -> bool:
     return Devices.use().is_leader
 
 
-def new_h5ad(out: Path, overwrite: bool, inputs: list[Path], run: Path | None = None) -> Path:
-    from mmidax.run.folder import CELLS, refuse_to_replace
+def _load(run: Path) -> Any:
+    start_jax()
+    return mx.load(run)
 
-    out = local_path(out)
+
+def _claim(outputs: list[Path], overwrite: bool, inputs: Sequence[Path | None]) -> None:
+    """Refuse to replace an input, or anything else unasked."""
+    from mmidax.run.folder import refuse_to_replace
+
+    refuse_to_replace([path.expanduser() for path in inputs if path], outputs)
+    if not overwrite and (taken := [path for path in outputs if path.exists()]):
+        raise InputError(f"{taken[0]} exists. Use --overwrite to replace it, or another --out.")
+
+
+def _claim_h5ad(
+    out: Path, overwrite: bool, inputs: Sequence[Path | None] = (), run: Path | None = None
+) -> None:
+    from mmidax.run.folder import CELLS
+
     if out.is_dir() or out.suffix.lower() != ".h5ad":
         raise InputError(f"Give --out the name of a file that ends in .h5ad, not {out}.")
-    refuse_to_replace([path.expanduser() for path in inputs], [out])
-    if out.exists() and not overwrite:
-        raise InputError(f"{out} exists. Use --overwrite to replace it, or another --out.")
-    if run is not None:
-        refuse_to_replace([run.expanduser() / CELLS], [out])
-    return out
+    _claim([out], overwrite, inputs)
+    _claim([out], True, [run and run / CELLS])
+
+
+def _claim_folder(out: Path, overwrite: bool, inputs: Sequence[Path | None]) -> None:
+    from mmidax.run.folder import CELL_TABLE, CELLS, REPORT, SUMMARY
+
+    if out.is_file():
+        raise InputError(f"{out} is a file. Give --out a folder.")
+    if (out / SUMMARY).exists() or (out / "checkpoints").exists():
+        raise InputError(f"{out} holds a fit's run. Give --out another folder.")
+    _claim([out / name for name in (CELLS, CELL_TABLE, REPORT)], overwrite, inputs)
+
+
+def _describe(summary: dict[str, Any]) -> str:
+    found = f"Found {counted_types(summary['n_types'])} in {summary['n_cells']:,} cells."
+    if summary["n_types"] > 1:
+        found += f" Supported as discrete: {summary['n_supported']}."
+    if summary["consensus"] >= 0:  # It is NaN when there is nothing to compare.
+        found += f" Overall agreement on held-out cells: {summary['consensus']:.0%}."
+    return found
 
 
 def show_run(found: str, out: Path) -> None:

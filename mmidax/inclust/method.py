@@ -56,8 +56,7 @@ def inclust_method(keys: Keys, settings: Settings, devices: Devices) -> Method[M
     return Method(
         Model,
         choices={"settings": asdict(settings), **asdict(keys)},
-        annotations=lambda cells: read(cells).to_bytes(),
-        check=read,
+        check=lambda cells: read(cells).to_bytes(),
         fit=lambda cells, folder: fit_cells(cells, read(cells), keys, settings, devices, folder),
         comparable=on_shared_genes,
         reads_panels=True,

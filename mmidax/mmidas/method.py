@@ -43,7 +43,6 @@ def mmidas_method(
     return Method(
         Model,
         choices={"settings": to_dict(settings), "augmenter": None, **keys, **parts.names()},
-        annotations=lambda cells: _columns(cells, label_key, batch_key),
         check=lambda cells: check_cells(cells, settings, label_key, batch_key),
         fit=lambda cells, folder: fit_cells(
             cells, settings, devices, **keys, parts=parts, checkpoint_folder=folder
@@ -54,7 +53,7 @@ def mmidas_method(
 
 def check_cells(
     cells: Cells, settings: Settings, label_key: str | None, batch_key: str | None = None
-) -> None:
+) -> bytes:
     """Refuse at once what `fit_cells` would refuse, so that no earlier run is touched for it."""
     first = next(iter(cells.modalities.values()))
     if settings.likelihood in ("nb", "zinb") and first.counts_layers:
@@ -68,6 +67,7 @@ def check_cells(
         raise InputError(f"The column {batch_key!r} cannot hold both the types and the batches.")
     shapes = [measured.shape for measured in data.values()]
     refuse_beyond_memory(_needed_bytes(settings, shapes, len(_batches(cells, batch_key)[1].names)))
+    return _columns(cells, label_key, batch_key)
 
 
 def fit_cells(

@@ -34,10 +34,9 @@ class Method(Generic[Model]):
     model: type[Model]
     choices: dict[str, Any]
     """The settings and the names of the columns, as plain values."""
-    annotations: Callable[[Cells], bytes]
-    """What the fit reads of the cells besides their expression."""
-    check: Callable[[Cells], object]
-    """Refuses at once what `fit` would, so that no earlier run is touched for it."""
+    check: Callable[[Cells], bytes]
+    """Refuses at once what `fit` would, so that no earlier run is touched for it. Returns what the
+    fit reads of the cells besides their expression."""
     fit: Callable[[Cells, Path | None], tuple[Model, AnnData]]
     """From cells and a folder for checkpoints to the model and its results for those cells."""
     comparable: Callable[[Model, Cells], Cells] = lambda _, cells: cells
@@ -86,45 +85,29 @@ def run_fit(
         if folder is None:
             return method.fit(read(), None)[0]
         stack.enter_context(closing(folder))
-        files = [data, config, *map(reading.get, ["genes", "exclude_genes", "obs"])]
-        seconds = stack.enter_context(timing_stages())
-        facts = {"stage_seconds": seconds} | input_record(data, reading, folder.path)
-        return _fit_into(folder, method, read, input_paths(files), devices, write_results, facts)
-
-
-def _fit_into(
-    folder: RunFolder,
-    method: Method[Model],
-    read: Callable[[], Cells],
-    inputs: list[Path],
-    devices: Devices,
-    write_results: WriteResults,
-    facts: dict[str, Any],
-) -> Model:
-    """Fit the cells that `read` opens from the files `inputs`. Only the leader writes."""
-    began, stamp, needed = console.command_began.get(time.monotonic()), "", True
-    with synchronised():
-        if devices.is_leader:
-            folder.check(inputs)
-    with synchronised(), timed("Reading"):
-        cells = read()
-        method.check(cells)
-    with synchronised(), timed("Reading"):
-        if devices.is_leader:
-            stamp = fingerprint(
-                cells, [method.model.KEY, method.choices], method.annotations(cells)
-            )
-            needed = folder.begin(stamp)
-    if not devices.broadcast(needed):
-        logger.info("The run in %s is already finished.", folder.path)
-        return method.model.load(folder.path, **method.parts)
-    if any(path.name.isdecimal() for path in folder.checkpoints.iterdir()):
-        logger.info("Resuming the run in %s.", folder.path)
-    model, annotated = method.fit(cells, folder.checkpoints)
-    with synchronised():
-        if devices.is_leader:
-            cells = method.comparable(model, cells)
-            facts = {"platform": devices.platform, "device_kind": devices.kind} | facts
-            facts["fingerprint"] = stamp
-            write_results(folder, model, annotated, cells, facts, began)
-    return model
+        began, stamp, needed = console.command_began.get(time.monotonic()), "", True
+        facts: dict[str, Any] = {"platform": devices.platform, "device_kind": devices.kind}
+        facts["stage_seconds"] = stack.enter_context(timing_stages())
+        facts |= input_record(data, reading, folder.path)
+        with synchronised():
+            if devices.is_leader:  # It alone touches the folder.
+                lists = map(reading.get, ["genes", "exclude_genes", "obs"])
+                folder.check(input_paths([data, config, *lists]))
+        with synchronised(), timed("Reading"):
+            cells = read()
+            annotations = method.check(cells)
+        with synchronised(), timed("Reading"):
+            if devices.is_leader:
+                stamp = fingerprint(cells, [method.model.KEY, method.choices], annotations)
+                needed = folder.begin(stamp)
+        if not devices.broadcast(needed):
+            logger.info("The run in %s is already finished.", folder.path)
+            return method.model.load(folder.path, **method.parts)
+        if any(path.name.isdecimal() for path in folder.checkpoints.iterdir()):
+            logger.info("Resuming the run in %s.", folder.path)
+        model, annotated = method.fit(cells, folder.checkpoints)
+        with synchronised():
+            if devices.is_leader:
+                facts["fingerprint"], cells = stamp, method.comparable(model, cells)
+                write_results(folder, model, annotated, cells, facts, began)
+        return model

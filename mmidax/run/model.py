@@ -59,7 +59,7 @@ class FittedModel(ABC):
 
     def annotate(self, adata: Any, *, key_added: str | None = None, **options: Any) -> None:
         """Write the keys of `predict` into an AnnData or MuData, with the same options."""
-        if isinstance(adata, str | Path | list):
+        if not hasattr(adata, "uns"):
             raise InputError("annotate changes cells in memory. For a file, use model.predict.")
         key = self.KEY if key_added is None else key_added
         result = self.predict(adata, key_added=key, **options)

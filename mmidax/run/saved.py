@@ -34,9 +34,7 @@ def write_model(
         second.write_bytes(packed)
 
 
-def read_model(
-    folder: str | Path, kind: str | None = None
-) -> tuple[dict[str, Any], dict[str, Any]]:
+def read_model(folder: str | Path, kind: str) -> tuple[dict[str, Any], dict[str, Any]]:
     """The description, with its "kind", and the arrays of a saved model or a run folder's."""
     folder = _model_folder(folder)
     description = _description(folder)
@@ -46,7 +44,7 @@ def read_model(
             f"{folder} holds a model of kind {found!r} in format {description['format']}, "
             "newer than this mmidax reads. Upgrade mmidax."
         )
-    if kind not in (None, found):
+    if kind != found:
         raise InputError(
             f"{folder} holds a model of kind {found!r}, not {kind!r}. Use {_LOADERS[found]}."
         )

@@ -115,6 +115,11 @@ def test_annotated_cells_carry_their_checksums():
         mx.analysis.quality(cells, source="control.h5ad")
 
 
+def test_annotating_files_is_refused():
+    with pytest.raises(mx.InputError, match=r"use model\.predict"):
+        mx.load("run").annotate(("control.h5ad", "treated.h5ad"))
+
+
 def test_the_summary_names_no_folder_that_it_need_not(monkeypatch, tmp_path):
     files = json.loads(Path("run/summary.json").read_text())["input"]["files"]
     assert files == ["../control.h5ad", "../treated.h5ad"]
