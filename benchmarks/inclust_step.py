@@ -13,6 +13,7 @@ import time
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 import anndata
 import h5py
@@ -26,29 +27,34 @@ from throughput import seconds_of, take_turns, turn_length, turns_keeping_memory
 from mmidax.batch import AXIS
 from mmidax.engine import Devices, Trainer, step
 from mmidax.engine.batches import SampleSource
-from mmidax.inclust import training
 from mmidax.inclust.algorithm import Algorithm
-from mmidax.inclust.metadata import Table
 from mmidax.inclust.network import Sizes, build_objective
 from mmidax.inclust.objective import Context, Objective, Weights
 from mmidax.inclust.settings import Settings, load_settings
-from mmidax.inclust.training_set import engine_inputs
+from mmidax.inclust.training_set import step_inputs
 from mmidax.nn.normalise import Normaliser
 
 N_CELLS, N_CLUSTERS, N_BATCHES = 4096, 15, 3
 
 
-def simulate_sample(n_genes: int) -> Table:
+class Sample(NamedTuple):
+    values: np.ndarray
+    covariates: np.ndarray
+    auxiliary: np.ndarray
+    labels: np.ndarray
+
+
+def simulate_sample(n_genes: int) -> Sample:
     """Logs with a fifth of them non-zero, and a label on half of the cells."""
     rng, rows = np.random.default_rng(0), np.arange(N_CELLS)
     shape = N_CELLS, n_genes
     values = np.log1p(rng.geometric(0.3, shape) * (rng.random(shape) < 0.2)).astype("f4")
     covariates = np.eye(N_BATCHES, dtype="f4")[rows % N_BATCHES]
     labels = np.where(rows % 2, rng.integers(N_CLUSTERS, size=N_CELLS), -1)
-    return Table(values, covariates, values[:, :0], labels, rows)
+    return Sample(values, covariates, values[:, :0], labels)
 
 
-def workload(settings: Settings, sample: Table) -> tuple[Objective, Context]:
+def workload(settings: Settings, sample: Sample) -> tuple[Objective, Context]:
     sizes = Sizes(sample.values.shape[1], N_CLUSTERS, N_CLUSTERS, N_BATCHES, 0, False)
     context = Context(
         Weights(settings.loss.reconstruction, settings.loss.kl, 0.0, settings.loss.labels)
@@ -62,12 +68,12 @@ def workload(settings: Settings, sample: Table) -> tuple[Objective, Context]:
 class EngineStep:
     """Trains through `Trainer`, on batches drawn from the sample on the device."""
 
-    def __init__(self, settings: Settings, sample: Table) -> None:
+    def __init__(self, settings: Settings, sample: Sample) -> None:
         (model, context), devices = workload(settings, sample), Devices.use(1)
         adam = optax.adam(settings.training.learning_rate)
         algorithm = Algorithm(model, adam, context, axis_name=AXIS)
         self.state = step.Run(algorithm.init(jax.random.key(0)), 0, jax.random.key(1))
-        self.inputs = devices.replicate(engine_inputs(sample, training.chances(sample.labels, 0)))
+        self.inputs = devices.replicate(step_inputs(*sample, balance=0))
         self.trainer = Trainer(
             algorithm.step,
             SampleSource(settings.training.batch_size, with_neighbours=False),

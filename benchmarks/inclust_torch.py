@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch_baseline import DEVICE
 
-from mmidax.inclust.metadata import Table
 from mmidax.inclust.objective import Context, Objective
 from mmidax.inclust.settings import Settings
 
@@ -57,14 +56,14 @@ class TorchStep:
     """Trains on batches drawn from the sample on the device, with PyTorch's fused Adam."""
 
     def __init__(
-        self, settings: Settings, objective: Objective, context: Context, sample: Table
+        self, settings: Settings, objective: Objective, context: Context, sample: tuple
     ) -> None:
         torch.manual_seed(0)
         self.loss, self.batch = InClust(objective, context).to(DEVICE), settings.training.batch_size
         rate = settings.training.learning_rate
         self.optimiser = torch.optim.Adam(self.loss.parameters(), rate, fused=True)
-        arrays = sample.values, sample.covariates, sample.labels
-        self.sample = [torch.from_numpy(x).to(DEVICE) for x in arrays]
+        values, covariates, _, labels = sample
+        self.sample = [torch.from_numpy(x).to(DEVICE) for x in (values, covariates, labels)]
 
     def __call__(self, n_steps: int) -> None:
         for _ in range(n_steps):

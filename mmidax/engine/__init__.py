@@ -3,7 +3,7 @@
 from mmidax.engine.checkpoints import Checkpoints
 from mmidax.engine.devices import Devices, enable_compilation_cache, start_distributed
 from mmidax.engine.progress import Progress, timed, timing_stages
-from mmidax.engine.step import LossFn, Run, Source, Task, TrainState, init_state, make_step
+from mmidax.engine.step import LossFn, Run, Source, Task, init_state, make_step
 from mmidax.engine.trainer import Trainer
 
 __all__ = [
@@ -14,7 +14,6 @@ __all__ = [
     "Run",
     "Source",
     "Task",
-    "TrainState",
     "Trainer",
     "enable_compilation_cache",
     "init_state",

@@ -8,13 +8,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 from scipy import sparse
 
 from mmidax.batch import Batch, View
 from mmidax.data.stream import ShuffledRows
 from mmidax.engine.devices import Devices
-from mmidax.engine.step import Task
 from mmidax.nn import noise
 
 
@@ -50,20 +48,10 @@ class Draws(NamedTuple):
 
 
 class StepInputs(NamedTuple):
-    """The engine's context: what the source needs, and what a task's loss needs."""
+    """What a source draws from."""
 
     resident: CellArrays
     draws: Draws
-    loss: Any = None
-
-
-def on_inputs(task: Task) -> Task:
-    """The same task, taking its own context from `StepInputs`."""
-
-    def loss(params: Any, statistics: Any, batch: Batch, inputs: StepInputs, key: jax.Array) -> Any:
-        return task.loss(params, statistics, batch, inputs.loss, key)
-
-    return task._replace(loss=loss)
 
 
 @dataclass(frozen=True)
@@ -101,10 +89,13 @@ class SampleSource:
             return View(values[cells].astype(float), mask, values[partners].astype(float))
 
         views = {name: view(x, sample.present[name]) for name, x in sample.values.items()}
-        covariates = None if sample.covariates is None else sample.covariates[cells]
+        rows, covariates = sample.rows[cells], self.covariates(sample, cells)
+        return Batch(views, rows, slots, labels, covariates, draws.importance[cells])
+
+    def covariates(self, cells: CellArrays, chosen: Any = slice(None)) -> jax.Array | None:
         if self.n_batches:
-            covariates = jax.nn.one_hot(sample.batches[cells], self.n_batches)
-        return Batch(views, sample.rows[cells], slots, labels, covariates, draws.importance[cells])
+            return jax.nn.one_hot(cells.batches[chosen], self.n_batches)
+        return None if cells.covariates is None else cells.covariates[chosen]
 
 
 @dataclass(frozen=True)
@@ -139,30 +130,20 @@ class StreamSource:
         return jax.tree.map(by_step, (cells._replace(values={**cells.values, **values}), labels))
 
     def draw(self, inputs: StepInputs, fed: Any, slots: jax.Array, key: jax.Array) -> Batch:
-        batch, (cells, labels) = self.sample.draw(inputs, None, slots, key), fed
-
-        def fill(drawn: Any, streamed: ArrayLike | None) -> jax.Array:
-            if streamed is None:
+        def fill(drawn: Any, own: Any) -> jax.Array:
+            if drawn is None or own is None:
                 return drawn
-            chosen = jnp.where(inputs.draws.streamed, streamed, drawn[:: self.stride])
+            chosen = jnp.where(inputs.draws.streamed, own, drawn[:: self.stride])
             return drawn.at[:: self.stride].set(chosen.astype(drawn.dtype))
 
-        views = {}
-        for name, (values, mask, neighbours) in batch.views.items():
-            own, present = cells.values[name], cells.present[name][:, None]
-            # A streamed cell stands in for its own neighbour.
-            neighbours = None if neighbours is None else fill(neighbours, own[:, None])
-            views[name] = View(fill(values, own), fill(mask, present), neighbours)
-        covariates = cells.covariates
-        if self.sample.n_batches:
-            covariates = jax.nn.one_hot(cells.batches, self.sample.n_batches)
-        return batch._replace(
-            views=views,
-            rows=fill(batch.rows, cells.rows),
-            labels=fill(batch.labels, labels),
-            covariates=fill(batch.covariates, covariates),
-            importance=fill(batch.importance, 1.0),
-        )
+        cells, labels = fed
+        views = {  # A streamed cell stands in for its own neighbour.
+            name: View(x, cells.present[name][:, None], None if x is None else x[:, None])
+            for name, x in cells.values.items()
+        }
+        streamed = views, cells.rows, None, labels, self.sample.covariates(cells), 1.0
+        batch = self.sample.draw(inputs, None, slots, key)
+        return Batch(*jax.tree.map(fill, tuple(batch), streamed, is_leaf=lambda x: x is None))
 
 
 def even_batch(size: int, devices: Devices, streams: bool) -> int:

@@ -1,5 +1,6 @@
 """Checkpoints that survive a kill at any moment. The only module that knows Orbax."""
 
+import copy
 import json
 import logging
 import os
@@ -8,10 +9,11 @@ import time
 import zlib
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import numpy as np
+from flax.serialization import msgpack_restore, to_bytes
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.experimental import multihost_utils
 
@@ -23,14 +25,6 @@ from mmidax.signals import HeldSignals
 logger = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_SAVES = 30.0
-
-
-class _Contents(NamedTuple):
-    state: dict[str, Any]
-    """The state's arrays, in nested dicts."""
-    extras: dict[str, Any]
-    record: dict[str, Any]
-    fingerprint: str
 
 
 class Checkpoints:
@@ -48,7 +42,7 @@ class Checkpoints:
         self.fingerprint = fingerprint
         self._signals = HeldSignals()
         self._saved_at = time.monotonic()
-        self._newest: _Contents | None = None
+        self._newest: dict[str, Any] = {}
 
     def __enter__(self) -> Self:
         if self.folder is not None:
@@ -60,7 +54,7 @@ class Checkpoints:
 
     def close(self) -> None:
         """Stop holding signals. Nothing is left to write, since `save` returns when it is done."""
-        self._newest = None
+        self._newest = {}
         self._signals.release()
 
     def due(self) -> bool:
@@ -77,13 +71,11 @@ class Checkpoints:
         import orbax.checkpoint as ocp
 
         self.latest()  # Refuses another fit's folder, and deletes what is damaged.
-        arrays = {"state": _as_dicts(state), "extras": jax.tree.map(np.array, extras)}
-        notes = json.loads(json.dumps({"record": record, "fingerprint": self.fingerprint}))
-        stored, layout = _without_empty(arrays)
-        items = ocp.args.Composite(
-            arrays=ocp.args.PyTreeSave(stored | {"checksum": _checksum(arrays, notes)}),
-            notes=ocp.args.JsonSave(notes | {"empty": layout}),
-        )
+        # Orbax would sort the extras' keys, and refuse their empty arrays.
+        notes = {"extras": extras, "record": json.dumps(record), "fingerprint": self.fingerprint}
+        arrays = {"state": _as_dicts(state), "notes": np.frombuffer(to_bytes(notes), np.uint8)}
+        stored = arrays | {"checksum": _checksum(arrays)}
+        items = ocp.args.Composite(arrays=ocp.args.PyTreeSave(stored))
         try:
             self._manager.save((self._manager.latest_step() or 0) + 1, args=items, force=True)
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
@@ -92,7 +84,7 @@ class Checkpoints:
                 f"Cannot write a checkpoint in {self.folder} ({_reason(error)}). Make room or fix "
                 "the folder's permissions, then use --resume: earlier checkpoints are whole."
             ) from error
-        self._newest, self._saved_at = _Contents(**arrays, **notes), time.monotonic()
+        self._newest, self._saved_at = arrays, time.monotonic()
         if stop := _largest_of_processes(self._signals.received):
             logger.warning("Saved a checkpoint. Use --resume to go on from here.")
             self._signals.received = stop
@@ -100,13 +92,16 @@ class Checkpoints:
 
     def latest(self) -> tuple[dict[str, Any], dict[str, Any]] | None:
         """The extras and record of the newest sound checkpoint, or None before the first."""
-        if self._newest is None and self.folder is not None and self._manager.all_steps():
+        if not self._newest:
+            if self.folder is None or not self._manager.all_steps():
+                return None
             self._newest = self._read_newest()
-        return None if self._newest is None else (self._newest.extras, self._newest.record)
+        notes = _notes(self._newest)
+        return copy.deepcopy(notes["extras"]), json.loads(notes["record"])  # A copy is writable.
 
     def restore(self, like: PyTree) -> PyTree:
         """The state that goes with `latest`, in the structure of `like`, for any devices."""
-        saved = self._newest.state if self.latest() and self._newest else {}
+        saved = self._newest["state"] if self.latest() else {}
         if jax.tree.map(np.shape, saved) != jax.tree.map(np.shape, _as_dicts(like)):
             raise InputError(
                 f"{self.folder} holds no checkpoint of this model. Resume with the version of "
@@ -115,7 +110,7 @@ class Checkpoints:
         by_path = flatten_dict(saved)
 
         def fill(path: Any, leaf: Any) -> jax.Array:
-            array = jax.device_put(by_path[_names(path)])
+            array = jax.device_put(by_path.get(_names(path), leaf))
             if is_key(leaf):
                 return jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf))
             return array
@@ -131,40 +126,36 @@ class Checkpoints:
         )
         return ocp.CheckpointManager(self.folder, options=options)
 
-    def _read_newest(self) -> _Contents:
+    def _read_newest(self) -> dict[str, Any]:
+        import orbax.checkpoint as ocp
+
         numbers = sorted(self._manager.all_steps(), reverse=True)
+        items = ocp.args.Composite(arrays=ocp.args.PyTreeRestore())
         for i, number in enumerate(numbers):
             try:
-                contents = self._read(number)
+                arrays = jax.tree.map(np.asarray, self._manager.restore(number, args=items).arrays)
+                if arrays.pop("checksum") != _checksum(arrays):
+                    raise ValueError("wrong checksum")
             except Exception as error:  # What Orbax raises depends on which file is damaged.
                 path = f"{self.folder}/{number}"
                 logger.warning("Passing over the damaged checkpoint %s (%s).", path, _reason(error))
                 continue
-            if contents.fingerprint != self.fingerprint:
+            if _notes(arrays)["fingerprint"] != self.fingerprint:
                 raise InputError(
                     f"The checkpoints in {self.folder} were made with other data or settings. "
                     "Resume with the same input and settings, or start again with --overwrite."
                 )
             for damaged in numbers[:i]:
                 self._manager.delete(damaged)
-            return contents
+            return arrays
         raise InputError(
             f"Every checkpoint in {self.folder} is damaged, or from another version of mmidax. "
             "Restore the folder from a backup, or start again with --overwrite."
         )
 
-    def _read(self, number: int) -> _Contents:
-        import orbax.checkpoint as ocp
 
-        items = ocp.args.Composite(arrays=ocp.args.PyTreeRestore(), notes=ocp.args.JsonRestore())
-        read = self._manager.restore(number, args=items)
-        checksum, notes = read.arrays.pop("checksum"), read.notes
-        flat = flatten_dict(jax.tree.map(np.asarray, read.arrays), keep_empty_nodes=True)
-        flat |= {tuple(path): np.empty(shape, dtype) for path, shape, dtype in notes.pop("empty")}
-        arrays = unflatten_dict(flat)
-        if _checksum(arrays, notes) != checksum:
-            raise ValueError("wrong checksum")
-        return _Contents(**arrays, **notes)
+def _notes(arrays: dict[str, Any]) -> dict[str, Any]:
+    return msgpack_restore(arrays["notes"].tobytes())
 
 
 def _names(path: Any) -> tuple[str, ...]:
@@ -172,27 +163,18 @@ def _names(path: Any) -> tuple[str, ...]:
 
 
 def _as_dicts(state: PyTree) -> dict[str, Any]:
-    """NumPy copies of the leaves, which can be read back without the state's classes or devices."""
+    """NumPy copies of the leaves that are not empty, to be read without the state's classes."""
     leaves = {
         _names(path): np.array(jax.random.key_data(leaf) if is_key(leaf) else leaf)
         for path, leaf in jax.tree.leaves_with_path(state)
+        if np.size(leaf)
     }
     return unflatten_dict(leaves)
 
 
-def _without_empty(arrays: dict[str, Any]) -> tuple[dict[str, Any], list[Any]]:
-    """Orbax refuses an array without elements, so the path, shape and type of each are noted."""
-    leaves = jax.tree.leaves_with_path(arrays)
-    empty = [(_names(path), x.shape, x.dtype.str) for path, x in leaves if not x.size]
-    return jax.tree.map(lambda x: x if x.size else None, arrays), empty
-
-
-def _checksum(arrays: dict[str, Any], notes: dict[str, Any]) -> int:
+def _checksum(arrays: dict[str, Any]) -> int:
     """Orbax does not notice changed bytes."""
-    total = zlib.crc32(json.dumps(notes, sort_keys=True).encode())
-    for leaf in jax.tree.leaves(arrays):
-        total = zlib.crc32(leaf.tobytes(), total)
-    return total
+    return zlib.crc32(b"".join(leaf.tobytes() for leaf in jax.tree.leaves(arrays)))
 
 
 def _largest_of_processes(value: int) -> int:

@@ -66,7 +66,7 @@ class Devices:
     def __str__(self) -> str:
         text = f"{self.count} {self.platform.upper()} device{'s' * (self.count > 1)}"
         text += "" if self.kind == self.platform else f" ({self.kind})"
-        return text + (f" in {self.process_count} processes" if self.process_count > 1 else "")
+        return text + (f" in {jax.process_count()} processes" if jax.process_count() > 1 else "")
 
     @property
     def everywhere(self) -> NamedSharding:
@@ -74,17 +74,14 @@ class Devices:
         return NamedSharding(self.mesh, PartitionSpec())
 
     @property
-    def process_index(self) -> int:
-        return jax.process_index()
-
-    @property
-    def process_count(self) -> int:
-        return jax.process_count()
+    def share(self) -> tuple[int, int]:
+        """This process's index, and the number of processes."""
+        return jax.process_index(), jax.process_count()
 
     @property
     def is_leader(self) -> bool:
         """Whether this is the process that speaks to the user and writes the results."""
-        return self.process_index == 0
+        return jax.process_index() == 0
 
     def round_batch(self, n: int) -> int:
         """The smallest batch of at least `n` cells that the devices can share equally."""
@@ -92,8 +89,8 @@ class Devices:
 
     def local_slots(self, batch_size: int) -> range:
         """The places in the global batch that belong to this process."""
-        share = batch_size // self.process_count
-        return range(self.process_index * share, (self.process_index + 1) * share)
+        share = batch_size // jax.process_count()
+        return range(jax.process_index() * share, (jax.process_index() + 1) * share)
 
     def replicate(self, tree: PyTree) -> PyTree:
         """Put a copy on every device. Arrays that are there already cost nothing.
@@ -111,12 +108,12 @@ class Devices:
 
     @staticmethod
     def to_host(tree: PyTree) -> PyTree:
-        """NumPy copies of replicated arrays. Random keys stay keys, local to this process."""
-        return jax.tree.map(_fetch, tree)
+        """NumPy copies of replicated arrays."""
+        return jax.tree.map(np.array, tree)
 
     def broadcast(self, tree: PyTree) -> PyTree:
         """The leader's tree of NumPy arrays, on every process. The others may pass None."""
-        if self.process_count == 1:
+        if jax.process_count() == 1:
             return tree
         # The bytes travel only between the processes of this run, and are never stored.
         payload = np.frombuffer(pickle.dumps(tree if self.is_leader else None), np.uint8)
@@ -140,13 +137,6 @@ def _place(leaf: Any, sharding: NamedSharding) -> jax.Array:
         return leaf
     host = np.asarray(leaf)
     return jax.make_array_from_callback(host.shape, sharding, lambda _: host)
-
-
-def _fetch(leaf: Any) -> Any:
-    if is_key(leaf):
-        data = jax.device_put(np.array(jax.random.key_data(leaf)))
-        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf))
-    return np.array(leaf)
 
 
 def start_distributed(

@@ -102,26 +102,19 @@ class Progress:
             self._log()
 
     def _log(self) -> None:
-        self._logged_at = time.monotonic()
+        self._logged_at = now = time.monotonic()
+        (since, done_then), done, total = self._first_advance, self._done, self._total
+        steps = f"step {done}" + (f" of {total}" if total else "")
+        parts = [steps if done else "", self._figure_text()]
+        if total and done_then < done < total:
+            pace = (now - since) / (done - done_then)
+            parts.append(f"{timedelta(seconds=round(pace * (total - done)))} left")
         if jax.process_index() == 0:
-            parts = self._step_text(), self._figure_text(), self._time_text()
             details = ", ".join(filter(None, parts))
             logger.info("%s", f"{self._name}: {details}" if details else self._name)
 
-    def _step_text(self) -> str:
-        if not self._done:
-            return ""
-        return f"step {self._done}" + (f" of {self._total}" if self._total else "")
-
     def _figure_text(self) -> str:
         return ", ".join(f"{name} {round(float(x), 3):g}" for name, x in self._figures.items())
-
-    def _time_text(self) -> str:
-        since, done_then = self._first_advance
-        if self._total is None or not done_then < self._done < self._total:
-            return ""
-        pace = (time.monotonic() - since) / (self._done - done_then)
-        return f"{timedelta(seconds=round(pace * (self._total - self._done)))} left"
 
 
 def _terminal_bar() -> Any:

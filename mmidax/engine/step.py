@@ -40,18 +40,18 @@ class Run(NamedTuple):
     def params(self) -> PyTree:
         return self.state.params
 
+    @property
+    def statistics(self) -> PyTree:
+        return self.state.statistics
+
 
 class TrainState(NamedTuple):
-    """Takes the place of a `Run` for tasks, which each have an optimiser, as a GAN's two do."""
+    """The state of tasks. The mappings are by group, and one that no task names stays as it is."""
 
     params: dict[str, PyTree]
-    """Weights, by group. A group that no task names stays as it is."""
     statistics: PyTree
     """What the losses update without a gradient, such as batch-norm averages."""
     optimiser: dict[str, PyTree]
-    """Each task's optimiser state, by group."""
-    step: jax.Array
-    key: jax.Array
 
 
 class Task(NamedTuple):
@@ -80,19 +80,15 @@ class Source(Protocol):
         """This device's batch, from its `slots` [cells] and its share `fed` [cells, ...]."""
 
 
-Step: TypeAlias = Callable[[Any, PyTree, PyTree], tuple[Any, Metrics]]
+Step: TypeAlias = Callable[[Run, PyTree, PyTree], tuple[Run, Metrics]]
 
 
 def init_state(
     params: dict[str, PyTree], statistics: PyTree, tasks: Sequence[Task], key: jax.Array
-) -> TrainState:
-    """The state before the first step."""
-
-    @jax.jit  # One compilation rather than one for each shape of weight.
-    def init_optimisers(params: dict[str, PyTree]) -> dict[str, PyTree]:
-        return {task.group: task.optimiser.init(params[task.group]) for task in tasks}
-
-    return TrainState(params, statistics, init_optimisers(params), jnp.int32(0), key)
+) -> Run:
+    """A run of `tasks` before its first step."""
+    moments = {task.group: jax.jit(task.optimiser.init)(params[task.group]) for task in tasks}
+    return Run(TrainState(params, statistics, moments), jnp.int32(0), key)
 
 
 def descend(
@@ -140,7 +136,7 @@ def make_step(update: Update | Sequence[Task], source: Source) -> Step:
     `loss` and, if there are several, each one's as `<group>_loss`.
     """
 
-    def step(run: Any, context: PyTree, fed: PyTree) -> tuple[Any, Metrics]:
+    def step(run: Run, context: PyTree, fed: PyTree) -> tuple[Run, Metrics]:
         share, remainder = divmod(source.batch_size, n_devices := jax.lax.axis_size(AXIS))
         if remainder:
             raise ValueError(
@@ -152,39 +148,28 @@ def make_step(update: Update | Sequence[Task], source: Source) -> Step:
         batch = source.draw(context, fed, batch_slots(share, AXIS), keys[0])
         if callable(update):
             state, metrics = update(run.state, batch, keys[1])
-            run = run._replace(state=state)
         else:
-            run, metrics = _run_tasks(update, run, batch, context, keys[1:])
-        return run._replace(step=run.step + 1), metrics
+            state, metrics = _in_turn(update, run.state, batch, context, keys[1:])
+        return Run(state, run.step + 1, run.key), metrics
 
     return step
 
 
-def _run_tasks(
+def _in_turn(
     tasks: Sequence[Task], state: TrainState, batch: Batch, context: PyTree, keys: jax.Array
 ) -> tuple[TrainState, Metrics]:
+    params, statistics, moments = dict(state.params), state.statistics, dict(state.optimiser)
     metrics: Metrics = {}
     losses = {}
-    for task, key in zip(tasks, keys, strict=True):
-        state, losses[f"{task.group}_loss"], own = _run_task(task, state, batch, context, key)
+
+    def of_group(group: str, loss: LossFn, key: jax.Array) -> Callable[[PyTree], Any]:
+        return lambda weights: loss(params | {group: weights}, statistics, batch, context, key)
+
+    for (group, loss, optimiser), key in zip(tasks, keys, strict=True):
+        params[group], moments[group], (losses[f"{group}_loss"], (statistics, own)) = descend(
+            of_group(group, loss, key), params[group], optimiser, moments[group], AXIS
+        )
         metrics |= own
-    total = {"loss": sum(losses.values(), jnp.zeros(()))}
-    return state, metrics | (losses if len(tasks) > 1 else {}) | total
-
-
-def _run_task(
-    task: Task, state: TrainState, batch: Batch, context: PyTree, key: jax.Array
-) -> tuple[TrainState, jax.Array, Metrics]:
-    def loss_of_group(weights: PyTree) -> tuple[jax.Array, tuple[PyTree, Metrics]]:
-        params = {**state.params, task.group: weights}
-        return task.loss(params, state.statistics, batch, context, key)
-
-    weights, moments, (loss, (statistics, metrics)) = descend(
-        loss_of_group, state.params[task.group], task.optimiser, state.optimiser[task.group], AXIS
-    )
-    state = state._replace(
-        params={**state.params, task.group: weights},
-        statistics=statistics,
-        optimiser={**state.optimiser, task.group: moments},
-    )
-    return state, loss, metrics
+    metrics |= losses if len(tasks) > 1 else {}
+    metrics["loss"] = sum(losses.values(), jnp.zeros(()))
+    return TrainState(params, statistics, moments), metrics

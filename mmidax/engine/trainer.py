@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
-from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,32 +13,15 @@ from jax.sharding import PartitionSpec
 from mmidax.batch import AXIS
 from mmidax.engine.devices import Devices
 from mmidax.engine.local import WIDE_VECTORS
-from mmidax.engine.step import (
-    Metrics,
-    PyTree,
-    Run,
-    Source,
-    Step,
-    Task,
-    TrainState,
-    Update,
-    make_step,
-)
+from mmidax.engine.step import Metrics, PyTree, Run, Source, Step, Task, Update, make_step
 from mmidax.errors import TrainingError
 from mmidax.threads import in_order
 
 # XLA's higher levels of optimisation take longer and give a step that is no faster.
 _CPU_OPTIONS = WIDE_VECTORS | {"xla_backend_optimization_level": 1}
 
-State = TypeVar("State", Run, TrainState)
-
-
-class _Report(NamedTuple):
-    """What the host reads back from one dispatch."""
-
-    metrics: Metrics
-    """Each [steps_per_dispatch], filled as far as the dispatch ran."""
-    weights_finite: jax.Array
+_Report = tuple[Metrics, jax.Array]
+"""A dispatch's metrics, filled as far as it ran, and whether its last weights are finite."""
 
 
 class Trainer:
@@ -73,11 +55,11 @@ class Trainer:
 
     def run(
         self,
-        state: State,
+        state: Run,
         context: PyTree,
         n_steps: int,
         on_progress: Callable[[int], object] | None = None,
-    ) -> tuple[State, dict[str, np.ndarray]]:
+    ) -> tuple[Run, dict[str, np.ndarray]]:
         """Take `n_steps` steps. Return the new state and each metric as an array [n_steps].
 
         `on_progress` is given the number of steps that have just finished. The caller's `state`
@@ -108,7 +90,7 @@ class Trainer:
         finish(*running)
         return state, jax.tree.map(lambda *parts: np.concatenate(parts), *history)
 
-    def trace(self, state: State, context: PyTree) -> jax.stages.Traced:
+    def trace(self, state: Run, context: PyTree) -> jax.stages.Traced:
         """One dispatch, traced and not run.
 
         `.lower().compile()` gives its cost (which counts the loop's body once) and its memory;
@@ -129,21 +111,21 @@ def _repeat(
     step: Step,
     capacity: int,
     stops_early: bool,
-    state: State,
+    state: Run,
     context: PyTree,
     fed: PyTree,
     n_steps: jax.Array,
-) -> tuple[State, _Report]:
+) -> tuple[Run, _Report]:
     """Take `n_steps <= capacity` steps, a number that is not compiled in.
 
     A GPU's host waits for every turn of a loop of unknown length. So unless the loop `stops_early`,
     it takes `capacity` steps and discards those too many.
     """
 
-    def advance(state: State, index: jax.Array) -> tuple[State, Metrics]:
+    def advance(state: Run, index: jax.Array) -> tuple[Run, Metrics]:
         return step(state, context, jax.tree.map(lambda x: x[index], fed))
 
-    def body(index: jax.Array, carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
+    def body(index: jax.Array, carry: tuple[Run, jax.Array]) -> tuple[Run, jax.Array]:
         state, metrics = advance(carry[0], index)
         if not stops_early:
             state = jax.tree.map(partial(jnp.where, index < n_steps), state, carry[0])
@@ -154,19 +136,19 @@ def _repeat(
     first = state, jnp.tile(row, (capacity, 1))
     state, log = jax.lax.fori_loop(0, n_steps if stops_early else capacity, body, first)
     finite = jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(state.params)]).all()
-    return state, _Report(jax.vmap(unravel)(log), finite)
+    return state, (jax.vmap(unravel)(log), finite)
 
 
 def _checked_metrics(span: range, report: _Report) -> dict[str, np.ndarray]:
     """Wait for a dispatch, and stop training if it diverged."""
-    report = jax.device_get(report)
-    metrics = {name: np.asarray(values)[: len(span)] for name, values in report.metrics.items()}
+    logs, weights_finite = jax.device_get(report)
+    metrics = {name: np.asarray(values)[: len(span)] for name, values in logs.items()}
     finite = np.isfinite(metrics["loss"])
     remedy = "Lower the learning rate, or check the input for extreme values."
     if not finite.all():
         step = span[finite.argmin()] + 1
         raise TrainingError(f"The loss is not finite at step {step}. {remedy}")
     # The last update can spoil the weights before any loss shows it; they must not be saved.
-    if not report.weights_finite:
+    if not weights_finite:
         raise TrainingError(f"The weights are not finite after step {span.stop}. {remedy}")
     return metrics

@@ -22,7 +22,6 @@ from mmidax.inclust.objective import (
     LogProb,
     Objective,
     Weights,
-    call,
     init,
     loss,
 )
@@ -101,7 +100,7 @@ class Algorithm:
         """Each cell's latent, before and after the arithmetic, and its clusters' probabilities."""
         cells, covariates, auxiliary = self._checked(cells, covariates, auxiliary)
         inputs = state.context.encoder_input(cells), covariates, state.context.auxiliary(auxiliary)
-        return call(self.objective.vae, state.params, "infer", *inputs)
+        return self.objective.vae.bind({"params": state.params}).infer(*inputs)
 
     def assign(
         self, state: State, cells: ArrayLike, covariates: Any = None, auxiliary: Any = None

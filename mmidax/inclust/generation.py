@@ -1,12 +1,16 @@
 """Cells under other covariates: a move in the latent space, decoded to every gene."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from scipy.spatial.distance import cdist
 
 from mmidax.data.counts import Counts
-from mmidax.inclust.network import BLOCK, Network
+from mmidax.engine.blocks import joined, on_cells
+from mmidax.inclust.network import Network
 from mmidax.inclust.training_set import Selection
 
 _READOUT_RIDGE = 10.0
@@ -29,14 +33,12 @@ def fit_readout(
 ) -> np.ndarray:
     """Ridge regression of each gene outside the network, on the sampled cells that measured it."""
     others = np.setdiff1d(np.arange(logs.shape[1]), selection.genes.columns)
-    width = network.objective.vae.hidden + 1
-    readout = np.zeros((width, len(others)))
     if not len(others):
-        return readout.astype(np.float32)
-    hidden = np.empty((len(mean), width), np.float32)
-    for here, block in logs.blocks(BLOCK):
-        hidden[here] = _with_ones(network.decode(mean[here])[0])
-        readout += np.nan_to_num(block[:, others].T @ hidden[here]).T
+        return np.zeros((network.objective.vae.hidden + 1, 0), np.float32)
+    hidden = joined(on_cells(_hidden, mean, network))
+    readout = np.zeros((width := hidden.shape[1], len(others)))
+    for here, block in logs.columns(others).blocks():
+        readout += np.nan_to_num(block.T @ hidden[here]).T
     patterns, pattern_of = np.unique(selection.measured[:, others], axis=1, return_inverse=True)
     ridge = np.diag([_READOUT_RIDGE] * (width - 1) + [1e-6])
     for number, groups in enumerate(patterns.T):
@@ -68,32 +70,49 @@ def fit_responses(
     return np.linalg.solve(scatter + _RESPONSE_RIDGE * np.eye(width), products).astype(np.float32)
 
 
-def moved(network: Network, generator: Generator, y: np.ndarray, change: np.ndarray) -> np.ndarray:
-    """[cells, latent] how far μ moves when the covariates go up by `change`."""
-    own = np.einsum("ik,ic,kcl->il", y, change, generator.responses, optimize=True)
-    return change @ network.embedding + own
+def generate(
+    network: Network,
+    generator: Generator,
+    logs: Counts,
+    moves: tuple[np.ndarray, np.ndarray, Counts],
+    columns: np.ndarray,
+    measured: np.ndarray,
+    decode_only: bool,
+) -> Iterator[np.ndarray]:
+    """Blocks [cells, all features] of `logs`, given their μ, u and change of covariates.
 
-
-def decode_all(
-    network: Network, generator: Generator, columns: np.ndarray, z: np.ndarray
-) -> np.ndarray:
-    """[cells, all features] for at most `BLOCK` cells. The network's own are at `columns`."""
-    hidden, decoded = network.decode(z)
-    values = np.empty((len(z), len(columns) + generator.readout.shape[1]), np.float32)
-    others = np.setdiff1d(np.arange(values.shape[1]), columns)
-    values[:, columns], values[:, others] = decoded, _with_ones(hidden) @ generator.readout
-    return values
-
-
-def carried_over(logs: np.ndarray, before: np.ndarray, after: np.ndarray) -> np.ndarray:
-    """Expression changed as its decoded mean changes, so a cell keeps what decoding would lose.
-
-    A fall is made in proportion: subtracting it from sparse values and cutting off at zero would
-    leave their mean too high.
+    The network's own features are at `columns`. Those not `measured` [features] are decoded.
     """
-    falls = after < before
-    return np.where(falls, logs * after / np.where(falls, before, 1), logs + (after - before))
+    order = np.argsort(np.append(columns, np.setdiff1d(np.arange(logs.shape[1]), columns)))
+    cells, static = (logs.present, logs, *moves), (logs.is_expression, decode_only)
+    return on_cells(_generate, cells, network, generator, order, measured, static=static)
 
 
-def _with_ones(hidden: np.ndarray) -> np.ndarray:
-    return np.hstack([hidden, np.ones_like(hidden[:, :1])])
+def _generate(
+    block: tuple,
+    network: Network,
+    generator: Generator,
+    order: jax.Array,
+    measured: jax.Array,
+    is_expression: bool,
+    decode_only: bool,
+) -> jax.Array:
+    def decode(z: jax.Array) -> jax.Array:
+        values = jnp.hstack([network.decode(z), _hidden(z, network) @ generator.readout])[:, order]
+        return values.clip(0) if is_expression else values
+
+    present, logs, mean, unified, change = (x.astype("f4") for x in block)
+    y = jnp.exp(network.vae.classify(unified))
+    own = jnp.einsum("ik,ic,kcl->il", y, change, generator.responses)
+    before, after = decode(mean), decode(mean + change @ network.embedding + own)
+    # The cell changes as its decoded mean does, and so keeps what decoding would lose.
+    changed = logs + (after - before)
+    if is_expression:  # Cutting a fall off at zero would leave the mean of sparse values too high.
+        changed = jnp.where(after < before, logs * after / before, changed)
+    kept = measured if is_expression else ~jnp.isnan(logs)
+    return (after if decode_only else jnp.where(kept, changed, after)) * present[:, None]
+
+
+def _hidden(z: jax.Array, network: Network) -> jax.Array:
+    """The decoder's hidden layer, and a column of ones."""
+    return jnp.hstack([network.vae.features(z), jnp.ones((len(z), 1))])

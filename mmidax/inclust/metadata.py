@@ -32,31 +32,20 @@ class Metadata(NamedTuple):
 
 
 def added_matrices(
-    rows: Counts, present: np.ndarray, metadata: Metadata, projection: Projection, n_neighbours: int
+    logs: Counts, metadata: Metadata, projection: Projection, n_neighbours: int
 ) -> list[np.ndarray]:
     """The auxiliary matrices, after the neighbours' mean of the components if there is one."""
     if metadata.coordinates is None:
         return list(metadata.auxiliary)
-    components = np.concatenate([projection(block.toarray()) for _, block in rows.blocks()])
-    sections = np.zeros(len(present), int) if metadata.sections is None else metadata.sections
-    # Empty spots are nobody's neighbours.
-    sections = np.where(present, sections, -1)
+    components = np.concatenate([projection(block.toarray()) for _, block in logs.blocks()])
+    sections: Any = 0 if metadata.sections is None else metadata.sections
+    sections = np.where(logs.present, sections, -1)  # Empty spots are nobody's neighbours.
     near = neighbour_mean(components, metadata.coordinates, sections, n_neighbours=n_neighbours)
     return [near, *metadata.auxiliary]
 
 
-def joined(matrices: list[np.ndarray], n_cells: int) -> np.ndarray:
+def as_one_matrix(matrices: list[np.ndarray], n_cells: int) -> np.ndarray:
     return np.hstack([np.empty((n_cells, 0), np.float32), *matrices], dtype=np.float32)
-
-
-class Table(NamedTuple):
-    """Cells as the loss takes them. Every leaf has the cells on its first axis."""
-
-    values: Any
-    covariates: Any
-    auxiliary: Any
-    labels: Any
-    rows: Any
 
 
 def neighbour_mean(

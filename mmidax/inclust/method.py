@@ -5,8 +5,9 @@ import logging
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -49,10 +50,7 @@ class Annotations(NamedTuple):
 
 
 def inclust_method(keys: Keys, settings: Settings, devices: Devices) -> Method[Model]:
-
-    def read(cells: Cells) -> Annotations:
-        return read_annotations(cells, keys, settings)
-
+    read = partial(read_annotations, keys=keys, settings=settings)
     return Method(
         Model,
         choices={"settings": asdict(settings), **asdict(keys)},
@@ -108,25 +106,32 @@ def fit_cells(
         devices=devices,
         checkpoint_folder=checkpoint_folder,
     )
-    space = FeatureSpace.of(modality)
+    space, found = FeatureSpace.of(modality), fit.assignment
     types = _types_table(fit, labels, known.label_names, space.names)
-    summary = {"mode": mode, **_counts(fit, types, labels)}
-    summary["n_auxiliary"] = sum(x.shape[1] for x in known.metadata.auxiliary)
-    summary |= {"n_devices": devices.count, "seconds": round(time.monotonic() - began, 1)}
-    if mode == "semi-supervised" and summary["n_novel_cells"] > 0.15 * (labels < 0).sum():
-        n_novel = f"{summary['n_novel_cells']:,}"
-        logger.warning("%s cells look like no labelled type. --n-new gives them clusters.", n_novel)
-    model = Model(
-        settings,
-        keys,
-        known.design,
-        space,
-        fit.predictor,
-        _by_size(fit),
-        results={"summary": summary, "types": types, "history": pd.DataFrame(fit.history)},
-        labelled_cells=label_hashes(cells.obs.index, labels, known.label_names),
-    )
-    annotated = model.describe(cells.identified_obs, fit.assignment)
+    n_novel = int((found.novelty[labels < 0] > NOVEL).sum())
+    if mode == "semi-supervised" and n_novel > 0.15 * (labels < 0).sum():
+        logger.warning(
+            "%s cells look like no labelled type. --n-new gives them clusters.", f"{n_novel:,}"
+        )
+    summary = {
+        "mode": mode,
+        "n_types": len(types),
+        "n_new_types": int(types["new"].sum()),
+        "n_cells": len(labels),
+        "n_empty_cells": int((found.cluster < 0).sum()),
+        "n_labelled": int((labels >= 0).sum()),
+        "n_novel_cells": n_novel,
+        "n_features": len(fit.selection.genes.columns),
+        "n_auxiliary": sum(x.shape[1] for x in known.metadata.auxiliary),
+        "n_devices": devices.count,
+        "seconds": round(time.monotonic() - began, 1),
+    }
+    clusters, types = types.index.to_numpy(), types.reset_index(drop=True)
+    results = {"summary": summary, "types": types, "history": pd.DataFrame(fit.history)}
+    hashes = label_hashes(cells.obs.index, labels, known.label_names)
+    parts = settings, keys, known.design, space, fit.predictor, clusters
+    model = Model(*parts, results=results, labelled_cells=hashes)
+    annotated = model.describe(cells.identified_obs, found)
     if keys.adds and (place := keys.spatial_key or "spatial") in cells.obsm:  # For the report.
         annotated.obsm[place] = np.asarray(cells.obsm[place])
     return model, annotated
@@ -142,12 +147,6 @@ def on_shared_genes(model: Model, cells: Cells) -> Cells:
     return replace(cells, modalities={next(iter(cells.modalities)): shared})
 
 
-def _by_size(fit: Fit) -> np.ndarray:
-    """[types] the clusters that are shown, largest first."""
-    shown = np.flatnonzero(fit.predictor.clusters.shown)
-    return shown[np.argsort(-_totals(fit)[shown], kind="stable")]
-
-
 def _mode(labels: np.ndarray, present: np.ndarray, n_new: int) -> str:
     if labels.max() < 0:
         return "unsupervised"
@@ -159,37 +158,23 @@ def _mode(labels: np.ndarray, present: np.ndarray, n_new: int) -> str:
 def _types_table(
     fit: Fit, labels: np.ndarray, label_names: list[str], features: Sequence[str]
 ) -> pd.DataFrame:
-    """A given label keeps its name. Other types are numbered by falling size."""
-    clusters = _by_size(fit)
-    sizes, novelty = _totals(fit)[clusters], np.nan_to_num(fit.assignment.novelty)
+    """A row for each cluster that is shown, largest first, with the cluster as its index."""
+    found, shown = fit.assignment, fit.predictor.clusters.shown
+    sizes, n_labelled, novelty = (
+        np.bincount(found.cluster + 1, weights, len(shown) + 1)[1:]
+        for weights in (None, labels >= 0, np.nan_to_num(found.novelty))
+    )
+    clusters = np.flatnonzero(shown)[np.argsort(-sizes[shown], kind="stable")]
+    markers = _markers(fit.predictor, clusters)
     columns = {
         "type": name_types(clusters, label_names),
         "new": clusters >= len(label_names),
-        "n_cells": sizes.astype(int),
-        "n_labelled": _totals(fit, labels >= 0)[clusters].astype(int),
-        "novelty": _totals(fit, novelty)[clusters] / np.maximum(sizes, 1),
-        "markers": [
-            ", ".join(features[i] for i in best) for best in _markers(fit.predictor, clusters)
-        ],
+        "n_cells": sizes[clusters],
+        "n_labelled": n_labelled[clusters].astype(int),
+        "novelty": (novelty / np.maximum(sizes, 1))[clusters],
+        "markers": [", ".join(features[i] for i in best) for best in markers],
     }
-    return pd.DataFrame(columns)
-
-
-def _counts(fit: Fit, types: pd.DataFrame, labels: np.ndarray) -> dict[str, Any]:
-    return {
-        "n_types": len(types),
-        "n_new_types": int(types["new"].sum()),
-        "n_cells": len(labels),
-        "n_empty_cells": int((fit.assignment.cluster < 0).sum()),
-        "n_labelled": int((labels >= 0).sum()),
-        "n_novel_cells": int((fit.assignment.novelty[labels < 0] > NOVEL).sum()),
-        "n_features": len(fit.selection.genes.columns),
-    }
-
-
-def _totals(fit: Fit, weights: np.ndarray | None = None) -> np.ndarray:
-    n_clusters = len(fit.predictor.clusters.shown)
-    return np.bincount(fit.assignment.cluster + 1, weights, n_clusters + 1)[1:]
+    return pd.DataFrame(columns, clusters)
 
 
 def _markers(predictor: Predictor, clusters: np.ndarray) -> list[np.ndarray]:

@@ -13,6 +13,7 @@ from anndata import AnnData
 from scipy import sparse
 
 from mmidax.data.cells import Cells, open_cells
+from mmidax.data.counts import Counts
 from mmidax.data.features import FeatureSpace
 from mmidax.engine.blocks import joined
 from mmidax.errors import InputError
@@ -26,16 +27,16 @@ from mmidax.inclust.covariates import (
     unseen_columns,
     with_changes,
 )
-from mmidax.inclust.generation import Generator
+from mmidax.inclust.generation import Generator, generate
 from mmidax.inclust.metadata import Metadata
 from mmidax.inclust.network import Network, Sizes, build_objective
 from mmidax.inclust.objective import Context
 from mmidax.inclust.predictor import Assignment, Clusters, Predictor
 from mmidax.inclust.prototypes import Prototypes
-from mmidax.inclust.query import Part, Query, on_input_scale, open_query
+from mmidax.inclust.query import Part, in_parts, on_input_scale
 from mmidax.inclust.settings import Settings, load_settings
 from mmidax.nn.normalise import Normaliser
-from mmidax.preprocess.normalise import Genes
+from mmidax.preprocess.normalise import Genes, normalised
 from mmidax.preprocess.pca import Projection
 from mmidax.run.model import FittedModel, Saved
 
@@ -79,13 +80,11 @@ class Model(FittedModel):
 
     def predict(self, data: Any, *, key_added: str = "inclust", **reading: Any) -> AnnData:
         """Every cell's `obs` with its type, novelty and embedding, and no expression matrix."""
-        query = self._open(data, reading)
-        kept = self._kept_labels(query.cells.obs, self.keys.label_key)
-        fixed = np.append(self.clusters, -1)[kept]
-        parts = [self._assign(part, fixed[part.rows]) for part in query.parts]
-        order = np.argsort(np.concatenate([part.rows for part in query.parts]))
-        found = Assignment(*(each[order] for each in joined(parts)))
-        return self.describe(query.cells.identified_obs, found, key_added)
+        parts = self._parts(cells := self.read(data, **reading))
+        fixed = np.append(self.clusters, -1)[self._kept_labels(cells.obs, self.keys.label_key)]
+        rows, found = joined((part.rows, self._assign(part, fixed[part.rows])) for part in parts)
+        found = Assignment(*(each[np.argsort(rows)] for each in found))
+        return self.describe(cells.identified_obs, found, key_added)
 
     def adapt(self, data: Any, **reading: Any) -> "Model":
         """A model that also knows the new categories of `data`, with the same types and encoder.
@@ -93,7 +92,7 @@ class Model(FittedModel):
         For a gene panel it learns instead how well that technology detects each gene.
         """
         model = self
-        for part in self._open(data, reading).parts:
+        for part in self._parts(self.read(data, **reading)):
             if self.predictor.is_panel(part.found):
                 model = replace(model, predictor=model.predictor.adapt_panel(part.data, part.found))
             else:
@@ -116,26 +115,19 @@ class Model(FittedModel):
         self, data: Any, covariates: Mapping[str, Any], **reading: Any
     ) -> tuple[AnnData, Iterator[np.ndarray]]:
         """`generate` for more cells than memory holds: its result without X, and X's rows."""
-        query = self._open(data, reading)
-        part, obs = query.parts[0], query.cells.obs
-        if len(query.parts) > 1 or self.predictor.is_panel(part.found):
+        part, *others = self._parts(cells := self.read(data, **reading))
+        if others or self.predictor.is_panel(part.found):
             raise InputError(
                 "Some of these cells lack genes that the network needs for generating. Give each "
                 "gene panel on its own, or fit with these cells included."
             )
         model = self._with_sections(part)
         changed = with_changes(model.design, part.cells.obs, covariates)
-        cells = (
-            part.data,
-            model._metadata(part),
-            part.found,
-            design_matrix(model.design, changed),
-        )
-        blocks = model.predictor.generate(*cells, self.settings.as_published)
+        blocks, obs = model._generate(part, changed), cells.obs
         sources = {f"source_{key}": obs[key].array for key in covariates if key in obs}
         obs = obs.assign(**sources, **{key: changed[key].array for key in covariates})
         frame = AnnData(obs=obs, var=pd.DataFrame(index=pd.Index(self.space.names, dtype=object)))
-        return frame, (on_input_scale(x, self.space, expression(query.cells)) for x in blocks)
+        return frame, (on_input_scale(x, self.space, expression(cells)) for x in blocks)
 
     def describe(self, obs: pd.DataFrame, found: Assignment, key: str = "inclust") -> AnnData:
         """Put the network's assignment of the cells `obs` into the terms of this model's types."""
@@ -208,10 +200,16 @@ class Model(FittedModel):
     def read(self, data: Any, **reading: Any) -> Cells:
         return open_cells(data, panels=True, **self.space.expectations(), **reading)
 
-    def _open(self, data: Any, reading: dict[str, Any]) -> Query:
-        return open_query(
-            self.read(data, **reading), self.space, self.predictor, self.keys, self.design
-        )
+    def _parts(self, cells: Cells) -> list[Part]:
+        return in_parts(cells, self.space, self.predictor, self.keys, self.design)
+
+    def _generate(self, part: Part, obs: pd.DataFrame) -> Iterator[np.ndarray]:
+        p, metadata = self.predictor, self._metadata(part)
+        change = Counts.of(design_matrix(self.design, obs) - metadata.covariates)
+        moves = *p.encode(part.data, metadata, part.found), change
+        logs, measured = normalised(part.data, p.genes, part.found), p.genes.shared & part.found
+        published = self.settings.as_published
+        return generate(p.network, p.generator, logs, moves, p.genes.columns, measured, published)
 
     def _metadata(self, part: Part) -> Metadata:
         metadata = self.keys.metadata(self.design, part.cells, self.settings.spatial.window)

@@ -1,7 +1,7 @@
 """inClust's loss: the negative ELBO of a Gaussian mixture VAE, and the labels' cross-entropy."""
 
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import chex
 import jax
@@ -69,14 +69,9 @@ def init(key: jax.Array, vae: ArithmeticVae) -> Tree:
     return jax.jit(vae.init)(key, *cell)["params"]
 
 
-def call(vae: ArithmeticVae, params: Tree, method: str, *arguments: Any) -> Any:
-    """One method of the network, with these weights."""
-    return vae.apply({"params": params}, *arguments, method=method)
-
-
 def reconstruct(objective: Objective, params: Tree, scaler: Normaliser, z: jax.Array) -> jax.Array:
     """[cells, features] the decoder's mean, on the scale of `scaler`'s result."""
-    output = call(objective.vae, params, "decode", z)
+    output = objective.vae.bind({"params": params}).decode(z)
     if objective.output != "softplus":
         return output if objective.output == "linear" else getattr(jax.nn, objective.output)(output)
     # An output of 0 gives the gene's mean, and a shift multiplies a gene that is rarely seen.
@@ -115,8 +110,9 @@ def loss(
 
     The batch needs `labels`, `covariates`, and the views `VIEW` and `AUXILIARY`.
     """
-    assert batch.labels is not None
-    vae, view, keys = objective.vae, batch.views[VIEW], noise.derive(key, batch.slots)
+    assert batch.labels is not None and batch.covariates is not None
+    vae = objective.vae.bind({"params": params})
+    view, keys = batch.views[VIEW], noise.derive(key, batch.slots)
     chex.assert_shape([view.values, batch.labels], [(len(keys), vae.n_features), (len(keys),)])
     target = context.normaliser.standardise(view.values)
     x = noise.dropout(
@@ -125,13 +121,13 @@ def loss(
     auxiliary = context.auxiliary(batch.views[AUXILIARY].values)
     # Neighbours share their means, noise included, so a tissue holds few independent examples.
     auxiliary = noise.dropout(noise.derive(keys, 2), auxiliary, objective.input_dropout)
-    latent = call(vae, params, "infer", x, batch.covariates, auxiliary)
+    latent = vae.infer(x, batch.covariates, auxiliary)
     jitter = jnp.exp(0.5 * latent.log_variance) * noise.normal(noise.derive(keys, 1), vae.latent)
     mean = reconstruct(objective, params, context.normaliser, latent.mean + jitter)
     chex.assert_equal_shape([mean, target], custom_message="The decoder must give every feature.")
     by_cell = {
         "reconstruction": -row_sum(objective.log_prob(target, mean)),
-        "kl": mixture_kl(latent, call(vae, params, "cluster_means")),
+        "kl": mixture_kl(latent, vae.gain * vae.centres),
         "entropy": -(jnp.exp(latent.log_y) * latent.log_y).sum(-1),
         "labels": cross_entropy(latent.log_y, batch.labels, objective.n_known),
     }

@@ -1,21 +1,20 @@
 """A fitted inClust model on plain arrays: each cell's type, confidence and novelty."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 from scipy.spatial.distance import cdist
 
-from mmidax.confidence.unmeasured import measured_by_group, same_genes
 from mmidax.data.counts import Counts
-from mmidax.inclust.generation import Generator, carried_over, decode_all, moved
-from mmidax.inclust.metadata import Metadata, added_matrices, joined
-from mmidax.inclust.network import BLOCK, Encoded, Network
-from mmidax.inclust.prototypes import PanelGenes, Prototypes, efficiencies, match_prototypes
-from mmidax.preprocess.normalise import Genes, is_expression, normalised
+from mmidax.engine.blocks import joined
+from mmidax.inclust.generation import Generator
+from mmidax.inclust.metadata import Metadata, added_matrices, as_one_matrix
+from mmidax.inclust.network import Network
+from mmidax.inclust.prototypes import Prototypes
+from mmidax.preprocess.normalise import Genes, normalised
 from mmidax.preprocess.pca import Projection
 from mmidax.preprocess.sampling import thinned
 
@@ -25,7 +24,7 @@ _STRANGE = 1.25
 """The distance, in `strangeness`, that gives one half."""
 _MOST_DOUBT = 0.9
 _STEEPNESS = 8
-LEAST_FOR_NETWORK = 0.8
+_LEAST_FOR_NETWORK = 0.8
 """Cells with a smaller share of the network's genes are read by the prototypes."""
 _CELLS_TO_JUDGE = 500
 _ADAPTING_ROUNDS = 10
@@ -56,6 +55,22 @@ class Clusters(NamedTuple):
         power = (distances[:, 0] * ratio / _STRANGE) ** _STEEPNESS
         return power / (1 + power)
 
+    def judge(self, unified: np.ndarray, y: np.ndarray) -> "Assignment":
+        """Each cell's likeliest cluster of those that are shown.
+
+        What goes to hidden clusters is spread over the known ones, and so is a strange cell's
+        share of their own. So a new type that has no cluster gets no confident label either.
+        """
+        strange = self.strangeness(unified)
+        novelty = (1 - y[:, self.known].sum(1) * (1 - strange)).clip(0, 1)
+        y = y * np.where(self.known, 1 - np.minimum(strange, _MOST_DOUBT)[:, None], self.shown)
+        kept = y.sum(1, keepdims=True)
+        # The bound keeps the likeliest label ahead of the others, however unlikely they all are.
+        y += np.minimum(1 - kept, 1e3 * kept + 1e-300).clip(0) * self.known / self.known.sum()
+        y[y < _NEGLIGIBLE * y.sum(1, keepdims=True)] = 0
+        probabilities = sparse.csr_array(y / y.sum(1, keepdims=True), dtype=np.float32)
+        return Assignment(y.argmax(1), probabilities, novelty.astype(np.float32), unified)
+
 
 class Assignment(NamedTuple):
     """What a fit says of cells. One with no data has cluster -1, and NaN elsewhere."""
@@ -85,47 +100,6 @@ def measure_clusters(
     return Clusters(shown, known, means, (whitening / (usual or 1)).astype(np.float32)), chosen
 
 
-def assign(
-    clusters: Clusters,
-    unified: np.ndarray,
-    classify: Callable[[slice], np.ndarray],
-    present: np.ndarray,
-    fixed: np.ndarray,
-) -> Assignment:
-    """Give each cell its `fixed` cluster [cells] if >= 0, or else the likeliest one shown."""
-    chosen, probabilities, novelty = [], [], []
-    for start in range(0, len(unified), _BLOCK):
-        here = slice(start, start + _BLOCK)
-        y, strange = classify(here), clusters.strangeness(unified[here])
-        novelty.append(1 - y[:, clusters.known].sum(1) * (1 - strange))
-        y = _with_doubt(y, np.minimum(strange, _MOST_DOUBT)[:, None], clusters)
-        chosen.append(y.argmax(1))
-        probabilities.append(_sparse(y * present[here, None]))
-    return Assignment(
-        np.where(present, np.where(fixed >= 0, fixed, np.concatenate(chosen)), -1),
-        sparse.vstack(probabilities, format="csr"),
-        np.where(present, np.concatenate(novelty).clip(0, 1), np.nan).astype(np.float32),
-        np.where(present[:, None], unified, np.nan),
-    )
-
-
-def _with_doubt(y: np.ndarray, doubt: np.ndarray, clusters: Clusters) -> np.ndarray:
-    """Spread over the known clusters what goes to hidden ones, and a share `doubt` of their own.
-
-    So a new type that has no cluster gets no confident label either.
-    """
-    kept = y * np.where(clusters.known, 1 - doubt, clusters.shown)
-    # The bound keeps the likeliest label ahead of the others, however unlikely they all are.
-    spread = np.minimum(1 - kept.sum(1, keepdims=True), 1e3 * kept.sum(1, keepdims=True) + 1e-300)
-    kept += spread.clip(0) * clusters.known / clusters.known.sum()
-    return kept / kept.sum(1, keepdims=True)
-
-
-def _sparse(y: np.ndarray) -> sparse.csr_array:
-    y[y < _NEGLIGIBLE] = 0
-    return sparse.csr_array(y / np.maximum(y.sum(1, keepdims=True), 1e-30), dtype=np.float32)
-
-
 @dataclass(frozen=True)
 class Predictor:
     """Its methods take `data` on all the training features, of which it has those `found`."""
@@ -140,64 +114,31 @@ class Predictor:
     n_neighbours: int
 
     def is_panel(self, found: np.ndarray) -> bool:
-        return self.prototypes is not None and found[self.genes.columns].mean() < LEAST_FOR_NETWORK
+        return self.prototypes is not None and found[self.genes.columns].mean() < _LEAST_FOR_NETWORK
 
-    def by_genes(
-        self, data: Counts, groups: np.ndarray, found: np.ndarray
-    ) -> list[tuple[np.ndarray, np.ndarray]]:
-        """The rows and genes of each set of cells that measured the same genes, zeros aside."""
-        rates = self.genes.detection * (found & self.genes.shared)
-        measured = found & measured_by_group(data, groups, rates)
-        return [(rows, measured[group]) for rows, group in same_genes(groups, measured)]
-
-    def encode(self, data: Counts, metadata: Metadata, found: np.ndarray) -> Encoded:
-        rows = normalised(data, self.genes, found).columns(self.genes.columns)
-        added = added_matrices(rows, data.present, metadata, self.projection, self.n_neighbours)
-        auxiliary = joined(added, len(data.present))
-        return self.network.encode(rows, metadata.covariates, auxiliary, found[self.genes.columns])
+    def encode(
+        self, data: Counts, metadata: Metadata, found: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """μ and u, each [cells, latent]."""
+        logs = normalised(data, self.genes, found).columns(self.genes.columns)
+        added = added_matrices(logs, metadata, self.projection, self.n_neighbours)
+        cells = logs, Counts.of(metadata.covariates), as_one_matrix(added, len(data))
+        return self.network.encode(cells, found[self.genes.columns])
 
     def assign(
         self, data: Counts, metadata: Metadata, found: np.ndarray, fixed: np.ndarray
     ) -> Assignment:
         """By the network. `fixed` [cells] is a cluster to keep, or -1."""
-        u = self.encode(data, metadata, found).unified
-        present = self._present(data, self.genes.shared & found, fixed)
-        return assign(self.clusters, u, lambda here: self.network.classify(u[here]), present, fixed)
+        parts = np.split(self.encode(data, metadata, found)[1], range(_BLOCK, len(data), _BLOCK))
+        blocks = ((unified, self.network.classify(unified)) for unified in parts)
+        return self._assignment(blocks, data, np.flatnonzero(self.genes.shared & found), fixed)
 
     def assign_panel(self, data: Counts, found: np.ndarray, fixed: np.ndarray) -> Assignment:
         """By the prototypes, which needs no covariates."""
         assert self.prototypes is not None
-        panel = PanelGenes.of(self.prototypes, self.genes.means, found)
-        u, y = match_prototypes(data, panel, self.prototypes)
-        present = self._present(data, np.isin(np.arange(len(found)), panel.columns), fixed)
-        return assign(self.clusters, u, lambda here: y[here].astype(float), present, fixed)
-
-    def generate(
-        self,
-        data: Counts,
-        metadata: Metadata,
-        found: np.ndarray,
-        covariates: sparse.csr_array,
-        decode_only: bool = False,
-    ) -> Iterator[np.ndarray]:
-        """Blocks [cells, all features] of the cells under these other `covariates`."""
-        mean, unified = self.encode(data, metadata, found)
-        change, measured = covariates - metadata.covariates, self.genes.shared & found
-        decode = partial(decode_all, self.network, self.generator, self.genes.columns)
-        for here, block in normalised(data, self.genes, found).blocks(BLOCK):
-            values = block.toarray()
-            y = self.network.classify(unified[here])
-            after = decode(
-                mean[here] + moved(self.network, self.generator, y, change[here].toarray())
-            )
-            if decode_only:
-                values = after.clip(0) if is_expression(data.scale) else after
-            elif is_expression(data.scale):
-                before, after = decode(mean[here]).clip(0), after.clip(0)
-                values = np.where(measured, carried_over(values, before, after), after)
-            else:
-                values = np.where(np.isnan(values), after, values + after - decode(mean[here]))
-            yield values * data.present[here, None]
+        genes = self.prototypes.genes(self.genes.means, found)
+        blocks = self.prototypes.match(data, self.genes.means, genes)
+        return self._assignment(blocks, data, genes, fixed)
 
     def adapt(
         self, data: Counts, metadata: Metadata, found: np.ndarray, first: np.ndarray
@@ -211,7 +152,7 @@ class Predictor:
         new = sparse.csc_array(metadata.covariates[:, -n_new:].multiply(data.present[:, None]))
         members = (new[:, [i]].nonzero()[0] for i in range(n_new))
         rows = np.unique(np.concatenate([thinned(each, _CELLS_TO_JUDGE) for each in members]))
-        unified, design = wider.encode(data, metadata, found).unified[rows], new[rows].toarray()
+        unified, design = wider.encode(data, metadata, found)[1][rows], new[rows].toarray()
         move = np.zeros_like(first)
         for _ in range(_ADAPTING_ROUNDS):
             shifted = unified - design @ move
@@ -226,20 +167,21 @@ class Predictor:
     def adapt_panel(self, data: Counts, found: np.ndarray) -> "Predictor":
         """Learn how well the panel's technology detects each gene."""
         assert self.prototypes is not None
-        panel = PanelGenes.of(self.prototypes, self.genes.means, found)
-        rows = thinned(np.flatnonzero(data.present), 4 * _CELLS_TO_JUDGE)
-        some = data.cells(rows)
-        profiles = self.prototypes.profiles.astype(np.float32)
-        profiles[:, panel.columns] *= efficiencies(some, panel, self.prototypes)
-        return replace(self, prototypes=self.prototypes._replace(profiles=profiles))
+        genes = self.prototypes.genes(self.genes.means, found)
+        some = data.cells(thinned(np.flatnonzero(data.present), 4 * _CELLS_TO_JUDGE))
+        return replace(self, prototypes=self.prototypes.adapted(some, self.genes.means, genes))
 
-    def _present(self, data: Counts, used: np.ndarray, fixed: np.ndarray) -> np.ndarray:
-        """A cell without a label is also empty if it has none of the genes that are `used`."""
-        if used.all() or not is_expression(data.scale):
-            return data.present
-        has_any = _any_stored(data.columns(np.flatnonzero(used)))
-        return data.present & (has_any | (fixed >= 0))
-
-
-def _any_stored(rows: Counts) -> np.ndarray:
-    return np.concatenate([np.diff(block.indptr) > 0 for _, block in rows.blocks()])
+    def _assignment(
+        self, blocks: Iterable[tuple], data: Counts, used: np.ndarray, fixed: np.ndarray
+    ) -> Assignment:
+        """From blocks of u and y. A cell with no label is also empty if it has no gene `used`."""
+        found, present = joined(self.clusters.judge(*block) for block in blocks), data.present
+        if len(used) < data.n_features and data.is_expression:
+            n_detected = joined(data.columns(used).map(lambda _, block: np.diff(block.indptr)))
+            present = present & ((n_detected > 0) | (fixed >= 0))
+        return Assignment(
+            np.where(present, np.where(fixed >= 0, fixed, found.cluster), -1),
+            (sparse.diags_array(present.astype("f4")) @ found.probabilities).sorted_indices(),
+            np.where(present, found.novelty, np.nan),
+            np.where(present[:, None], found.unified, np.nan),
+        )

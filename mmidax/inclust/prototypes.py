@@ -1,5 +1,6 @@
 """Small groups of training cells, by which a gene panel that the fit never saw is read."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -9,10 +10,10 @@ import numpy as np
 from scipy import sparse
 
 from mmidax.cluster.kmeans import k_means_of_rows
-from mmidax.data.counts import Counts, padded
-from mmidax.data.groups import streamed_sums, to_groups
+from mmidax.data.counts import Counts
+from mmidax.data.groups import group_sums, streamed_sums, to_groups, to_labels
 from mmidax.data.unlog import as_counts
-from mmidax.inclust.network import BLOCK
+from mmidax.engine.blocks import joined, on_cells
 from mmidax.inclust.training_set import Selection
 
 _MOST_PROTOTYPES = 200
@@ -34,6 +35,33 @@ class Prototypes(NamedTuple):
     unified: np.ndarray
     y: np.ndarray
 
+    def genes(self, means: np.ndarray, found: np.ndarray) -> np.ndarray:
+        """The most variable of the features `found`, given each one's mean expression."""
+        columns = np.flatnonzero(found & (means > 0))
+        spread = np.log1p(self._expected(means, columns)).var(0)
+        return np.sort(columns[np.argsort(-spread, kind="stable")[:_MOST_GENES]])
+
+    def match(self, query: Counts, means: np.ndarray, genes: np.ndarray) -> Iterator[tuple]:
+        """Blocks of u and y, averaged over the prototypes that fit a cell in these `genes`."""
+        expected = self._expected(means, genes)
+        for weights in on_cells(_posterior, _counts(query, genes), expected, np.log(self.sizes)):
+            yield weights @ self.unified, (weights @ self.y).astype(float)
+
+    def adapted(self, query: Counts, means: np.ndarray, genes: np.ndarray) -> "Prototypes":
+        """As the query's technology would show them, which detects each gene more or less well."""
+        counts, factors = _counts(query, genes).dense(np.arange(len(query))), np.ones(len(genes))
+        for _ in range(_ADAPTING_ROUNDS):
+            expected = (self._expected(means, genes) * factors).astype(np.float32)
+            weights = joined(on_cells(_posterior, counts, expected, np.log(self.sizes)))
+            due = counts.sum(1) @ weights / expected.sum(1) @ expected
+            factors *= (counts.sum(0) + 5) / (due + 5)
+        profiles = self.profiles.astype(np.float32)
+        profiles[:, genes] *= factors
+        return self._replace(profiles=profiles)
+
+    def _expected(self, means: np.ndarray, genes: np.ndarray) -> np.ndarray:
+        return self.profiles[:, genes].astype(np.float32) * means[genes]
+
 
 def find_prototypes(
     logs: Counts,
@@ -51,16 +79,14 @@ def find_prototypes(
         k_means_of_rows(mean, rows, int(n), seed) for rows, n in zip(clusters, counts, strict=True)
     ]
     parents = np.repeat(np.arange(len(pieces)), [len(each) for each in pieces])
-    flat, codes = [rows for each in pieces for rows in each], np.zeros(len(mean), int)
-    for code, rows in enumerate(flat):
-        codes[rows] = code
+    flat = [rows for each in pieces for rows in each]
+    codes = to_labels(flat, len(mean))
     sums = streamed_sums(logs.transformed(lambda block: block.expm1()), codes, len(flat))
     sums /= np.maximum(selection.genes.means, 1e-30)
-    n = sparse.csr_array(
-        (np.ones(len(codes)), (codes, selection.groups))
-    ) @ selection.measured.astype(float)
-    family = (parents == np.arange(len(pieces))[:, None]).astype(float)
-    of_type = (family @ sums + 1) / (family @ n + 1)
+    n = sparse.csr_array((np.ones(len(codes)), (codes, selection.groups))) @ selection.measured
+    of_type = (group_sums(sums, parents, len(pieces)) + 1) / (
+        group_sums(n, parents, len(pieces)) + 1
+    )
     profiles = (sums + _PRIOR_CELLS * of_type[parents]) / (n + _PRIOR_CELLS)
     return Prototypes(
         profiles.clip(1e-4, 6e4).astype(np.float16),
@@ -69,57 +95,10 @@ def find_prototypes(
     )
 
 
-class PanelGenes(NamedTuple):
-    """The genes of a query, and what each prototype expects of them."""
-
-    columns: np.ndarray
-    expected: np.ndarray
-    """[prototypes, genes] in proportion."""
-
-    @classmethod
-    def of(cls, prototypes: Prototypes, means: np.ndarray, found: np.ndarray) -> "PanelGenes":
-        """The most variable of the features `found`, given each one's mean expression."""
-        columns = np.flatnonzero(found & (means > 0))
-        profiles = prototypes.profiles[:, columns].astype(np.float32)
-        spread = np.log1p(profiles * means[columns]).var(0)
-        kept = np.sort(np.argsort(-spread, kind="stable")[:_MOST_GENES])
-        return cls(columns[kept], profiles[:, kept] * means[columns[kept]])
+def _counts(query: Counts, genes: np.ndarray) -> Counts:
+    return query.columns(genes).transformed(partial(as_counts, scale=query.scale))
 
 
-def match_prototypes(
-    query: Counts, panel: PanelGenes, prototypes: Prototypes
-) -> tuple[np.ndarray, np.ndarray]:
-    """u [cells, latent] and y [cells, clusters], averaged over the prototypes that fit a cell."""
-    unified, y = [], []
-    for _, counts in _counts(query, panel).blocks(BLOCK):
-        weights = _weights(counts.toarray(), panel, prototypes)
-        unified.append(weights @ prototypes.unified)
-        y.append(weights @ prototypes.y)
-    return np.concatenate(unified), np.concatenate(y)
-
-
-def efficiencies(query: Counts, panel: PanelGenes, prototypes: Prototypes) -> np.ndarray:
-    """[panel genes] how much more of each gene the query's technology detects than expected."""
-    cells = [counts.toarray() for _, counts in _counts(query, panel).blocks(BLOCK)]
-    factors, seen = np.ones(len(panel.columns)), sum(counts.sum(0) for counts in cells)
-    for _ in range(_ADAPTING_ROUNDS):
-        scaled = panel._replace(expected=(panel.expected * factors).astype(np.float32))
-        depths = sum(counts.sum(1) @ _weights(counts, scaled, prototypes) for counts in cells)
-        expected = depths / scaled.expected.sum(1) @ scaled.expected
-        factors *= (seen + 5) / (expected + 5)
-    return factors
-
-
-def _counts(query: Counts, panel: PanelGenes) -> Counts:
-    return query.columns(panel.columns).transformed(partial(as_counts, scale=query.scale))
-
-
-def _weights(counts: np.ndarray, panel: PanelGenes, prototypes: Prototypes) -> np.ndarray:
-    weights = _posterior(padded(counts, BLOCK), panel.expected, np.log(prototypes.sizes))
-    return np.asarray(weights)[: len(counts)]
-
-
-@jax.jit
 def _posterior(counts: jax.Array, expected: jax.Array, log_prior: jax.Array) -> jax.Array:
     """[cells, prototypes] under a negative binomial, given each cell's total over the panel."""
     depth = counts.sum(1, keepdims=True)

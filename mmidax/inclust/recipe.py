@@ -5,22 +5,23 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from scipy import sparse
 
 from mmidax.data.counts import Counts
 from mmidax.data.survey import measure
 from mmidax.engine import Checkpoints, Devices, Progress
+from mmidax.engine.local import using_devices
 from mmidax.errors import InputError
 from mmidax.inclust.generation import Generator, fit_readout, fit_responses
-from mmidax.inclust.metadata import Metadata, Table
+from mmidax.inclust.metadata import Metadata
 from mmidax.inclust.network import Network
 from mmidax.inclust.predictor import Assignment, Predictor, measure_clusters
 from mmidax.inclust.prototypes import find_prototypes
 from mmidax.inclust.settings import Settings
+from mmidax.inclust.start import first_labels
 from mmidax.inclust.training import History, train
 from mmidax.inclust.training_set import Selection, TrainingSet, select_cells_and_genes
-from mmidax.preprocess.normalise import normalised
-from mmidax.preprocess.pca import one_thread
+from mmidax.preprocess.normalise import Genes, normalised
+from mmidax.preprocess.pca import Projection, one_thread
 from mmidax.run.checks import hash_arrays, quick_fingerprint, require_cells
 
 MOST_CLUSTERS = 1000
@@ -60,45 +61,41 @@ def fit_arrays(
     choices = settings, hash_metadata(given, metadata)
     fingerprint = quick_fingerprint({"": data}, *choices) if checkpoint_folder else ""
     checkpoints = Checkpoints(checkpoint_folder, fingerprint)
-    with Progress() as progress:
+    with Progress() as progress, using_devices(devices.mesh.local_devices):
         progress.stage("Finding first clusters")
         extras: dict[str, Any] = (checkpoints.latest() or ({}, {}))[0]
-        if not extras:
-            extras["selection"] = devices.broadcast(
-                select_cells_and_genes(data, given, metadata, settings).to_arrays()
-            )
-        selection = Selection.from_arrays(extras["selection"])
+        if saved := extras.get("selection"):
+            genes, projection = Genes(**saved["genes"]), Projection(**saved["projection"])
+            selection = Selection(**saved | {"genes": genes, "projection": projection})
+        else:
+            selection = devices.broadcast(select_cells_and_genes(data, given, metadata, settings))
         training_set = TrainingSet(data, given, metadata, selection, settings)
-        if "labels" not in extras:
-            extras["labels"] = devices.broadcast(training_set.first_labels())
-            checkpoints.save(None, extras, {})
+        if not extras:
+            with one_thread():
+                labels = devices.broadcast(first_labels(training_set))
+            checkpoints.save(None, extras := {"selection": selection, "labels": labels}, {})
         network, history = train(training_set, extras, devices, progress, checkpoints)
         progress.stage("Assigning cells")
-        predictor = _measure(network, data, training_set.sample, selection, settings)
+        predictor = _measure(network, training_set)
         del training_set  # Make room for the results of every cell.
-        everything = np.ones(data.shape[1], bool)
-        return Fit(
-            predictor, predictor.assign(data, metadata, everything, given), selection, history
-        )
+        assignment = predictor.assign(data, metadata, np.ones(data.shape[1], bool), given)
+        return Fit(predictor, assignment, selection, history)
 
 
-def _measure(
-    network: Network, data: Counts, sample: Table, selection: Selection, settings: Settings
-) -> Predictor:
+def _measure(network: Network, sample: TrainingSet) -> Predictor:
     """Measure on the sample all that prediction and generation need besides the weights."""
-    logs = normalised(data, selection.genes).cells(selection.rows)
-    covariates = sparse.csr_array(sample.covariates)
-    mean, unified = network.encode(Counts.of(sample.values), covariates, sample.auxiliary)
+    selection, settings, labels = sample.selection, sample.settings, sample.labels
+    logs = normalised(sample.data, selection.genes).cells(selection.rows)
+    cells = sample.values, sample.covariates, sample.auxiliary[selection.rows]
+    mean, unified = network.encode(cells, np.ones(sample.values.shape[1], bool))
     y, n_known = network.classify(unified), network.objective.n_known
-    clusters, chosen = measure_clusters(unified, y, sample.labels, n_known, settings.n_new > 0)
+    clusters, chosen = measure_clusters(unified, y, labels, n_known, settings.n_new > 0)
     responses = fit_responses(unified, sample.covariates, chosen, clusters.means)
-    generator = Generator(fit_readout(network, mean, logs, selection), responses)
-    if settings.as_published:
-        generator = generator._replace(responses=0 * responses)
-    prototypes = None
-    if data.is_expression:
+    responses *= not settings.as_published  # The paper has one E for all types.
+    generator, prototypes = Generator(fit_readout(network, mean, logs, selection), responses), None
+    if sample.data.is_expression:
         with one_thread():
-            y[sample.labels >= 0] = np.eye(y.shape[1])[sample.labels[sample.labels >= 0]]
+            y[labels >= 0] = np.eye(y.shape[1])[labels[labels >= 0]]
             prototypes = find_prototypes(logs, mean, unified, y, selection, settings.seed)
     parts = selection.genes, selection.projection, clusters, generator, prototypes
     return Predictor(network, *parts, settings.spatial.neighbours)

@@ -3,13 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from mmidax.run.settings import (
-    Config,
-    SettingsReader,
-    at_least,
-    at_most_one,
-    positive,
-)
+from mmidax.run.settings import Config, SettingsReader, at_least, at_most_one, positive
 
 _RANGES = at_least(1, "length", "neighbours", "window"), positive("novelty"), at_most_one("leak")
 

@@ -10,11 +10,12 @@ from sklearn.preprocessing import normalize
 
 from mmidax.cluster.neighbours import nearest_neighbours
 from mmidax.data.groups import to_groups
-from mmidax.inclust.metadata import Table
 from mmidax.inclust.new_types import seed_new_types
 from mmidax.inclust.objective import ANY_KNOWN
-from mmidax.inclust.settings import Settings
+from mmidax.inclust.training_set import TrainingSet
+from mmidax.nn.normalise import at_depth
 from mmidax.preprocess.batch_shifts import covariate_effects
+from mmidax.preprocess.normalise import standardiser
 from mmidax.preprocess.pca import principal_axes
 
 _COMPONENTS = 30
@@ -31,24 +32,30 @@ _LEAD = 1.5
 """A label needs this many times the votes of the next."""
 
 
-def extend_labels(
-    sample: Table,
-    components: np.ndarray,
-    added: list[np.ndarray],
-    views: list[np.ndarray],
-    settings: Settings,
-) -> np.ndarray:
-    """[cells] the given labels, and for the other cells a new type or one of those.
-
-    `views` are the sample's values on one or more scales.
-    """
+def first_labels(sample: TrainingSet) -> np.ndarray:
+    """[sampled cells] the given labels, and for the other cells a new type or one of those."""
+    settings, given, covariates = sample.settings, sample.labels, sample.covariates
+    if not settings.start.enabled or given.min() >= 0:
+        return given
+    components, added = sample.selection.projection(sample.values), sample.added
+    if given.max() < 0:
+        # A neighbourhood's mean includes the cell, whose own values would only add noise.
+        matrices = [components, *added] if sample.metadata.coordinates is None else added
+        return first_clusters(matrices, covariates, settings.n_new, settings.seed).astype("i4")
     points = _beside(components[:, :_COMPONENTS], added).astype(float)
     # With no clusters to spare, new types still get one, so that they can be flagged.
     n_new, threshold = max(settings.n_new, 1), settings.start.novelty
-    known = sample.labels, sample.covariates
-    seeds = seed_new_types(points, *known, n_new, threshold, settings.seed)
-    views = [_beside(view, added) for view in views]
-    return transfer_labels(views, points, sample.labels, seeds, sample.covariates)
+    seeds = seed_new_types(points, given, covariates, n_new, threshold, settings.seed)
+    views = [_beside(view, added) for view in _views(sample)]
+    return transfer_labels(views, points, given, seeds, covariates)
+
+
+def _views(sample: TrainingSet) -> list[np.ndarray]:
+    """The sample's values on one or two scales."""
+    values, depth = sample.values, sample.depth
+    if depth is None:
+        return [standardiser(values, by_column=sample.data.scale == "units")(values)]
+    return [values] if depth > 0.9 else [values, at_depth(values, depth)]
 
 
 def _beside(values: np.ndarray, added: list[np.ndarray]) -> np.ndarray:

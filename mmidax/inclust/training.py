@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax
-import numpy as np
 import optax
 
 from mmidax.batch import AXIS
@@ -11,7 +10,7 @@ from mmidax.engine import Checkpoints, Devices, Progress, Run, Trainer
 from mmidax.inclust.algorithm import Algorithm
 from mmidax.inclust.network import Network, build_objective
 from mmidax.inclust.settings import Training
-from mmidax.inclust.training_set import TrainingSet, engine_inputs
+from mmidax.inclust.training_set import TrainingSet, step_inputs
 
 History = list[dict[str, float]]
 
@@ -30,12 +29,6 @@ def count_steps(training: Training, n_cells: int, n_clusters: int, streams: bool
     return max(planned, min(one_pass, _MOST_STREAMED_STEPS))
 
 
-def chances(labels: np.ndarray, balance: float) -> np.ndarray:
-    """[cells] the running sum of the chances, where cells without a label count as one group."""
-    groups = np.maximum(labels, -1) + 1
-    return np.cumsum(np.bincount(groups)[groups] ** -float(balance)).astype(np.float32)
-
-
 def train(
     training_set: TrainingSet,
     extras: dict[str, Any],
@@ -44,15 +37,14 @@ def train(
     checkpoints: Checkpoints,
 ) -> tuple[Network, History]:
     """The network trained on `extras["labels"]`, and each term's mean over every hundred steps."""
-    settings, labels = training_set.settings, extras["labels"]
+    settings, labels, rows = training_set.settings, extras["labels"], training_set.selection.rows
     training, sizes = settings.training, training_set.sizes(labels)
     objective = build_objective(settings, training_set.data.scale, sizes)
     context = devices.broadcast(training_set.context())
-    sample = training_set.sample._replace(labels=labels)
-    inputs = devices.replicate(engine_inputs(sample, chances(labels, training.balance)))
-    n_steps = count_steps(
-        training, training_set.n_cells, sizes.clusters, training_set.n_cells > len(labels)
-    )
+    sample = training_set.values, training_set.covariates, training_set.auxiliary[rows], labels
+    inputs = devices.replicate(step_inputs(*sample, training.balance))
+    n_cells, source = int(training_set.data.present.sum()), training_set.source(labels, devices)
+    n_steps = count_steps(training, n_cells, sizes.clusters, streams=n_cells > len(rows))
     rate = training.learning_rate
     schedule = optax.cosine_decay_schedule(rate, n_steps) if training.decay else rate
     algorithm = Algorithm(objective, optax.adam(schedule), context, axis_name=AXIS)
@@ -63,7 +55,7 @@ def train(
         run = checkpoints.restore(run)
     progress.stage("Training", n_steps - int(run.step))
     with checkpoints:
-        trainer = Trainer(algorithm.step, training_set.source(labels, devices), devices)
+        trainer = Trainer(algorithm.step, source, devices)
         while left := n_steps - int(run.step):
             run, metrics = trainer.run(run, inputs, min(_CHUNK, left), progress.advance)
             means = {name: float(values.mean()) for name, values in metrics.items()}

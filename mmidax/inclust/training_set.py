@@ -1,8 +1,8 @@
-"""What a fit trains on: the sample, its first labels and scales, and the stream."""
+"""What a fit trains on: the sample, its genes and scales, and the stream over the other cells."""
 
 import logging
 from dataclasses import asdict
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,20 +17,13 @@ from mmidax.engine.batches import (
     StreamSource,
     even_batch,
 )
-from mmidax.inclust.metadata import Metadata, Table, added_matrices, joined
+from mmidax.inclust.metadata import Metadata, added_matrices, as_one_matrix
 from mmidax.inclust.network import Sizes
 from mmidax.inclust.objective import AUXILIARY, VIEW, Context, Weights
 from mmidax.inclust.settings import Settings
-from mmidax.inclust.start import extend_labels, first_clusters
 from mmidax.nn.normalise import at_depth
-from mmidax.preprocess.normalise import (
-    Genes,
-    normalised,
-    standardiser,
-    survey_genes,
-    usual_depth,
-)
-from mmidax.preprocess.pca import Projection, fit_projection, one_thread
+from mmidax.preprocess.normalise import Genes, normalised, standardiser, survey_genes, usual_depth
+from mmidax.preprocess.pca import Projection, fit_projection
 from mmidax.preprocess.sampling import stratified_sample
 from mmidax.preprocess.variable_genes import streamed_variable_genes
 
@@ -50,15 +43,6 @@ class Selection(NamedTuple):
     """[groups, features] false where a group did not measure a gene."""
     genes: Genes
     projection: Projection
-
-    def to_arrays(self) -> dict[str, Any]:
-        nested = {"genes": self.genes._asdict(), "projection": self.projection._asdict()}
-        return self._asdict() | nested
-
-    @classmethod
-    def from_arrays(cls, arrays: dict[str, Any]) -> "Selection":
-        genes, projection = Genes(**arrays["genes"]), Projection(**arrays["projection"])
-        return cls(arrays["rows"], arrays["groups"], arrays["measured"], genes, projection)
 
 
 def select_cells_and_genes(
@@ -87,7 +71,7 @@ def _share(codes: np.ndarray, size: int) -> int:
 
 
 class TrainingSet:
-    """`sample` holds only the labels that were given."""
+    """`values`, `covariates`, `added` and the given `labels` are those of the sample."""
 
     def __init__(
         self,
@@ -98,87 +82,63 @@ class TrainingSet:
         settings: Settings,
     ) -> None:
         self.data, self.given, self.metadata = data, given, metadata
-        self.selection, self.settings, self.n_cells = selection, settings, int(data.present.sum())
-        self._rows = normalised(data, selection.genes).columns(selection.genes.columns)
-        n_neighbours, rows = settings.spatial.neighbours, selection.rows
-        added = added_matrices(
-            self._rows, data.present, metadata, selection.projection, n_neighbours
-        )
-        self._auxiliary, self._added = joined(added, len(given)), [x[rows] for x in added]
-        values, covariates = self._rows.take(rows).toarray(), metadata.covariates[rows].toarray()
-        self.sample = Table(values, covariates, self._auxiliary[rows], given[rows], rows)
-        self._depth = usual_depth(values) if data.is_expression else None
-
-    def first_labels(self) -> np.ndarray:
-        """[sampled cells] the given labels, and the start's for the other cells."""
-        sample, settings = self.sample, self.settings
-        if not settings.start.enabled or sample.labels.min() >= 0:
-            return sample.labels
-        components, added = self.selection.projection(sample.values), self._added
-        with one_thread():
-            if sample.labels.max() >= 0:
-                labels = extend_labels(sample, components, added, self._views(), settings)
-            else:
-                # A neighbourhood's mean includes the cell, whose own values would only add noise.
-                matrices = [components, *added] if self.metadata.coordinates is None else added
-                labels = first_clusters(matrices, sample.covariates, settings.n_new, settings.seed)
-        return labels.astype(np.int32)
+        self.selection, self.settings, rows = selection, settings, selection.rows
+        self.logs = normalised(data, selection.genes).columns(selection.genes.columns)
+        n_neighbours = settings.spatial.neighbours
+        added = added_matrices(self.logs, metadata, selection.projection, n_neighbours)
+        self.auxiliary, self.added = as_one_matrix(added, len(given)), [x[rows] for x in added]
+        self.values, self.labels = self.logs.take(rows).toarray(), given[rows]
+        self.covariates = metadata.covariates[rows].toarray()
+        self.depth = usual_depth(self.values) if data.is_expression else None
 
     def sizes(self, first_labels: np.ndarray) -> Sizes:
         """After a start, only the clusters that it gave cells are built."""
         settings, n_known = self.settings, int(self.given.max()) + 1
         n_clusters = max(n_known, int(first_labels.max()) + 1)
         n_clusters = n_clusters if settings.start.enabled else n_known + settings.n_new
-        n_features, n_covariates, n_auxiliary = (x.shape[1] for x in self.sample[:3])
-        shares = settings.as_published and len(self._added) == 1 and n_auxiliary == n_features
-        return Sizes(n_features, n_clusters, n_known, n_covariates, n_auxiliary, shares)
+        n_features, n_auxiliary = self.values.shape[1], self.auxiliary.shape[1]
+        shares = settings.as_published and len(self.added) == 1 and n_auxiliary == n_features
+        return Sizes(n_features, n_clusters, n_known, self.covariates.shape[1], n_auxiliary, shares)
 
     def context(self) -> Context:
         weights = Weights(**asdict(self.settings.loss))
         context = Context(weights._replace(entropy=0.0) if self.given.max() >= 0 else weights)
         if self.settings.as_published:
             return context
-        values, by_column = self.sample.values, self.data.scale == "units"
-        target = encoder = standardiser(values, by_column=by_column)
-        if self._depth is not None:
-            encoder = standardiser(at_depth(values, self._depth), by_column=by_column)
-        if self._added:
-            context = context._replace(
-                auxiliary=standardiser(self.sample.auxiliary, by_column=True)
-            )
-        return context._replace(normaliser=target, encoder=encoder, depth=self._depth)
+        target = encoder = standardiser(self.values, by_column=self.data.scale == "units")
+        if self.depth is not None:
+            encoder = standardiser(at_depth(self.values, self.depth), by_column=False)
+        if self.added:
+            auxiliary = standardiser(self.auxiliary[self.selection.rows], by_column=True)
+            context = context._replace(auxiliary=auxiliary)
+        return context._replace(normaliser=target, encoder=encoder, depth=self.depth)
 
     def source(self, first_labels: np.ndarray, devices: Devices) -> Source:
         """Streams if the sample leaves cells out."""
-        streams = self.n_cells > len(self.selection.rows)
+        present, labels = self.data.present, self.given.copy()
+        streams = present.sum() > len(first_labels)
         size = even_batch(self.settings.training.batch_size, devices, streams)
         source = SampleSource(size, with_neighbours=False)
         if not streams:
             return source
-        labels = self.given.copy()
-        labels[self.selection.rows] = first_labels
-        share, seed = (devices.process_index, devices.process_count), self.settings.seed
-        cells = CellArrays(
-            {AUXILIARY: self._auxiliary},
-            dict.fromkeys([VIEW, AUXILIARY], self.data.present),
-            np.arange(len(labels), dtype=np.int32),
-            covariates=self.metadata.covariates,
-        )
-        stream = ShuffledRows({VIEW: self._rows}, self.data.present, seed, share)
+        labels[self.selection.rows], rows = first_labels, np.arange(len(labels), dtype=np.int32)
+        views, masks = {AUXILIARY: self.auxiliary}, {VIEW: present, AUXILIARY: present}
+        cells = CellArrays(views, masks, rows, covariates=self.metadata.covariates)
+        stream = ShuffledRows({VIEW: self.logs}, present, self.settings.seed, devices.share)
         return StreamSource(source, stream, cells, labels)
 
-    def _views(self) -> list[np.ndarray]:
-        values = self.sample.values
-        if self._depth is None:
-            centre, spread, _ = standardiser(values, by_column=self.data.scale == "units")
-            return [np.nan_to_num((values - centre) / spread)]
-        return [values] if self._depth > 0.9 else [values, at_depth(values, self._depth)]
 
-
-def engine_inputs(sample: Table, cumulative: np.ndarray) -> StepInputs:
-    """`cumulative` [cells] is the running sum of each sampled cell's chance to be drawn."""
-    every, ones = np.ones(len(cumulative), bool), np.ones_like(cumulative)
-    values = {VIEW: sample.values, AUXILIARY: sample.auxiliary}
-    present = dict.fromkeys(values, every)
-    cells = CellArrays(values, present, sample.rows, covariates=sample.covariates)
-    return StepInputs(cells, Draws(cumulative, every[:, None], sample.labels, ones, ones))
+def step_inputs(
+    values: np.ndarray,
+    covariates: np.ndarray,
+    auxiliary: np.ndarray,
+    labels: np.ndarray,
+    balance: float,
+) -> StepInputs:
+    """A sample to draw from. In `balance`, the cells without a label count as one group."""
+    groups, views = np.maximum(labels, -1) + 1, {VIEW: values, AUXILIARY: auxiliary}
+    cumulative = np.cumsum(np.bincount(groups)[groups] ** -float(balance)).astype(np.float32)
+    every, ones = np.ones(len(labels), bool), np.ones_like(cumulative)
+    present, rows = dict.fromkeys(views, every), np.arange(len(labels))
+    cells = CellArrays(views, present, rows, covariates=covariates)
+    return StepInputs(cells, Draws(cumulative, every[:, None], labels, ones, ones))

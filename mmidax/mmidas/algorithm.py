@@ -14,7 +14,7 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from mmidax.batch import Batch, View
-from mmidax.engine.step import batch_slots, descend, strongly_typed
+from mmidax.engine.step import Metrics, batch_slots, descend, strongly_typed
 from mmidax.errors import InputError
 from mmidax.mmidas.first_weights import from_types
 from mmidax.mmidas.objective import (
@@ -22,7 +22,6 @@ from mmidax.mmidas.objective import (
     Context,
     Distance,
     ExtraLoss,
-    Metrics,
     Modality,
     StatePrior,
     Weights,

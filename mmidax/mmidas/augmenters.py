@@ -10,7 +10,7 @@ import optax
 from jax.tree_util import Partial
 
 from mmidax.engine import Progress, Trainer, init_state
-from mmidax.engine.batches import SampleSource, StepInputs, on_inputs
+from mmidax.engine.batches import SampleSource, StepInputs
 from mmidax.mmidas import gan
 from mmidax.mmidas.network import Network
 from mmidax.mmidas.objective import Augmenter
@@ -55,14 +55,13 @@ def train_generator(
 ) -> Tree:
     """Train a modality's GAN on the sample, and return its generator's variables."""
     sizes, devices = _gan(network, settings, name), training_set.devices
-    adam = optax.adam(_GAN_LEARNING_RATE)
-    tasks = [on_inputs(task) for task in gan.gan_tasks(sizes, name, adam)]
+    normaliser = network.variables.normalisers[name]
+    tasks = gan.gan_tasks(sizes, name, normaliser, optax.adam(_GAN_LEARNING_RATE))
     first, second = jax.random.split(jax.random.fold_in(jax.random.key(settings.seed), 2))
     params, statistics = gan.init_gan(first, sizes, network.modalities[name].n_features)
     source = SampleSource(devices.round_batch(_GAN_BATCH), with_neighbours=False)
     draws = training_set.draws(np.asarray(network.variables.active), refining=False)
-    inputs = StepInputs(training_set.resident, draws, network.variables.normalisers[name])
-    n_steps = settings.training.augmenter_steps
+    inputs, n_steps = StepInputs(training_set.resident, draws), settings.training.augmenter_steps
     progress.stage("Training the augmenter", n_steps)
     state, _ = Trainer(tasks, source, devices).run(
         init_state(params, statistics, tasks, second), inputs, n_steps, progress.advance

@@ -1,11 +1,9 @@
 """Training the paper's VAE-GAN augmenter (Eq. 13-17), and using it once it is frozen.
 
-Parameters and statistics are dictionaries with a "generator" and a "discriminator". The context
-of the losses is the modality's `Normaliser`.
+Parameters and statistics are dictionaries with a "generator" and a "discriminator".
 """
 
 from functools import partial
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,28 +14,16 @@ from mmidax.batch import AXIS, Batch
 from mmidax.engine.step import Metrics, Task
 from mmidax.nn import noise
 from mmidax.nn.elementary import row_sum
-from mmidax.nn.gan import Discriminator, GanSettings, Generated, Generator, binarise, repeated
+from mmidax.nn.gan import Discriminator, GanSettings, Generator, binarise, repeated
 from mmidax.nn.layers import STATISTICS, Training, Tree, masked_mean
 from mmidax.nn.likelihoods import gaussian_log_prob
 from mmidax.nn.normalise import Normaliser, fill_missing
 
-_Result = tuple[jax.Array, tuple[Tree, Metrics]]
+_NOISE_SCALE = 0.1
+"""Of the noise in a copy, against that in training."""
 
 
-class _Round(NamedTuple):
-    """Both networks' work on a batch."""
-
-    real: jax.Array
-    """[cells, features] normalised, with NaN where missing."""
-    generated: Generated
-    """Without noise, then with it."""
-    verdicts: jax.Array
-    """[3, cells] the discriminator's log-odds for the real cells and the two copies."""
-    mask: jax.Array
-    statistics: Tree
-
-
-@partial(jax.jit, static_argnames="n_features")
+@partial(jax.jit, static_argnames=("settings", "n_features"))
 def init_gan(key: jax.Array, settings: GanSettings, n_features: int) -> tuple[Tree, Tree]:
     """The parameters and running statistics of both networks."""
     x, keys = jnp.zeros((1, n_features)), noise.derive(key, jnp.arange(3))
@@ -54,129 +40,86 @@ def gan_variables(params: Tree, statistics: Tree, network: str = "generator") ->
     return {"params": params[network], STATISTICS: statistics[network]}
 
 
-def discriminator_loss(
-    params: Tree,
-    statistics: Tree,
-    batch: Batch,
-    normaliser: Normaliser,
-    key: jax.Array,
-    *,
+def gan_tasks(
     settings: GanSettings,
     view: str,
-    axis_name: str | None = None,
-) -> _Result:
-    """Minus Eq. 14, on `batch.views[view]`."""
-    played = _play(params, statistics, batch, normaliser, key, settings, view, axis_name)
-    real, fakes = played.verdicts[0], played.verdicts[1:]
-    per_cell = jax.nn.softplus(-real) + jax.nn.softplus(fakes).sum(0)
-    statistics = statistics | {"discriminator": played.statistics["discriminator"]}
-    return masked_mean(per_cell, played.mask, axis_name), (statistics, {})
-
-
-def generator_loss(
-    params: Tree,
-    statistics: Tree,
-    batch: Batch,
     normaliser: Normaliser,
-    key: jax.Array,
-    *,
-    settings: GanSettings,
-    view: str,
-    axis_name: str | None = None,
-) -> _Result:
-    """Eq. 13, with its four terms unweighted as metrics.
+    optimiser: optax.GradientTransformation,
+    axis_name: str | None = AXIS,
+) -> list[Task]:
+    """A step of the discriminator on `batch.views[view]`, and then one of the generator.
 
-    The adversarial term is -log D in place of log(1 - D). It has the same optimum, and keeps its
-    gradient when the discriminator is winning.
+    The first lowers minus Eq. 14. The second lowers Eq. 13, and gives its four terms unweighted.
     """
-    played = _play(params, statistics, batch, normaliser, key, settings, view, axis_name)
-    cells, latent = played.generated
-    squared_error = -2 * row_sum(gaussian_log_prob(played.real, cells))
+
+    def loss(
+        network: str, params: Tree, statistics: Tree, batch: Batch, _: object, key: jax.Array
+    ) -> tuple[jax.Array, tuple[Tree, Metrics]]:
+        real, mask = normaliser.standardise(batch.views[view].values), batch.views[view].mask
+        training = Training(noise.derive(key, batch.slots), mask.any(-1), axis_name)
+        by_cell, updated = _play(params, statistics, real, _zero(normaliser), training, settings)
+        terms = {name: masked_mean(x, training.mask, axis_name) for name, x in by_cell.items()}
+        statistics = statistics | {network: updated[network][STATISTICS]}
+        mistakes = terms.pop("discriminator")
+        if network == "discriminator":
+            return mistakes, (statistics, {})
+        weighted = [getattr(settings, name) * term for name, term in terms.items()]
+        return jnp.stack(weighted).sum(), (statistics, terms)
+
+    return [Task(name, partial(loss, name), optimiser) for name in ("discriminator", "generator")]
+
+
+def _play(
+    params: Tree,
+    statistics: Tree,
+    real: jax.Array,
+    zero: jax.Array,
+    training: Training,
+    settings: GanSettings,
+) -> tuple[Metrics, Tree]:
+    """Every term for each of the normalised cells `real`, and each network's new variables."""
+    x, updated, keys = fill_missing(real), {}, training.keys
+    (cells, latent), updated["generator"] = Generator(settings).apply(
+        gan_variables(params, statistics), x, zero, keys, (0.0, 1.0), training, mutable=[STATISTICS]
+    )
+    # One batch for the cells and both copies, or batch norm would hide how they differ. Missing
+    # values are blanked in all, or they would give the real cells away.
+    binary = jnp.where(jnp.isnan(real), 0, binarise(jnp.concatenate([x[None], cells]), zero))
+    log_odds, updated["discriminator"] = Discriminator(settings).apply(
+        gan_variables(params, statistics, "discriminator"),
+        binary.reshape(-1, x.shape[-1]),
+        repeated(training, 3),
+        mutable=[STATISTICS],
+    )
+    of_real, of_copies = log_odds[: len(x)], log_odds[len(x) :].reshape(2, -1)
+    squared_error = -2 * row_sum(gaussian_log_prob(real, cells))
     clean, noisy = _root(squared_error)
-    per_cell = {
-        "adversarial": jax.nn.softplus(-played.verdicts[1:]).sum(0),
+    return {
+        "discriminator": jax.nn.softplus(-of_real) + jax.nn.softplus(of_copies).sum(0),
+        # -log D has the optimum of log(1 - D), and keeps its gradient when D is winning.
+        "adversarial": jax.nn.softplus(-of_copies).sum(0),
         "reconstruction": squared_error[0] / 2,
         "triplet": jax.nn.relu(clean - noisy + settings.margin),
         "distance": _root(((latent[0] - latent[1]) ** 2).sum(-1)),
-    }
-    terms = {name: masked_mean(x, played.mask, axis_name) for name, x in per_cell.items()}
-    total = jnp.stack([getattr(settings, name) * term for name, term in terms.items()]).sum()
-    return total, (statistics | {"generator": played.statistics["generator"]}, terms)
-
-
-def gan_tasks(
-    settings: GanSettings, view: str, optimiser: optax.GradientTransformation
-) -> tuple[Task, Task]:
-    """The engine's tasks: a step of the discriminator, then one of the generator."""
-    fixed: Tree = {"settings": settings, "view": view, "axis_name": AXIS}
-    return (
-        Task("discriminator", partial(discriminator_loss, **fixed), optimiser),
-        Task("generator", partial(generator_loss, **fixed), optimiser),
-    )
+    }, updated
 
 
 def gan_augmenter(
-    variables: Tree,
-    normaliser: Normaliser,
-    settings: GanSettings,
-    noise_scale: float = 0.1,
-    real_share: float = 0.5,
+    variables: Tree, normaliser: Normaliser, settings: GanSettings, real_share: float = 0.5
 ) -> Partial:
     """An augmenter that gives the cell itself with probability `real_share`, or else a copy.
 
     `variables` come from `gan_variables`. A copy is on the measured scale, with the cell's own
     library size and missing values.
     """
-    return Partial(_augment, variables, normaliser, settings, noise_scale, real_share)
 
+    def augment(variables: Tree, key: jax.Array, cell: jax.Array, near: jax.Array) -> jax.Array:
+        keys, x, zero = noise.derive(key, jnp.arange(2)), normaliser(cell)[None], _zero(normaliser)
+        copies, _ = Generator(settings).apply(variables, x, zero, keys[:1], (_NOISE_SCALE,))
+        copy = normaliser.invert(copies[0, 0], jnp.nansum(cell))
+        return jnp.where((noise.uniform(keys[1], 1) < real_share) | jnp.isnan(cell), cell, copy)
 
-def _augment(
-    variables: Tree,
-    normaliser: Normaliser,
-    settings: GanSettings,
-    noise_scale: float,
-    real_share: float,
-    key: jax.Array,
-    cell: jax.Array,
-    neighbour: jax.Array,
-) -> jax.Array:
-    keys = noise.derive(key, jnp.arange(2))
-    generated: Generated = Generator(
-        settings
-    ).apply(  # type: ignore[assignment]
-        variables, normaliser(cell)[None], _zero(normaliser), keys[:1], (noise_scale,)
-    )
-    copy = normaliser.invert(generated.cells[0, 0], jnp.nansum(cell))
-    return jnp.where((noise.uniform(keys[1], 1) < real_share) | jnp.isnan(cell), cell, copy)
-
-
-def _play(
-    params: Tree,
-    statistics: Tree,
-    batch: Batch,
-    normaliser: Normaliser,
-    key: jax.Array,
-    settings: GanSettings,
-    view: str,
-    axis_name: str | None,
-) -> _Round:
-    real, zero = normaliser.standardise(batch.views[view].values), _zero(normaliser)
-    x, keys = fill_missing(real), noise.derive(key, batch.slots)
-    training = Training(keys, batch.views[view].mask.any(-1), axis_name)
-    generated, generator = Generator(settings).apply(
-        gan_variables(params, statistics), x, zero, keys, (0.0, 1.0), training, mutable=[STATISTICS]
-    )
-    # One batch for all three, or batch norm would hide how they differ. Missing values are
-    # blanked in all, or they would give the real cells away.
-    binary = binarise(jnp.concatenate([x[None], generated.cells]), zero)
-    verdicts, discriminator = Discriminator(settings).apply(
-        gan_variables(params, statistics, "discriminator"),
-        jnp.where(jnp.isnan(real), 0, binary).reshape(-1, x.shape[-1]),
-        repeated(training, 3),
-        mutable=[STATISTICS],
-    )
-    updated = {"generator": generator[STATISTICS], "discriminator": discriminator[STATISTICS]}
-    return _Round(real, generated, verdicts.reshape(3, -1), training.mask, updated)
+    return Partial(augment, variables)
 
 
 def _zero(normaliser: Normaliser) -> jax.Array:

@@ -20,6 +20,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from mmidax.batch import Batch, View
+from mmidax.engine.step import Metrics
 from mmidax.nn import noise, simplex
 from mmidax.nn.arm import Architecture, Arm, Encoding, Pass, init_arms
 from mmidax.nn.elementary import row_argmax
@@ -36,7 +37,6 @@ ExtraLoss = Callable[[Tree, Encoding, Batch], jax.Array]
 """`(params, encoding, batch) -> [arms, cells]`, or what broadcasts to it, for each modality."""
 StatePrior = Callable[[jax.Array, jax.Array], jax.Array]
 """`(state, c) -> [arms, cells]`, the log density of a state [arms, cells, S] given its category."""
-Metrics = dict[str, jax.Array]
 
 
 @dataclass(frozen=True)

@@ -47,13 +47,11 @@ class Parts(NamedTuple):
                 usable = isinstance(part, nn.Module) and _can_be_hashed(part)
             elif name == "likelihood":
                 wanted = "a name, or a hashable object with n_outputs, init, log_prob and mean"
-                usable = _has(part, "n_outputs", "init", "log_prob", "mean")
+                usable = all(hasattr(part, x) for x in ("n_outputs", "init", "log_prob", "mean"))
                 usable &= _can_be_hashed(part) and not isinstance(part, type)
             elif name == "optimiser":
-                wanted, usable = (
-                    "an Optax optimiser, such as optax.adam(1e-3)",
-                    _has(part, "update"),
-                )
+                wanted = "an Optax optimiser, such as optax.adam(1e-3)"
+                usable = hasattr(part, "update")
             else:
                 wanted, usable = "a function", callable(part)
             if not usable:
@@ -85,10 +83,6 @@ def require_parts(saved: dict[str, str], modalities: Mapping[str, Modality], par
 def _shapes(params: Tree) -> Tree:
     """Apart from the markers', which depend on how the genes were dealt."""
     return jax.tree.map(np.shape, {name: own | {"markers": {}} for name, own in params.items()})
-
-
-def _has(part: object, *members: str) -> bool:
-    return all(hasattr(part, member) for member in members)
 
 
 def _can_be_hashed(part: Hashable) -> bool:

@@ -5,11 +5,12 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
 from mmidax.batch import AXIS
-from mmidax.engine import Checkpoints, Devices, Progress, Run, Trainer
+from mmidax.engine import Checkpoints, Progress, Run, Trainer
 from mmidax.engine.batches import StepInputs
 from mmidax.mmidas.algorithm import Algorithm
 from mmidax.mmidas.network import Network
@@ -18,7 +19,6 @@ from mmidax.mmidas.parts import Parts
 from mmidax.mmidas.pruning import prune
 from mmidax.mmidas.settings import Settings
 from mmidax.mmidas.training_set import TrainingSet
-from mmidax.nn.layers import Tree
 
 _CHUNK = 100
 """Steps between looks at the clock, the learning rate and the history."""
@@ -45,44 +45,29 @@ class Record:
     n_checked: list[int] = field(default_factory=list)
 
 
+@dataclass
 class Stages:
     """Takes a network through the stages that its `record` has yet to finish."""
 
-    def __init__(
-        self,
-        network: Network,
-        training_set: TrainingSet,
-        augmenters: Mapping[str, Augmenter | None],
-        settings: Settings,
-        record: Record,
-        progress: Progress,
-        checkpoints: Checkpoints,
-        extras: dict[str, Any],
-        parts: Parts,
-    ) -> None:
-        self.network, self.training_set, self.settings, self.record = (
-            network,
-            training_set,
-            settings,
-            record,
-        )
-        self.progress, self.checkpoints, self.extras = progress, checkpoints, extras
-        self.devices: Devices = training_set.devices
-        variables = network.variables
-        active = jax.numpy.asarray(variables.active)
-        context = Context(active, settings.loss.weights(), variables.normalisers, augmenters)
-        self.algorithm = Algorithm(
-            network.modalities,
-            _adjustable(
-                parts.optimiser, settings.training.learning_rate, _rates(network, settings)
-            ),
-            context._replace(variance_floor=settings.loss.variance_floor, shifts=variables.shifts),
-            parts.distance,
-            parts.extra_loss,
-            AXIS,
-            parts.state_prior,
-        )
-        self._trainer = Trainer(self.algorithm.step, training_set.source, self.devices)
+    network: Network
+    training_set: TrainingSet
+    augmenters: Mapping[str, Augmenter | None]
+    settings: Settings
+    record: Record
+    progress: Progress
+    checkpoints: Checkpoints
+    extras: dict[str, Any]
+    parts: Parts
+
+    def __post_init__(self) -> None:
+        v, loss, parts = self.network.variables, self.settings.loss, self.parts
+        context = Context(jnp.asarray(v.active), loss.weights(), v.normalisers, self.augmenters)
+        context = context._replace(variance_floor=loss.variance_floor, shifts=v.shifts)
+        optimiser = _adjustable(parts.optimiser, self.network, self.settings)
+        own = parts.distance, parts.extra_loss, AXIS, parts.state_prior
+        self.algorithm = Algorithm(self.network.modalities, optimiser, context, *own)
+        self.devices = self.training_set.devices
+        self._trainer = Trainer(self.algorithm.step, self.training_set.source, self.devices)
 
     def run(self, resuming: bool) -> Network:
         variables, record = self.network.variables, self.record
@@ -113,10 +98,8 @@ class Stages:
         self.progress.show(types=active.sum())
         while record.steps_taken < n_steps:
             if refining:
-                rate = (
-                    self.settings.training.learning_rate * (1 - record.steps_taken / n_steps) ** 2
-                )
-                run = _with_learning_rate(run, rate)
+                left = 1 - record.steps_taken / n_steps
+                run = _with_learning_rate(run, self.settings.training.learning_rate * left**2)
             n = min(_CHUNK, n_steps - record.steps_taken)
             run, metrics = self._trainer.run(run, inputs, n, self.progress.advance)
             means = {name: float(values.mean()) for name, values in metrics.items()}
@@ -133,14 +116,12 @@ class Stages:
         """Check the consensus on hidden cells, and say whether any category fell short."""
         sample, hidden, record = self.training_set.sample, self.training_set.hidden, self.record
         before = np.array(record.active)
-        protected = (np.arange(len(before)) <= self.training_set.given.max()) | bool(
-            self.settings.n_types
-        )
+        settled = self.settings.start.enabled and len(record.path) >= _MOST_ROUNDS
+        protected = np.arange(len(before)) <= self.training_set.given.max()
+        protected |= settled or bool(self.settings.n_types)
         cells = ~self.training_set.start.held_out
         ranked = self._network_of(run).ranked_choices(sample.values, sample.batches)[:, :, cells]
         present = np.stack([sample.present[name][cells] for name in self.network.modalities])
-        if self.settings.start.enabled and len(record.path) >= _MOST_ROUNDS:
-            protected[:] = True
         decided = prune(ranked, present, hidden[cells].T, before, protected, self.settings.pruning)
         active, found = self.devices.broadcast(decided)
         scores = found.by_category[before & ~np.isnan(found.by_category)]
@@ -158,7 +139,7 @@ class Stages:
         return bool((active != before).any())
 
     def _network_of(self, run: Run) -> Network:
-        params, statistics = self.devices.to_host((run.params, run.state.statistics))
+        params, statistics = self.devices.to_host((run.params, run.statistics))
         effects = {
             name: params[name]["decoder"]["covariate_profiles"][0]
             for name, modality in self.network.modalities.items()
@@ -176,33 +157,24 @@ class Stages:
         self.checkpoints.save(run, self.extras, asdict(self.record))
 
 
-def _rates(network: Network, settings: Settings) -> Tree:
-    """Each weight's share of the learning rate."""
-
-    def rate(path: tuple, _: object) -> float:
-        started = settings.start.enabled and network.modalities[path[0].key].arm.has_programmes
-        return _SLOWER if started and path[-1].key in _SET_BY_THE_START else 1.0
-
-    return jax.tree.map_with_path(rate, network.variables.params)
-
-
 def _adjustable(
-    own: optax.GradientTransformation | None, first_rate: float, rates: Tree
+    own: optax.GradientTransformation | None, network: Network, settings: Settings
 ) -> optax.GradientTransformation:
     """Adam, with its learning rate in its state. Another's updates shrink along with it."""
+    first_rate = settings.training.learning_rate
 
     def at(learning_rate: float) -> optax.GradientTransformation:
-        def scaled(updates: Tree, _: object) -> Tree:
-            return jax.tree.map(lambda x, r: x * (r * learning_rate / first_rate), updates, rates)
+        def scaled(path: tuple, update: jax.Array) -> jax.Array:
+            started = settings.start.enabled and network.modalities[path[0].key].arm.has_programmes
+            share = _SLOWER if started and path[-1].key in _SET_BY_THE_START else 1.0
+            return update * (share * learning_rate / first_rate)
 
-        return optax.chain(own or optax.adam(first_rate), optax.stateless(scaled))
+        scale = optax.stateless(lambda updates, _: jax.tree.map_with_path(scaled, updates))
+        return optax.chain(own or optax.adam(first_rate), scale)
 
     return optax.inject_hyperparams(at)(first_rate)
 
 
 def _with_learning_rate(run: Run, rate: float) -> Run:
-    moments = run.state.optimiser
-    changed = moments._replace(
-        hyperparams=moments.hyperparams | {"learning_rate": np.float32(rate)}
-    )
-    return run._replace(state=run.state._replace(optimiser=changed))
+    moments = run.state.optimiser._replace(hyperparams={"learning_rate": np.float32(rate)})
+    return run._replace(state=run.state._replace(optimiser=moments))

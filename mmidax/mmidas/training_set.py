@@ -58,7 +58,7 @@ class TrainingSet:
     def source(self) -> Source:
         if not self._streams:
             return self.sample_source
-        share = self.devices.process_index, self.devices.process_count
+        share = self.devices.share
         stream = ShuffledRows(self.data, self._streamed, self.settings.seed, share)
         present = {name: m.present for name, m in self.data.items()}
         cells = CellArrays({}, present, np.arange(len(self.given), dtype="i4"), None, self.batches)

@@ -1,7 +1,6 @@
 """The networks of the paper's VAE-GAN augmenter. They work on normalised values."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import flax.linen as nn
 import jax
@@ -15,7 +14,6 @@ _DROPOUT, _NOISE, _LATENT = range(3)
 _DETECTED = 1e-3
 
 
-@jax.tree_util.register_static
 @dataclass(frozen=True)
 class GanSettings:
     """The augmenter's widths and the weights of Eq. 13. The defaults are the paper's."""
@@ -33,15 +31,6 @@ class GanSettings:
     triplet: float = 0.5
     distance: float = 0.1
     reconstruction: float = 0.5
-
-
-class Generated(NamedTuple):
-    """A copy of each cell at each noise scale."""
-
-    cells: jax.Array
-    """[scales, cells, features]"""
-    latent: jax.Array
-    """[scales, cells, latent]"""
 
 
 class _Layers(nn.Module):
@@ -70,11 +59,12 @@ class Generator(nn.Module):
         keys: jax.Array,
         scales: tuple[ArrayLike, ...],
         training: Training | None = None,
-    ) -> Generated:
+    ) -> tuple[jax.Array, jax.Array]:
         """Copy `x` [cells, features] once for each of `scales`, with the noise of `keys` [cells].
 
         `zero` is a measured 0 on the scale of `x`. The copies of a cell share their dropout and
         their latent draw, and all copies share batch statistics, so only the noise parts them.
+        Returns the copies [scales, cells, features] and their latents [scales, cells, latent].
         """
         s, n = self.settings, len(scales)
         if training is not None:
@@ -93,7 +83,7 @@ class Generator(nn.Module):
         cells = Dense(x.shape[-1], name="output")(h)
         if s.rectify:
             cells = jnp.maximum(cells, zero)
-        return Generated(cells.reshape(n, *x.shape), z.reshape(n, len(x), s.latent))
+        return cells.reshape(n, *x.shape), z.reshape(n, len(x), s.latent)
 
 
 class Discriminator(nn.Module):

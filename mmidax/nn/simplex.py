@@ -97,12 +97,6 @@ def pairs(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return x[first], x[second]
 
 
-def consensus(categories: jax.Array) -> jax.Array:
-    """Eq. 21: how often two arms agree in `categories` [arms, cells]. A lone arm scores 1."""
-    a, b = pairs(categories)
-    return jnp.mean(a == b) if len(a) else jnp.ones(())
-
-
 def category_consensus(categories: jax.Array, n_categories: int) -> jax.Array:
     """[K] the cells that both arms put in a category, over the larger of the arms' counts for it.
 

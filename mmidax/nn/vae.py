@@ -8,8 +8,6 @@ import jax.numpy as jnp
 
 from mmidax.nn.layers import Dense, init_kernel, wide_affine
 
-Activation = Literal["relu", "tanh"]
-
 
 class Latent(NamedTuple):
     """What the encoder and the arithmetic make of cells."""
@@ -33,7 +31,7 @@ class ArithmeticVae(nn.Module):
     hidden: int = 200
     narrow: int = 50
     latent: int = 50
-    activation: Activation = "relu"
+    activation: Literal["relu", "tanh"] = "relu"
     shares_encoder: bool = False
     """The auxiliary values are in the input's space, and their E is the encoder's own μ."""
     gain: float = 1.0
@@ -68,20 +66,13 @@ class ArithmeticVae(nn.Module):
     def infer(self, x: jax.Array, covariates: jax.Array, auxiliary: jax.Array) -> Latent:
         h = self._encode(x)
         mean = self.mean(h)
-        unified = mean - self.embed(covariates)
+        unified = mean - self.gain * covariates @ self.removed
         if self.shares_encoder:
             unified += self.mean(self._encode(auxiliary))
         elif self.added is not None:
             unified += auxiliary @ self.added
         log_variance = jnp.clip(self.log_variance(h), -15, 10)
         return Latent(mean, log_variance, unified, self.classify(unified))
-
-    def embed(self, covariates: jax.Array) -> jax.Array:
-        return self.gain * covariates @ self.removed
-
-    def cluster_means(self) -> jax.Array:
-        """[clusters, latent]"""
-        return self.gain * self.centres
 
     def classify(self, unified: jax.Array) -> jax.Array:
         return jax.nn.log_softmax(self.classifier(unified))

@@ -32,9 +32,9 @@ def test_the_baseline_gives_our_loss_on_the_same_weights(preset):
         }
     theirs.load_state_dict({name: torch.tensor(x) for name, x in weights.items()}, strict=False)
 
-    mask = np.ones((len(sample.rows), 1), bool)
+    rows, mask = np.arange(len(sample.labels)), np.ones((len(sample.labels), 1), bool)
     views = {"rna": View(sample.values, mask), "auxiliary": View(sample.auxiliary, mask)}
-    batch = Batch(views, sample.rows, sample.rows, sample.labels, sample.covariates)
+    batch = Batch(views, rows, rows, sample.labels, sample.covariates)
     expected = objective.loss(params, batch, context, jax.random.key(1), objective=model)[0]
     found = theirs(*map(torch.tensor, (sample.values, sample.covariates, sample.labels)))
     assert found.item() == pytest.approx(float(expected), rel=1e-4)

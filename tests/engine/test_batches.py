@@ -18,7 +18,7 @@ def inputs_of_ten(chances, **covariates):
     cells = CellArrays({"rna": VALUES}, PRESENT, ROWS, **covariates)
     ones = np.ones(10, "f4")
     draws = Draws(np.cumsum(chances, dtype="f4"), np.ones((10, 1), bool), ROWS[:10], ones, ones)
-    return StepInputs(jax.tree.map(lambda x: x[:10], cells), draws, None)
+    return StepInputs(jax.tree.map(lambda x: x[:10], cells), draws)
 
 
 def test_cells_are_drawn_by_their_chances():

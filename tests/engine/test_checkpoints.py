@@ -6,7 +6,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
-from mmidax.engine import Checkpoints, checkpoints
+from mmidax.engine import Checkpoints, Run, checkpoints
 from mmidax.errors import InputError
 from mmidax.run.saved import load_arrays, pack
 
@@ -38,9 +38,9 @@ def damage(folder, how):
 def test_what_is_saved_comes_back(toy, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     like = toy.start()
-    state = like._replace(
-        params=jax.tree.map(np.sin, like.params), step=np.int32(9), key=jax.random.key(77)
-    )
+    like = like._replace(state=like.state._replace(statistics={"none": np.zeros((0, 2), "f4")}))
+    changed = like.state._replace(params=jax.tree.map(np.sin, like.params))
+    state = Run(changed, np.int32(9), jax.random.key(77))
     extras = {"a/b": np.array([2**40]), "none": np.zeros((0, 3)), "é": {"no.ne": {}}}
     Checkpoints("relative", "same").save(state, extras, {"path": [1, None]})
 
@@ -50,14 +50,21 @@ def test_what_is_saved_comes_back(toy, tmp_path, monkeypatch):
     assert restored.key == state.key
     chex.assert_trees_all_equal(restored._replace(key=None), state._replace(key=None))
     with pytest.raises(InputError, match="no checkpoint of this model"):
-        store.restore(like._replace(statistics={"centre": np.zeros(4)}))
+        store.restore(like._replace(state=like.state._replace(statistics={"centre": np.zeros(4)})))
+
+
+def test_the_first_modality_is_still_first_on_resuming(tmp_path):
+    columns = {"rna": np.arange(3), "ephys": np.arange(2)}
+    Checkpoints(tmp_path, "same").save(None, {"columns": columns}, {})
+    restored = Checkpoints(tmp_path, "same").latest()[0]["columns"]
+    assert list(restored) == ["rna", "ephys"] and restored["rna"].flags.writeable
 
 
 def test_plain_orbax_reads_the_weights(toy, tmp_path):
     state = toy.start()
     Checkpoints(tmp_path, "same").save(state, {}, {})
     tree = ocp.PyTreeCheckpointer().restore(tmp_path / "1" / "arrays")
-    chex.assert_trees_all_equal(tree["state"]["params"], state.params)
+    chex.assert_trees_all_equal(tree["state"]["state"]["params"], state.params)
 
 
 def test_two_are_kept(tmp_path):

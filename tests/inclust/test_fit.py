@@ -12,9 +12,11 @@ import mmidax as mx
 from mmidax.data.cells import open_cells
 from mmidax.data.survey import measure
 from mmidax.engine import Checkpoints, Devices, Trainer
+from mmidax.engine.local import local_mesh
 from mmidax.errors import InputError
 from mmidax.inclust.covariates import choose_design, design_matrix
 from mmidax.inclust.method import on_shared_genes
+from mmidax.inclust.predictor import Predictor
 from mmidax.inclust.recipe import fit_arrays
 from mmidax.inclust.settings import load_settings
 from mmidax.preprocess.normalise import measured_genes, normalised, survey_genes
@@ -101,6 +103,14 @@ def test_a_streamed_fit_resumes_to_the_same_weights(planted, tmp_path, monkeypat
         np.testing.assert_array_equal, *(f.predictor.network.params for f in (whole, resumed))
     )
     assert resumed.history == whole.history
+
+
+def test_cells_are_assigned_on_the_devices_that_were_asked_for(planted, monkeypatch):
+    monkeypatch.setattr(Predictor, "assign", lambda *_: local_mesh().size)
+    small = {"architecture": {"hidden": 8, "latent": 4}, "training": {"length": 1}}
+    settings, labels = load_settings(None, small), np.arange(60) % 4
+    fit = fit_arrays(planted(60, 1).X, settings, labels=labels, devices=Devices.use(2))
+    assert fit.assignment == 2
 
 
 def test_the_published_recipe_learns_labels_and_shares_its_encoder():

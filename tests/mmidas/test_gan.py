@@ -44,22 +44,24 @@ def model():
 
 @pytest.fixture(scope="module")
 def trained(model):
-    tasks = gan.gan_tasks(SETTINGS, "rna", optax.adam(1e-2))
+    tasks = gan.gan_tasks(SETTINGS, "rna", NORMALISER, optax.adam(1e-2))
     step = make_step(tasks, Everything())
 
     def run(_):
         state = init_state(*model, tasks, KEY)
-        return jax.lax.scan(lambda state, _: step(state, NORMALISER, None), state, length=200)
+        return jax.lax.scan(lambda state, _: step(state, None, None), state, length=200)
 
     return jit(lambda: jax.tree.map(lambda x: x[0], jax.vmap(run, axis_name=AXIS)(jnp.zeros(1))))()
+
+
+def both_losses(axis_name=None):
+    return [task.loss for task in gan.gan_tasks(SETTINGS, "rna", NORMALISER, None, axis_name)]
 
 
 def test_every_term_gives_the_generator_a_gradient(model):
     def terms(generator):
         params = model[0] | {"generator": generator}
-        total, (_, terms) = gan.generator_loss(
-            params, model[1], BATCH, NORMALISER, KEY, settings=SETTINGS, view="rna"
-        )
+        total, (_, terms) = both_losses()[1](params, model[1], BATCH, None, KEY)
         return terms, (total, terms)
 
     slopes, (total, t) = jit(jax.jacrev(terms, has_aux=True))(model[0]["generator"])
@@ -77,9 +79,7 @@ def test_binarising_is_exact_and_passes_a_gradient():
 
 def test_four_devices_give_the_losses_of_one(model):
     def losses(batch, axis_name=None):
-        fixed = {"settings": SETTINGS, "view": "rna", "axis_name": axis_name}
-        both = gan.discriminator_loss, gan.generator_loss
-        return [loss(*model, batch, NORMALISER, KEY, **fixed) for loss in both]
+        return [loss(*model, batch, None, KEY) for loss in both_losses(axis_name)]
 
     shares = jax.tree.map(lambda x: x.reshape(4, -1, *x.shape[1:]), BATCH)
     mapped = jax.pmap(partial(losses, axis_name=AXIS), AXIS).lower(shares).compile(QUICKLY)

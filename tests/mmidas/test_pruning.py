@@ -22,8 +22,14 @@ def pruned(first, second, unseen=EVERYONE, protected=(), **settings):
 def test_counts_give_the_papers_scores():
     choices = np.random.default_rng(0).integers(0, 4, (2, 60))
     found = agreement(choices[None], EVERYONE[:1], EVERYONE, 4)
-    assert found.overall == pytest.approx(simplex.consensus(choices))
+    assert found.overall == pytest.approx(np.mean(choices[0] == choices[1]))
     np.testing.assert_allclose(found.by_category, simplex.category_consensus(choices, 4), 1e-6)
+
+
+def test_the_agreement_of_three_arms_by_hand():
+    choices = np.array([[0, 0, 1, 1], [0, 1, 1, 1], [0, 0, 1, 2]])
+    found = agreement(choices[None], np.ones((1, 4), bool), np.ones((3, 4), bool), 4)
+    assert found.overall == pytest.approx((3 + 3 + 2) / 12)
 
 
 def test_cells_that_both_arms_trained_on_do_not_count():

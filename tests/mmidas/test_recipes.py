@@ -135,9 +135,7 @@ def test_the_papers_recipe_trains_its_gan_and_prunes_one_category_a_round(tmp_pa
 def test_no_arm_draws_a_cell_that_is_hidden_from_it(counts, quick):
     settings = load_settings(None, quick)
     training_set = training_set_of(counts.X, settings, Devices.use(1))
-    inputs = StepInputs(
-        training_set.resident, training_set.draws(np.ones(3, bool), refining=False), None
-    )
+    inputs = StepInputs(training_set.resident, training_set.draws(np.ones(3, bool), refining=False))
     draw = jax.jit(training_set.sample_source.draw)
     batch = jax.device_get(draw(inputs, None, np.arange(3000), jax.random.key(0)))
     row_of = {

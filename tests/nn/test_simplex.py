@@ -1,7 +1,6 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from scipy import stats
 
 from mmidax.nn import noise, simplex
@@ -71,8 +70,6 @@ def test_gumbel_softmax_draws_active_categories_at_their_rates():
 
 def test_consensus_by_hand():
     categories = jnp.array([[0, 0, 1, 1], [0, 1, 1, 1], [0, 0, 1, 2]])
-    assert simplex.consensus(categories) == pytest.approx((3 + 3 + 2) / 12)
     expected = [(1 / 2 + 1 + 1 / 2) / 3, (2 / 3 + 1 / 2 + 1 / 3) / 3, 0, 0]
     np.testing.assert_allclose(simplex.category_consensus(categories, 4), expected, rtol=1e-6)
-    assert simplex.consensus(categories[:1]) == 1
     np.testing.assert_array_equal(simplex.category_consensus(categories[:1], 3), [1, 1, 0])
