@@ -9,17 +9,13 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.metrics import silhouette_samples
 from sklearn.model_selection import PredefinedSplit, cross_val_predict
 
-from mmidax.analysis.annotations import (
-    Annotated,
-    embedding_of,
-    known_labels_of,
-    members,
-)
-from mmidax.analysis.expression import first_modality, principal_components, source_of
+from mmidax.analysis.annotations import Annotated, embedding_of, known_labels_of, members
+from mmidax.analysis.expression import expression_of, first_modality, principal_components
 from mmidax.analysis.sampling import at_most, balanced_sample, deal_folds
 from mmidax.errors import InputError
 
 N_TREES = 30
+SPOKEN = {"z": "the model's embedding"}
 
 
 def clusterability(
@@ -34,13 +30,13 @@ def clusterability(
     key: str = "mmidax",
     seed: int = 0,
 ) -> pd.DataFrame:
-    """Random-forest accuracy and silhouette of each label, on PCA and on the model's z.
+    """Random-forest accuracy and silhouette of each label, on PCA and on `X_mmidax`.
 
     PCA is of the expression in `source`, by default `adata` itself, and is left out if there is
     none. Each column is scored on up to `max_cells` of the cells that every column labels, shared
-    equally among its labels. Returns a row for each `embedding`, column (`labels`) and `label`:
-    `n_cells` sampled, held-out `accuracy`, mean `silhouette`, and `fold_sd`, the sd over folds of
-    the column's balanced accuracy. A column with a single label has NaN scores.
+    equally among its labels. Returns a row for each `embedding` ("PCA", or "z" for `X_mmidax`),
+    column (`labels`) and `label`: `n_cells` sampled, held-out `accuracy`, mean `silhouette`, and
+    `fold_sd`, the sd over folds of the column's balanced accuracy. A single label has NaN scores.
     """
     label_keys = [label_keys] if isinstance(label_keys, str) else label_keys
     columns = {name: known_labels_of(adata, name) for name in label_keys}
@@ -55,11 +51,10 @@ def clusterability(
     }
     rows = np.unique(np.concatenate(list(samples.values())))
     spaces = {"z": z[rows]}
-    if source_of(adata, source) is not None:
-        modality, places = first_modality(adata, source, layer)
+    if (cells := expression_of(adata, source, layer)) is not None:
         # The axes come from a plain random sample, which favours no column.
         basis = at_most(np.flatnonzero(usable), max_cells, rng)
-        pcs = principal_components(modality.counts, places[basis], places[rows], n_pcs)
+        pcs = principal_components(first_modality(cells).counts, basis, rows, n_pcs)
         spaces = {"PCA": pcs, **spaces}
     tables = {
         (space, name): _scores(

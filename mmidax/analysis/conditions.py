@@ -7,14 +7,13 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from mmidax.analysis.annotations import Annotated, batch_keys, members, states_of
+from mmidax.analysis.annotations import Annotated, batch_keys, labels_of, members, states_of
 from mmidax.analysis.artefacts import Totals
-from mmidax.analysis.expression import source_of
+from mmidax.analysis.expression import expression_of, first_modality
 from mmidax.analysis.moderated import count_effects, linear_effects
 from mmidax.analysis.pseudobulk import summed
 from mmidax.analysis.study import NOT_MEASURED, Comparison, Study, q_values, read_study
-from mmidax.data.cells import N_GENES
-from mmidax.data.matching import locate
+from mmidax.data.cells import N_GENES, Cells
 from mmidax.data.names import examples
 from mmidax.data.unlog import as_counts
 
@@ -41,6 +40,10 @@ def differential_abundance(
     study = read_study(
         adata, condition_key, sample_key, reference, pair_key, covariates, label_key, key
     )
+    return compare_abundance(study)
+
+
+def compare_abundance(study: Study) -> pd.DataFrame:
     sizes, tables = study.cell_counts(), []
     for comparison in study.comparisons(sizes.sum(axis=0), "test of abundance"):
         counts = sizes[:, comparison.samples]
@@ -90,12 +93,25 @@ def state_shift(
     study = read_study(
         adata, condition_key, sample_key, reference, pair_key, covariates, label_key, key
     )
-    if removed := {condition_key, sample_key} & set(batch_keys(adata, key)):
-        study.note(f"The fit took out {examples(removed)}, which hides shifts of the state.")
+    return compare_states(study, adata, expression_of(adata, source, layer), key, modality)
+
+
+def compare_states(
+    study: Study, adata: Annotated, cells: Cells | None, key: str, modality: str | None = None
+) -> pd.DataFrame:
+    conditions = pd.Series(study.conditions.take(study.codes, allow_fill=True))
+    for name in batch_keys(adata, key):
+        # Taking out groups that lie in one condition takes out the condition too.
+        if (conditions.groupby(labels_of(adata, name), observed=True).nunique() < 2).mean() > 0.5:
+            study.note(
+                f"The fit took out {name!r}, and with it the difference between the conditions. "
+                "The map and the state therefore hide that difference, so a state that does not "
+                "shift is no evidence against an effect. The tests of shares and genes still hold."
+            )
     states = states_of(adata, key, modality)
     has_state = np.isfinite(states).all(axis=1)
     comparisons = study.comparisons(study.cell_counts(has_state), "test of the state")
-    depths, totals = _sequencing(adata, source, layer, modality, study)
+    depths, totals = _sequencing(adata, cells, modality, study)
     groups, tables, skewed = members(study.types, has_state), [], []
     for comparison in comparisons:
         rows = groups[comparison.heading["type"]]
@@ -115,15 +131,10 @@ def state_shift(
 
 
 def _sequencing(
-    adata: Annotated, source: Any, layer: str | None, modality: str | None, study: Study
+    adata: Annotated, cells: Cells | None, modality: str | None, study: Study
 ) -> tuple[np.ndarray, Totals | None]:
     """Each cell's log depth, or else its log number of genes, and the summed counts if any."""
-    measured = None
-    if (source := source_of(adata, source)) is not None:
-        cells, rows = locate(source, adata.obs, layer)
-        measured = cells.modalities.get(
-            modality or "", next(iter(cells.modalities.values()))
-        ).counts
+    measured = cells and cells.modalities.get(modality or "", first_modality(cells)).counts
     if measured is None or not measured.is_expression:
         if N_GENES in adata.obs and adata.obs[N_GENES].notna().all():
             return np.log1p(adata.obs[N_GENES].to_numpy(float)), None
@@ -139,8 +150,8 @@ def _sequencing(
         depths[here] = np.log1p(block.sum(axis=1))
         return block
 
-    sums = summed(measured, rows, study.groups, study.cell_counts().size, counts)
-    return depths[rows], Totals.of(sums, len(study.conditions))
+    sums = summed(measured, study.groups, study.cell_counts().size, counts)
+    return depths, Totals.of(sums, len(study.conditions))
 
 
 def _shift(

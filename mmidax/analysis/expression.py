@@ -1,14 +1,16 @@
 """Read the expression of annotated cells from their source, without holding it all."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
 
-from mmidax.analysis.annotations import Annotated
-from mmidax.data.cells import Modality
+from mmidax.analysis.annotations import Annotated, members
+from mmidax.analysis.sampling import few_of_each
+from mmidax.data.cells import Cells, Modality
 from mmidax.data.counts import Counts, stacked
 from mmidax.data.matching import locate
 from mmidax.errors import InputError
@@ -20,20 +22,22 @@ N_VARIABLE = 2_000
 _STRETCH = 4096
 
 
-def source_of(adata: Annotated, source: Any) -> Any:
-    """`source` if it is given, else `adata` if it holds expression, else None."""
-    return adata if source is None and getattr(adata, "n_vars", 0) > 0 else source
+def expression_of(adata: Annotated, source: Any, layer: str | None) -> Cells | None:
+    """A row for each of these cells, from `source` or else from `adata`, if that holds any."""
+    if source is None and not getattr(adata, "n_vars", 0):
+        return None
+    opened, rows = locate(adata if source is None else source, adata.obs, layer)
+    return opened.as_cells_of(adata.obs, rows)
 
 
-def first_modality(adata: Annotated, source: Any, layer: str | None) -> tuple[Modality, np.ndarray]:
-    """The RNA, or whatever comes first, and the row in it of each cell of `adata`."""
-    if (source := source_of(adata, source)) is None:
+def first_modality(cells: Cells | None) -> Modality:
+    """The RNA, or whatever comes first."""
+    if cells is None:
         raise InputError(
             "These cells hold no expression. Give the data that was annotated as `source`, "
             "or with --input."
         )
-    cells, rows = locate(source, adata.obs, layer)
-    return next(iter(cells.modalities.values())), rows
+    return next(iter(cells.modalities.values()))
 
 
 @dataclass(frozen=True)
@@ -47,11 +51,9 @@ class Moments:
 
     @classmethod
     def of(cls, block: sparse.csr_array, codes: np.ndarray, n_groups: int) -> "Moments":
-        """From some cells and their groups' codes, of which none is negative."""
-        lengths, order = np.diff(block.indptr), np.argsort(codes, kind="stable")
-        block = block[order] if (np.diff(codes) < 0).any() else block
-        offsets = np.append(0, np.cumsum(np.bincount(codes, lengths, n_groups)))
-        offsets, shape = offsets.astype(block.indptr.dtype), (n_groups, block.shape[1])
+        """From some cells and their groups' codes, which rise."""
+        offsets = block.indptr[codes.searchsorted(np.arange(n_groups + 1))]
+        shape = n_groups, block.shape[1]
 
         def summed(values: np.ndarray) -> np.ndarray:
             """With a group's cells as one row, making it dense adds them up."""
@@ -79,10 +81,6 @@ class Moments:
         places = groups[:, None] * self.n.shape[1] + features
         return Moments(*(sums.take(places) for sums in self.sums))
 
-    def where(self, chosen: np.ndarray, others: "Moments") -> "Moments":
-        pairs = zip(self.sums, others.sums, strict=True)
-        return Moments(*(np.where(chosen, own, other) for own, other in pairs))
-
     @property
     def sums(self) -> tuple[np.ndarray, ...]:
         return self.n, self.total, self.squares, self.positive
@@ -100,36 +98,47 @@ class Moments:
         return self.positive / np.where(self.n > 0, self.n, np.nan)
 
 
-def read_features(counts: Counts, rows: np.ndarray, columns: np.ndarray) -> sparse.csr_array:
-    """Some features of some cells, normalised over all features."""
-
-    def read(_: slice, block: sparse.csr_array) -> sparse.csr_array:
-        total = LOG_TOTAL if counts.scale == "counts" else None
-        some = block if is_all else block[:, columns]
-        return log_normalised(some, total, block.sum(axis=1)[:, None])
-
-    is_all = np.array_equal(columns, np.arange(counts.n_features))
-    rising, back = np.unique(rows, return_inverse=True)
-    values = stacked([*counts.cells(rising).map(read)] or [counts.columns(columns).take([])])
-    return values if np.array_equal(rows, rising) else values[back]
-
-
-def moments_by_group(counts: Counts, codes: np.ndarray, n_groups: int) -> Moments:
-    """Of the log-normalised values. `codes` has an entry for each row, and -1 leaves one out."""
-    rows = np.flatnonzero(counts.present & (codes >= 0))
-    # By group within long stretches of the cells, so that a block has few groups to add to.
-    rows = rows[np.lexsort((codes[rows], rows // _STRETCH))]
+def _normalised(counts: Counts, rows: np.ndarray, columns: np.ndarray | None) -> sparse.csr_array:
+    block = counts.take(rows)
+    some = block if columns is None else block[:, columns]
     total = LOG_TOTAL if counts.scale == "counts" else None
-    size = max(counts.block_size, 512)
+    return log_normalised(some, total, block.sum(axis=1)[:, None])
+
+
+def _blocks(rows: np.ndarray, size: int) -> list[np.ndarray]:
+    return np.split(rows, range(size, len(rows), size))
+
+
+def read_features(
+    counts: Counts, rows: np.ndarray, columns: np.ndarray | None = None
+) -> sparse.csr_array:
+    """Some features of some cells, or by default all of them, normalised over all features."""
+    read = partial(_normalised, counts, columns=columns)
+    return stacked(list(in_order(read, _blocks(rows, counts.block_size))))
+
+
+def type_moments(
+    counts: Counts,
+    types: pd.Categorical,
+    most: int | None = None,
+    columns: np.ndarray | None = None,
+) -> Moments:
+    """Of the normalised values in each type's cells, or in at `most` so many of each."""
+    groups = few_of_each(members(types, counts.present), most or len(counts))
+    rows, codes = np.sort(np.concatenate([np.empty(0, int), *groups.values()])), types.codes
+    n_features, size = counts.n_features if columns is None else len(columns), counts.block_size
+    # Blocks of many features share out a longer stretch of cells, so each has few types to add to.
+    stretch = max(size, 512) * (1 + n_features // _STRETCH)
+    rows = rows[np.lexsort((codes[rows], np.arange(len(rows)) // stretch))]
 
     def summed(some: np.ndarray) -> tuple[np.ndarray, Moments]:
-        groups, own = np.unique(codes[some], return_inverse=True)
-        return groups, Moments.of(log_normalised(counts.take(some), total), own, len(groups))
+        present, own = np.unique(codes[some], return_inverse=True)
+        return present, Moments.of(_normalised(counts, some, columns), own, len(present))
 
-    sums = [np.zeros((n_groups, counts.n_features), kind) for kind in ("i4", "f8", "f8", "i4")]
-    for groups, part in in_order(summed, np.split(rows, range(size, len(rows), size))):
+    sums = [np.zeros((len(types.categories), n_features), x) for x in ("i4", "f8", "f8", "i4")]
+    for present, part in in_order(summed, _blocks(rows, max(size, 512))):
         for whole, own in zip(sums, part.sums, strict=True):
-            whole[groups] += own
+            whole[present] += own
     return Moments(*sums)
 
 
@@ -140,7 +149,7 @@ def principal_components(
 
     Expression is log-normalised and cut to the 2,000 genes of highest variance.
     """
-    sample = read_features(measured, basis, np.arange(measured.shape[1]))
+    sample = read_features(measured, basis)
     moments = Moments.of(sample, np.zeros(len(basis), int), 1)
     mean, variance = np.nan_to_num(moments.mean[0]), np.nan_to_num(moments.variance[0])
     columns = np.sort(np.argsort(-variance)[:N_VARIABLE])
@@ -152,5 +161,5 @@ def principal_components(
         return np.where(np.isnan(x), 0, x)
 
     axes = principal_axes(centred(sample[:, columns]), n_pcs)
-    chunks = np.split(rows, range(_STRETCH, len(rows), _STRETCH))
+    chunks = _blocks(rows, _STRETCH)
     return np.concatenate([centred(read_features(measured, x, columns)) @ axes for x in chunks])

@@ -1,6 +1,6 @@
 """The features that are specifically high in each type."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,19 +8,14 @@ import pandas as pd
 from scipy.special import ndtr
 from sklearn.neighbors import NearestNeighbors
 
-from mmidax.analysis.annotations import Annotated, as_labels, largest, members, types_of
-from mmidax.analysis.expression import (
-    N_VARIABLE,
-    Moments,
-    moments_by_group,
-    read_features,
-)
+from mmidax.analysis.annotations import Annotated, as_labels, largest, types_of
+from mmidax.analysis.expression import N_VARIABLE, Moments, type_moments
 from mmidax.analysis.sampling import at_most
 from mmidax.data.cells import Cells, Modality
-from mmidax.data.counts import Counts
 from mmidax.data.matching import locate
 from mmidax.data.names import examples
 from mmidax.errors import InputError
+from mmidax.threads import in_order
 
 N_CANDIDATES = 500
 N_RIVALS = 60
@@ -57,12 +52,10 @@ def markers(
     `effect_size` is Cohen's d. Means are of log-normalised values. Shares are of cells above zero,
     and NaN for values that are not expression. A single type has no markers.
     """
-    cells, rows, labels = _located(source, types, layer, key)
-    codes = np.full(len(cells.obs), -1)
-    codes[rows] = labels.codes
+    cells, labels = _located(source, types, layer, key)
     nearest = {} if nearest is None else dict(nearest)
     tables = [
-        _markers_in(modality, codes, labels.categories, nearest, n_markers).assign(modality=name)
+        _markers_in(modality, labels, nearest, n_markers).assign(modality=name)
         for name, modality in cells.modalities.items()
     ]
     return pd.concat(tables, ignore_index=True)[COLUMNS]
@@ -70,59 +63,64 @@ def markers(
 
 def _located(
     source: Any, types: pd.Series | Annotated, layer: str | None, key: str
-) -> tuple[Cells, np.ndarray, pd.Categorical]:
+) -> tuple[Cells, pd.Categorical]:
     if isinstance(types, pd.Series):
-        return *locate(source, types.to_frame(), layer), as_labels(types)
-    return *locate(source, types.obs, layer), types_of(types, key)
+        obs, labels = types.to_frame(), as_labels(types)
+    else:
+        obs, labels = types.obs, types_of(types, key)
+    opened, rows = locate(source, obs, layer)
+    return opened.as_cells_of(obs, rows), labels
 
 
 def _markers_in(
-    modality: Modality, codes: np.ndarray, names: pd.Index, nearest: Mapping[str, str], n: int
+    modality: Modality, labels: pd.Categorical, nearest: Mapping[str, str], n: int
 ) -> pd.DataFrame:
-    moments = moments_by_group(modality.counts, codes, len(names))
+    moments, names = type_moments(modality.counts, labels), labels.categories
     pooled, margin = moments.pooled(), MARGIN * modality.counts.is_expression
-    found = [np.empty((4, 0), int)]  # Each marker's type, the other type or -1, rank and feature.
+    rivals, others = _rivals(moments, pooled), names.get_indexer([nearest.get(x) for x in names])
 
-    def add(code: int, other: int, best: np.ndarray) -> None:
-        found.append(np.array(np.broadcast_arrays(code, other, np.arange(len(best)) + 1, best)))
-
-    others = names.get_indexer([nearest.get(name) for name in names])
-    for code, (other, rivals) in enumerate(zip(others, _rivals(moments, pooled), strict=True)):
-        own = moments[code]
+    def ranked(code: int) -> np.ndarray:
+        """[4, markers] each one's type, the other type or -1, its rank and its feature."""
+        own, other = moments[code], others[code]
         candidates = _highest(cohens_d(own, pooled - own), max(n, N_CANDIDATES))
-        specificity = _specificity(own[candidates], moments.block(rivals, candidates), margin)
-        add(code, -1, candidates[np.argsort(-specificity, kind="stable")[:n]])
+        specificity = _specificity(own[candidates], moments.block(rivals[code], candidates), margin)
+        best = {-1: candidates[np.argsort(-specificity, kind="stable")[:n]]}
         if other >= 0:
-            add(code, other, _highest(cohens_d(own, moments[other]), n))
+            best[other] = _highest(cohens_d(own, moments[other]), n)
+        return np.hstack(
+            [np.broadcast_arrays(code, i, np.arange(len(x)) + 1, x) for i, x in best.items()]
+        )
 
-    types, others, ranks, features = np.hstack(found)
+    found = [np.empty((4, 0), int), *in_order(ranked, range(len(names)))]
+    types, against, ranks, features = np.hstack(found)
     inside = moments[types, features]
-    outside = moments[others, features].where(others >= 0, pooled[features] - inside)
+    rest, neighbour = pooled[features] - inside, moments[against, features]
+    outside = Moments(*np.where(against < 0, rest.sums, neighbour.sums))
     columns = {
         "type": names[types],
-        "comparison": np.where(others < 0, "rest", "nearest"),
-        "nearest": np.append(names, "")[others],
+        "comparison": np.where(against < 0, "rest", "nearest"),
+        "nearest": np.append(names, "")[against],
         "rank": ranks,
         "feature": modality.features[features],
         "effect_size": cohens_d(inside, outside),
         "mean_in": inside.mean,
         "mean_out": outside.mean,
-        "share_in": _share(inside, modality.counts),
-        "share_out": _share(outside, modality.counts),
+        "share_in": _share(inside, modality),
+        "share_out": _share(outside, modality),
     }
     return pd.DataFrame(columns)
 
 
-def _rivals(moments: Moments, pooled: Moments) -> Iterator[np.ndarray]:
+def _rivals(moments: Moments, pooled: Moments) -> list[np.ndarray]:
     """For each type, the others that its markers should tell it from."""
     everyone = np.arange(len(moments.n))
     if len(everyone) <= N_RIVALS + 1:
-        return (np.delete(everyone, code) for code in everyone)
+        return [np.delete(everyone, code) for code in everyone]
     variable = np.argsort(-pooled.variance)[:N_VARIABLE]
     centres = np.nan_to_num(moments[:, variable].mean).astype(np.float32)
     closest = NearestNeighbors(n_neighbors=N_RIVALS // 2).fit(centres).kneighbors()[1]
     spread = at_most(everyone, N_RIVALS // 2, np.random.default_rng(0))
-    return (np.union1d(near, spread[spread != code]) for code, near in enumerate(closest))
+    return [np.union1d(near, spread[spread != code]) for code, near in enumerate(closest)]
 
 
 def cohens_d(inside: Moments, outside: Moments, margin: float = 0) -> np.ndarray:
@@ -144,8 +142,8 @@ def _specificity(inside: Moments, rivals: Moments, margin: float) -> np.ndarray:
     return np.nansum(ndtr(cohens_d(inside, rivals, margin) / np.sqrt(2)) - 0.5, axis=0)
 
 
-def _share(moments: Moments, measured: Counts) -> np.ndarray:
-    return moments.share if measured.is_expression else moments.share * np.nan
+def _share(moments: Moments, modality: Modality) -> np.ndarray:
+    return moments.share if modality.counts.is_expression else moments.share * np.nan
 
 
 def marker_profiles(
@@ -162,8 +160,7 @@ def marker_profiles(
     Only the types `among` take part, by default the 100 largest, with up to 200 cells each.
     `marks` is the type that has the feature at `rank`.
     """
-    cells, rows, labels = _located(source, types, layer, key)
-    rng = np.random.default_rng(0)
+    cells, labels = _located(source, types, layer, key)
     among = largest(labels, PROFILE_TYPES) if among is None else among
     if unknown := [name for name in among if name not in labels.categories]:
         raise InputError(f"No type {examples(unknown)}. There are {examples(labels.categories)}.")
@@ -174,21 +171,15 @@ def marker_profiles(
     top = top[["modality", "feature", "marks", "rank"]]
     tables = []
     for name, modality in cells.modalities.items():
-        measured = modality.counts
         best = top[(top["modality"] == name) & top["feature"].isin(modality.features)]
         best = best.drop_duplicates("feature")
-        groups = members(labels, measured.present[rows])
-        if best.empty or not groups:
+        if best.empty:
             continue
-        sample = np.concatenate([at_most(g, PROFILE_CELLS, rng) for g in groups.values()])
-        values = read_features(
-            measured, rows[sample], modality.features.get_indexer(best["feature"])
-        )
-        moments = Moments.of(values, labels.codes[sample], len(labels.categories))
+        columns = modality.features.get_indexer(best["feature"])
+        moments = type_moments(modality.counts, labels, PROFILE_CELLS, columns)
         table = pd.DataFrame({"type": labels.categories}).merge(best, how="cross")
-        tables.append(
-            table.assign(mean=moments.mean.ravel(), share=_share(moments, measured).ravel())
-        )
+        shares = _share(moments, modality)
+        tables.append(table.assign(mean=moments.mean.ravel(), share=shares.ravel()))
     if not tables:
         return pd.DataFrame(columns=["type", *top.columns, "mean", "share"])
     return pd.concat(tables, ignore_index=True).dropna(subset="mean").reset_index(drop=True)

@@ -15,12 +15,7 @@ from sklearn.neural_network import MLPClassifier, MLPRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from mmidax.analysis.annotations import (
-    Annotated,
-    labels_of,
-    largest,
-    states_by_type,
-)
+from mmidax.analysis.annotations import Annotated, labels_of, largest, states_by_type
 from mmidax.analysis.sampling import at_most, deal_folds
 from mmidax.data.labels import read_column, read_labels
 from mmidax.errors import InputError

@@ -5,12 +5,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mmidax.analysis.annotations import Annotated, members, types_of
-from mmidax.analysis.expression import Moments, first_modality, read_features
+from mmidax.analysis.annotations import Annotated, types_of
+from mmidax.analysis.expression import Moments, expression_of, first_modality, type_moments
 from mmidax.analysis.gene_sets import GeneSets
 from mmidax.analysis.marker_lists import MarkerList, read_marker_lists
 from mmidax.analysis.markers import cohens_d
-from mmidax.analysis.sampling import at_most
 
 HIGH = 0.5
 """A gene above this score is high in a type, and a list above it names the type."""
@@ -38,35 +37,29 @@ def suggest_names(
     score exceeds 0.5 and is empty otherwise; the list's `genes_high` and `genes_low`, and the
     negative markers that are high (`genes_against`); and the `runner_up` with its score.
     """
-    types = types_of(adata, key)
-    modality, places = first_modality(adata, source, layer)
+    types, modality = types_of(adata, key), first_modality(expression_of(adata, source, layer))
     lists = read_marker_lists(marker_lists, modality.features)
     genes = pd.Index([g for own in lists.values() for g in own.positive + own.negative]).unique()
-    groups, rng = members(types), np.random.default_rng(0)
-    rows = np.concatenate([at_most(own, _CELLS_OF_A_TYPE, rng) for own in groups.values()])
-    values = read_features(modality.counts, places[rows], modality.features.get_indexer(genes))
-    by_gene = _gene_scores(Moments.of(values, types.codes[rows], len(groups)))
-    by_name = pd.DataFrame(by_gene, columns=genes)
-    scores = np.column_stack([_list_scores(by_name, own) for own in lists.values()])
-    names, records = list(lists), []
-    for name, own_genes, own_lists in zip(groups, by_gene, scores, strict=True):
-        best, *others = np.argsort(-own_lists, kind="stable")[:2]
-        found, against = (
-            pd.Series(own_genes, genes).loc[own].sort_values(ascending=False)
-            for own in (lists[names[best]].positive, lists[names[best]].negative)
-        )
-        second = others[0] if others and own_lists[others[0]] > 0 else None
+    columns = modality.features.get_indexer(genes)
+    moments = type_moments(modality.counts, types, _CELLS_OF_A_TYPE, columns)
+    by_gene = pd.DataFrame(_gene_scores(moments), types.categories, genes)
+    by_list = pd.DataFrame({name: _list_scores(by_gene, own) for name, own in lists.items()})
+    records = []
+    for (name, own_genes), (_, scores) in zip(by_gene.iterrows(), by_list.iterrows(), strict=True):
+        (best, score), *others = scores.sort_values(ascending=False, kind="stable").items()
+        second, its_score = others[0] if others and others[0][1] > 0 else ("", np.nan)
+        found, against = (own_genes[x].sort_values(ascending=False) for x in lists[best][:2])
         records.append(
             {
                 "type": name,
-                "name": names[best] if own_lists[best] > HIGH else "",
-                "closest": names[best],
-                "score": own_lists[best],
+                "name": best if score > HIGH else "",
+                "closest": best,
+                "score": score,
                 "genes_high": ", ".join(found.index[found > HIGH]),
                 "genes_low": ", ".join(found.index[found <= HIGH]),
                 "genes_against": ", ".join(against.index[against > HIGH]),
-                "runner_up": "" if second is None else names[second],
-                "runner_up_score": np.nan if second is None else own_lists[second],
+                "runner_up": second,
+                "runner_up_score": its_score,
             }
         )
     return pd.DataFrame(records)

@@ -8,9 +8,10 @@ import numpy as np
 import pandas as pd
 from scipy import sparse, stats
 
-from mmidax.analysis.annotations import Annotated, as_labels, labels_of
+from mmidax.analysis.annotations import Annotated, as_labels, types_of
 from mmidax.analysis.samples import controls, doubts
 from mmidax.analysis.study import q_values
+from mmidax.data.groups import group_sums
 from mmidax.data.labels import read_column, read_labels
 from mmidax.data.names import examples
 from mmidax.errors import InputError
@@ -31,10 +32,10 @@ def donor_shares(
     The share is the mean probability of the model's type over the donor's cells, or with
     `label_key` the fraction that has the label. Cells with no label or progression are left out.
     """
-    names, weights, labelled = _memberships(adata, label_key, key)
-    stage = read_column(adata.obs, progression_key)
+    types, weights = _memberships(adata, label_key, key)
+    names, stage = types.categories, read_column(adata.obs, progression_key)
     donors = pd.Categorical.from_codes(*read_labels(adata.obs, donor_key))
-    rows = np.flatnonzero(labelled & (donors.codes >= 0) & stage.notna().to_numpy())
+    rows = np.flatnonzero((types.codes >= 0) & (donors.codes >= 0) & stage.notna().to_numpy())
     if not len(rows):
         raise InputError(f"No cell has a type, a {donor_key!r} and a {progression_key!r}.")
     for name, labels in [(donor_key, donors), (progression_key, as_labels(stage))]:
@@ -47,8 +48,7 @@ def donor_shares(
             f"The donors {examples(mixed, 5)} have several values of {progression_key!r}. Give a "
             "column with one value a donor, or name a column of samples as the donor."
         )
-    totals = _indicator(donors.codes, rows, (len(donors.categories), len(stage))) @ weights
-    totals = totals.toarray() if sparse.issparse(totals) else np.asarray(totals)
+    totals = group_sums(weights[rows], donors.codes, len(donors.categories)).toarray()
     return pd.DataFrame(
         {
             "donor": donors.categories.repeat(len(names)),
@@ -102,26 +102,18 @@ def abundance(
     )
 
 
-def _indicator(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> sparse.csr_array:
-    return sparse.csr_array((np.ones(len(rows), np.float32), (rows, columns)), shape=shape)
-
-
 def _memberships(
     adata: Annotated, label_key: str | None, key: str
-) -> tuple[pd.Index, np.ndarray | sparse.csr_array, np.ndarray]:
-    """The types' names, each cell's weight on each [cells, types], and which cells have a type."""
-    if label_key is None:
+) -> tuple[pd.Categorical, sparse.csr_array]:
+    """The cells' types, and each cell's weight on each [cells, types]."""
+    if label_key is None and (probabilities := adata.obsm.get(f"{key}_probabilities")) is not None:
         types = as_labels(read_column(adata.obs, f"{key}_type"))
-        probabilities = adata.obsm.get(f"{key}_probabilities")
-        if probabilities is not None:
-            if probabilities.shape[1] == len(types.categories):
-                return types.categories, probabilities, types.codes >= 0
-            # Subsetting an AnnData drops unused categories but keeps every probability column.
-            logger.warning("The types no longer match their probabilities, so cells are counted.")
-    labels = labels_of(adata, label_key or f"{key}_type")
-    rows = np.flatnonzero(labels.codes >= 0)
-    shape = (len(labels), len(labels.categories))
-    return labels.categories, _indicator(rows, labels.codes[rows], shape), labels.codes >= 0
+        if probabilities.shape[1] == len(types.categories):
+            return types, sparse.csr_array(probabilities)
+        # Subsetting an AnnData drops unused categories but keeps every probability column.
+        logger.warning("The types no longer match their probabilities, so cells are counted.")
+    types = types_of(adata, key, label_key)
+    return types, sparse.eye_array(len(types.categories), format="csr")[types.codes]
 
 
 def _outer_thirds(stage: pd.Series, name: str) -> tuple[list[object], list[object]]:

@@ -16,10 +16,17 @@ from mmidax.analysis.annotations import (
     types_of,
 )
 from mmidax.analysis.artefacts import Totals
-from mmidax.analysis.expression import first_modality
+from mmidax.analysis.expression import expression_of, first_modality
 from mmidax.analysis.moderated import count_effects
 from mmidax.analysis.samples import group_cells, is_shared
-from mmidax.analysis.study import NOT_MEASURED, Comparison, Untestable, q_values_by_type, read_study
+from mmidax.analysis.study import (
+    NOT_MEASURED,
+    Comparison,
+    Study,
+    Untestable,
+    q_values_by_type,
+    read_study,
+)
 from mmidax.data.cells import Modality
 from mmidax.data.counts import Counts
 from mmidax.data.labels import read_column
@@ -49,8 +56,8 @@ def pseudobulk(
     groups = [types_of(adata, key, label_key), as_labels(read_column(adata.obs, sample_key))]
     groups += [] if condition_key is None else [labels_of(adata, condition_key)]
     codes, first = group_cells(*groups)
-    modality, rows = first_modality(adata, source, layer)
-    counts = summed(_counts_of(modality), rows, codes, len(first))
+    modality = first_modality(expression_of(adata, source, layer))
+    counts = summed(_counts_of(modality), codes, len(first))
     shared = [name for name, column in adata.obs.items() if is_shared(column, codes, first)]
     obs = adata.obs.iloc[first][shared].copy()
     obs.index = ["|".join(names) for names in zip(*(group[first] for group in groups), strict=True)]
@@ -72,14 +79,12 @@ def _counts_of(modality: Modality) -> Counts:
 
 def summed(
     counts: Counts,
-    rows: np.ndarray,
     codes: np.ndarray,
     n_groups: int,
     terms: Callable[[slice, sparse.csr_array], sparse.csr_array] = lambda _, block: block,
 ) -> sparse.csr_array:
-    """[groups, terms] the sums over the cells at `rows`, whose groups are `codes`."""
-    ones, places = np.ones((codes >= 0).sum()), (codes[codes >= 0], rows[codes >= 0])
-    membership = sparse.csc_array((ones, places), shape=(n_groups, len(counts)))
+    """[groups, terms] the sums over the cells, whose groups are `codes` or -1."""
+    membership = sparse.eye_array(n_groups, n_groups + 1, format="csc")[:, codes]
     sums: list[sparse.csr_array] = []
     for part in counts.map(lambda here, block: membership[:, here].tocsr() @ terms(here, block)):
         sums.append(part)
@@ -118,9 +123,12 @@ def differential_expression(
     study = read_study(
         adata, condition_key, sample_key, reference, pair_key, covariates, label_key, key
     )
+    return compare_genes(study, first_modality(expression_of(adata, source, layer)))
+
+
+def compare_genes(study: Study, modality: Modality) -> pd.DataFrame:
     comparisons = study.comparisons(sizes := study.cell_counts(), "gene test")
-    modality, rows = first_modality(adata, source, layer)
-    sums = summed(_counts_of(modality), rows, study.groups, sizes.size, _products)
+    sums = summed(_counts_of(modality), study.groups, sizes.size, _products)
     totals, tables, shallow = Totals.of(sums[:, : len(modality.features)], sizes.shape[1]), [], []
     for comparison in comparisons:
         own = sums[comparison.code * sizes.shape[1] + comparison.samples].toarray()

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import stats
+from scipy import sparse, stats
 
 from mmidax.analysis.annotations import Annotated, batch_keys, labels_of, states_by_type
-from mmidax.analysis.expression import first_modality
+from mmidax.analysis.expression import expression_of, first_modality
 from mmidax.analysis.traversal import all_axes, bounded, directions, standard_ranks
 from mmidax.data.cells import Modality
 from mmidax.preprocess.programmes import programme_genes
@@ -53,8 +53,7 @@ def quality(
     batches = np.full(len(states), -1) if batch_key is None else labels_of(adata, batch_key).codes
     axes, sample = all_axes(states), bounded(groups)
     read = np.sort(np.concatenate(list(sample.values())))
-    expression, places = first_modality(adata, source, layer)
-    metrics, parts = _metrics(expression, places[read]), []
+    metrics, parts = _metrics(first_modality(expression_of(adata, source, layer)), read), []
     for name, rows in sample.items():
         along = standard_ranks(states[rows] @ directions(states[groups[name]], axes).T)
         own, dividing = np.hsplit(metrics[read.searchsorted(rows)], [-1])
@@ -75,18 +74,17 @@ def _metrics(modality: Modality, rows: np.ndarray) -> np.ndarray:
     genes = programme_genes(modality.features)
     masks = np.column_stack([genes[name] for name in PROGRAMMES]).astype(float)
     masks *= masks.sum(axis=0) >= [_FEWEST_GENES[name] for name in PROGRAMMES]
-    hallmarks = np.flatnonzero(
-        [_OF_DIVISION.fullmatch(str(name)) is not None for name in modality.features]
-    )
-    enough, parts = np.clip(len(hallmarks), *_GENES_OF_A_DIVIDING_CELL), []
-    for _, block in measured.cells(rows).blocks():
-        amounts = block if measured.scale == "counts" else block.expm1()
-        totals = amounts.astype(float).sum(axis=1)
+    hallmarks = np.flatnonzero([bool(_OF_DIVISION.fullmatch(str(x))) for x in modality.features])
+    enough = np.clip(len(hallmarks), *_GENES_OF_A_DIVIDING_CELL)
+
+    def of_block(_: slice, block: sparse.csr_array) -> np.ndarray:
+        amounts = (block if measured.scale == "counts" else block.expm1()).astype(float)
+        totals = amounts.sum(axis=1)
         depth = totals if measured.scale == "counts" else np.diff(block.indptr)
         dividing = (block[:, hallmarks] > 0).sum(axis=1) >= enough
-        shares = amounts @ masks / totals.clip(1e-30)[:, None]
-        parts.append(np.column_stack([depth, shares, dividing]))
-    return np.concatenate(parts)
+        return np.column_stack([depth, amounts @ masks / totals.clip(1e-30)[:, None], dividing])
+
+    return np.concatenate(list(measured.cells(rows).map(of_block)))
 
 
 def _correlation_ratio(values: np.ndarray, batches: np.ndarray) -> np.ndarray:

@@ -10,6 +10,11 @@ def at_most(rows: np.ndarray, n: int, rng: np.random.Generator) -> np.ndarray:
     return rows if len(rows) <= n else np.sort(rng.choice(rows, n, replace=False))
 
 
+def few_of_each(groups: dict[str, np.ndarray], n: int) -> dict[str, np.ndarray]:
+    rng = np.random.default_rng(0)
+    return {name: at_most(rows, n, rng) for name, rows in groups.items()}
+
+
 def balanced_sample(groups: Iterable[np.ndarray], n: int, rng: np.random.Generator) -> np.ndarray:
     """Up to `n` sorted rows, equally many from each group. Small groups pass on their share."""
     waiting = sorted(groups, key=len)

@@ -67,9 +67,11 @@ class Study:
     """What was left out or inferred."""
 
     def note(self, *sentences: str) -> None:
+        """Several tests of one study have the same things to say, and each is said once."""
         for sentence in sentences:
-            logger.warning("%s", sentence)
-            self.notes.append(sentence)
+            if sentence not in self.notes:
+                logger.warning("%s", sentence)
+                self.notes.append(sentence)
 
     @property
     def groups(self) -> np.ndarray:
@@ -154,7 +156,7 @@ class Study:
         table.loc[table["note"] != "", table.columns.isin(["p_value", "standard_error"])] = np.nan
         table["q_value"] = q_values_by_type(table, table["p_value"])
         table = table.assign(**{name: table.pop(name) for name in ("n_samples", "paired", "note")})
-        table.attrs["notes"] = self.notes
+        table.attrs["notes"] = list(self.notes)
         return table
 
 
@@ -162,11 +164,11 @@ def read_study(
     adata: Annotated,
     condition_key: str,
     sample_key: str | None,
-    reference: object,
-    pair_key: str | None,
-    covariates: str | Sequence[str],
-    label_key: str | None,
-    key: str,
+    reference: object = None,
+    pair_key: str | None = None,
+    covariates: str | Sequence[str] = (),
+    label_key: str | None = None,
+    key: str = "mmidax",
 ) -> Study:
     """The study that these columns of `obs` describe."""
     types, by_cell = types_of(adata, key, label_key), labels_of(adata, condition_key)

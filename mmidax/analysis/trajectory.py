@@ -1,6 +1,6 @@
 """Which types run into each other, and the order of cells along such a path.
 
-Both read the expression. A model's z is trained to pull types apart, and may then join them by
+Both read the expression. `X_mmidax` is trained to pull types apart, and may then join them by
 whatever is left, such as the cell cycle.
 """
 
@@ -15,14 +15,8 @@ from scipy.sparse.csgraph import connected_components
 from scipy.sparse.linalg import eigsh
 from sklearn.neighbors import KNeighborsRegressor
 
-from mmidax.analysis.annotations import (
-    Annotated,
-    as_labels,
-    batch_keys,
-    members,
-    types_of,
-)
-from mmidax.analysis.expression import first_modality, principal_components
+from mmidax.analysis.annotations import Annotated, as_labels, batch_keys, members, types_of
+from mmidax.analysis.expression import expression_of, first_modality, principal_components
 from mmidax.analysis.sampling import at_most, sample_with_rare
 from mmidax.analysis.umap import N_NEIGHBOURS, fuzzy_graph, sampled_embedding
 from mmidax.cluster.neighbours import nearest_neighbours
@@ -52,8 +46,8 @@ def connectivity(
 ) -> pd.DataFrame:
     """The pairs of types whose cells are among each other's nearest neighbours, closest first.
 
-    Neighbours are near both in z and in the principal components of the expression. Returns a row
-    for each such `type` and `other`, with the `n_links` between them. `connectivity` is PAGA's: the
+    Neighbours are near both in `X_mmidax` and in the expression's principal components. Returns a
+    row for each `type` and `other`, with the `n_links` between them. `connectivity` is PAGA's: the
     links over those that random wiring would give, up to 1. It saturates among many types, and
     `shared` does not: it is the links' share of all that the smaller type's cells have.
     """
@@ -136,9 +130,8 @@ def _components(
     rng: np.random.Generator,
 ) -> np.ndarray:
     """The principal components of these cells, less each batch's shift within the types."""
-    modality, places = first_modality(adata, source, layer)
-    basis = places[at_most(rows, _CELLS_FOR_PCA, rng)]
-    points = principal_components(modality.counts, basis, places[rows], N_PCS)
+    counts = first_modality(expression_of(adata, source, layer)).counts
+    points = principal_components(counts, at_most(rows, _CELLS_FOR_PCA, rng), rows, N_PCS)
     for name in batch_keys(adata, key):
         types, batches = types_of(adata, key).codes[rows], as_labels(adata.obs[name]).codes[rows]
         known, batches = np.unique(batches, return_inverse=True)
@@ -183,9 +176,8 @@ def _beyond_a_gap(places: np.ndarray, graph: sparse.csr_array) -> np.ndarray:
         links, start = graph[order][:, order], stretches.argmax()
         volume = np.cumsum(links.sum(axis=1))
         crossing = volume - 2 * np.cumsum(sparse.tril(links).sum(axis=1))
-        leaks = (crossing / np.minimum(volume, volume[-1] - volume).clip(1e-30))[start:][
-            :N_NEIGHBOURS
-        ]
+        leaks = crossing / np.minimum(volume, volume[-1] - volume).clip(1e-30)
+        leaks = leaks[start : start + N_NEIGHBOURS]
         if leaks.min() < _MOST_LEAK:
             return places > places[order[start + leaks.argmin()]]
     return np.zeros(len(places), bool)

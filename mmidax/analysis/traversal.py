@@ -1,13 +1,13 @@
 """What the state does to each feature: decoding, and the traversal of Eq. 22."""
 
 import logging
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import Any, Literal, Protocol, TypeAlias
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from scipy import sparse, special, stats
+from scipy import special, stats
 
 from mmidax.analysis.annotations import (
     FALSE_DISCOVERY_RATE,
@@ -15,33 +15,22 @@ from mmidax.analysis.annotations import (
     is_other_level,
     states_by_type,
 )
-from mmidax.analysis.expression import Moments, read_features, source_of
-from mmidax.analysis.sampling import at_most
-from mmidax.data.matching import locate
+from mmidax.analysis.expression import Moments, expression_of, read_features
+from mmidax.analysis.sampling import few_of_each
+from mmidax.data.cells import Cells
+from mmidax.data.counts import Counts
 from mmidax.data.names import examples, match_genes
 from mmidax.errors import InputError
 from mmidax.threads import in_order
+
+if TYPE_CHECKING:
+    from mmidax.mmidas.model import Model
 
 logger = logging.getLogger(__name__)
 
 Axis: TypeAlias = int | Literal["main"]
 """A column of the state, from 1, or the direction in which one type's cells vary most."""
 _CELLS_IN_ALL, _CELLS_OF_A_TYPE = 100_000, (50, 3_000)
-
-
-class Decoder(Protocol):
-    """The part of a fitted model that turns a type and a state into expression."""
-
-    @property
-    def type_names(self) -> list[str]: ...
-
-    def features(self, modality: str | None = None) -> list[str]: ...
-
-    def feature_spread(self, modality: str | None = None) -> np.ndarray: ...
-
-    def decode(
-        self, types: Sequence[str], states: np.ndarray, modality: str | None = None
-    ) -> np.ndarray: ...
 
 
 def all_axes(states: np.ndarray) -> list[Axis]:
@@ -67,13 +56,12 @@ def standard_ranks(values: np.ndarray) -> np.ndarray:
 
 def bounded(groups: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """As many cells of each type as it takes to see what follows the state."""
-    most, rng = np.clip(_CELLS_IN_ALL // len(groups), *_CELLS_OF_A_TYPE), np.random.default_rng(0)
-    return {name: at_most(rows, most, rng) for name, rows in groups.items()}
+    return few_of_each(groups, np.clip(_CELLS_IN_ALL // len(groups), *_CELLS_OF_A_TYPE))
 
 
 def traversal(
     adata: Annotated,
-    model: Decoder,
+    model: "Model",
     *,
     axis: Axis = "main",
     source: Any = None,
@@ -95,15 +83,14 @@ def traversal(
 
     With no expression at hand nothing is confirmed, and `change` is `decoded`.
     """
-    if (source := source_of(adata, source)) is None:
+    if (cells := expression_of(adata, source, layer)) is None:
         logger.warning("With no expression (source=), the traversal is not checked in the cells.")
-    parts = _traversals(adata, model, [axis], source, layer, key, modality)
-    return _joined(parts).drop(columns="axis")
+    return _traversals(adata, model, [axis], cells, key, modality).drop(columns="axis")
 
 
 def leading_genes(
     adata: Annotated,
-    model: Decoder,
+    model: "Model",
     *,
     n_genes: int = 6,
     among: Collection[str] | None = None,
@@ -116,30 +103,23 @@ def leading_genes(
 
     `among` keeps to those types.
     """
-    if (source := source_of(adata, source)) is None:
+    if (cells := expression_of(adata, source, layer)) is None:
         raise InputError("These cells hold no expression to confirm genes in. Give it as `source`.")
     axes = all_axes(states_by_type(adata, key, modality)[0])
-    return _joined(_traversals(adata, model, axes, source, layer, key, modality, n_genes, among))
-
-
-def _joined(parts: Iterable[dict[str, np.ndarray]]) -> pd.DataFrame:
-    parts = list(parts)
-    table = pd.DataFrame({name: np.concatenate([x[name] for x in parts]) for name in parts[0]})
-    return table.assign(type=pd.Categorical(table["type"], table["type"].unique()))
+    return _traversals(adata, model, axes, cells, key, modality, n_genes, among)
 
 
 def _traversals(
     adata: Annotated,
-    model: Decoder,
+    model: "Model",
     axes: Sequence[Axis],
-    source: Any,
-    layer: str | None,
+    cells: Cells | None,
     key: str,
     modality: str | None,
     n_confirmed: int | None = None,
     among: Collection[str] | None = None,
-) -> Iterator[dict[str, np.ndarray]]:
-    """The columns of a table for each type: all features, or `n_confirmed` in each direction."""
+) -> pd.DataFrame:
+    """For each type and axis, all features, or `n_confirmed` in each direction."""
     states, groups = states_by_type(adata, key, modality)
     _check_types(adata, key, list(groups), model)
     features = np.asarray(model.features(modality), dtype=object)
@@ -147,9 +127,10 @@ def _traversals(
     sample = {name: rows for name, rows in sample.items() if among is None or name in among}
     if not sample:
         raise InputError(f"`among` names none of the types {examples(groups)}.")
-    observed = None if source is None else _read(adata, source, layer, features, sample)
+    observed = None if cells is None else _observed(cells, features)
+    n_kept = len(features) if n_confirmed is None else n_confirmed
 
-    def columns_of(name: str) -> dict[str, np.ndarray]:
+    def table_of(name: str) -> pd.DataFrame:
         rows = sample[name]
         along = states[rows] @ directions(states[groups[name]], axes).T
         order, third = along.argsort(axis=0).T, -(-len(rows) // 3)
@@ -158,18 +139,20 @@ def _traversals(
         low, high = np.split(np.asarray(decoded, dtype=float), 2)
         change = decoded = (high - low) / np.where(spread > 0, spread, np.inf)
         correlation = q = np.full_like(decoded, np.nan)
-        if observed:
-            correlation, within = _correlation(observed(name), standard_ranks(along))
-            q = stats.false_discovery_control(_p_values(correlation, len(rows)), axis=1)
+        if observed is not None:
+            correlation, within = _correlation(*observed, rows, standard_ranks(along))
+            # Over all orders of the cells, r has variance 1 / (n - 1), whatever the values are.
+            p = 2 * special.ndtr(-np.abs(correlation) * np.sqrt(len(rows) - 1))
+            q = stats.false_discovery_control(p, axis=1)
             sure = np.sign(correlation) * (np.abs(correlation) - 2 / np.sqrt(len(rows))).clip(0)
             bound = (high - low) / within
             # Between the ends, a feature linear in the axis changes by twice its correlation.
             change = (2 * sure).clip(bound.clip(None, 0), bound.clip(0))
         confirmed = (q < FALSE_DISCOVERY_RATE) & (change != 0)
-        best = [_most_changed(*pair, n_confirmed) for pair in zip(change, confirmed, strict=True)]
-        at = np.repeat(np.arange(len(axes)), list(map(len, best))), np.concatenate(best)
-        return {
-            "type": np.full(len(at[0]), name, object),
+        kept = np.argwhere(confirmed | (n_confirmed is None))
+        at = tuple(kept[np.lexsort([-np.abs(change[*kept.T]), kept[:, 0]])].T)
+        columns = {
+            "type": name,
             "axis": np.array(list(map(str, axes)), object)[at[0]],
             "feature": features[at[1]],
             "variation": np.abs(change[at]),
@@ -179,60 +162,40 @@ def _traversals(
             "q_value": q[at],
             "confirmed": confirmed[at],
         }
+        return pd.DataFrame(columns).groupby([at[0], change[at] > 0]).head(n_kept)
 
-    return in_order(columns_of, sample)
-
-
-def _most_changed(change: np.ndarray, confirmed: np.ndarray, n: int | None) -> np.ndarray:
-    among = np.flatnonzero(confirmed | (n is None))
-    best = among[np.argsort(-np.abs(change[among]), kind="stable")]
-    rises = change[best] > 0
-    return best if n is None else best[np.where(rises, rises.cumsum(), (~rises).cumsum()) <= n]
+    table = pd.concat(in_order(table_of, sample), ignore_index=True)
+    return table.assign(type=pd.Categorical(table["type"], table["type"].unique()))
 
 
-def _read(
-    adata: Annotated,
-    source: Any,
-    layer: str | None,
-    features: np.ndarray,
-    sample: dict[str, np.ndarray],
-) -> Callable[[str], sparse.csr_array]:
-    """Each type's cells by the model's features, from the modality that has most of them."""
-    cells, places = locate(source, adata.obs, layer)
+def _observed(cells: Cells, features: np.ndarray) -> tuple[Counts, np.ndarray]:
+    """The modality that has most of the model's features, and the column of each, or -1."""
     matches = [(each, match_genes(features, each.features)) for each in cells.modalities.values()]
     found, names = max(matches, key=lambda match: len(match[1]))
-    columns = found.features.get_indexer([names.get(feature) for feature in features])
-    if (columns < 0).all():
+    if not names:
         raise InputError(
             f"The expression data ({examples(found.features)}) has none of the model's features "
             f"({examples(features)}). Give the data that was annotated."
         )
-    rows = np.sort(places[np.concatenate(list(sample.values()))])
-    values = read_features(found.counts, rows, columns)
-    if (columns < 0).any():
-        values.data[columns[values.indices] < 0] = 0
-    return lambda name: values[rows.searchsorted(places[sample[name]])]
+    return found.counts, found.features.get_indexer([names.get(feature) for feature in features])
 
 
-def _correlation(values: sparse.csr_array, ranks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _correlation(
+    counts: Counts, columns: np.ndarray, rows: np.ndarray, ranks: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """[axes, features] Pearson's r with standard `ranks`, and [features] the sd, infinite for 0.
 
     On ranks, no single cell can make a correlation significant, however far out it lies.
     """
-    n, gaps = len(ranks), np.isnan(values.data)
-    moments = Moments.of(values, np.zeros(n, int), 1)[0]
+    values, n = read_features(counts, rows, columns), len(rows)
+    moments, gaps = Moments.of(values, np.zeros(n, int), 1)[0], np.isnan(values.data)
     values.data[gaps] = np.nan_to_num(moments.mean)[values.indices[gaps]]
     sd = np.sqrt(np.nan_to_num(moments.variance) * np.maximum(moments.n - 1, 0) / n)
-    sd = np.where(sd > 1e-6 * np.abs(moments.mean), sd, np.inf)
+    sd = np.where((sd > 1e-6 * np.abs(moments.mean)) & (columns >= 0), sd, np.inf)
     return (values.T @ ranks).T / (n * sd), sd
 
 
-def _p_values(correlation: np.ndarray, n: int) -> np.ndarray:
-    """Over all orders of the cells, r has variance 1 / (n - 1), whatever the values are."""
-    return 2 * special.ndtr(-np.abs(correlation) * np.sqrt(n - 1))
-
-
-def _check_types(adata: Annotated, key: str, names: Sequence[str], model: Decoder) -> None:
+def _check_types(adata: Annotated, key: str, names: Sequence[str], model: "Model") -> None:
     if is_other_level(adata, key):
         raise InputError("The model decodes only its own types. Annotate without `n_types`.")
     known = set(model.type_names)
@@ -245,7 +208,7 @@ def _check_types(adata: Annotated, key: str, names: Sequence[str], model: Decode
 
 def decode(
     adata: Annotated,
-    model: Decoder,
+    model: "Model",
     type_name: str,
     *,
     states: ArrayLike | None = None,

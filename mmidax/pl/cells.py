@@ -17,7 +17,7 @@ from mmidax.analysis.annotations import (
     states_by_type,
     types_of,
 )
-from mmidax.analysis.sampling import at_most
+from mmidax.analysis.sampling import at_most, few_of_each
 from mmidax.analysis.umap import embedding_map
 from mmidax.pl import style
 from mmidax.pl.style import INK, MOST_TYPES, legend, panel, plain, type_colours
@@ -29,7 +29,7 @@ SPOTS_PER_MAP = 100_000
 def embedding(
     adata: Annotated, *, key: str = "mmidax", seed: int = 0, ax: Axes | None = None
 ) -> Axes:
-    """A UMAP of z, coloured by type, with the larger types' names on their cells."""
+    """A UMAP of `X_mmidax`, coloured by type, with the larger types' names on their cells."""
     cells = embedding_map(adata, key=key, seed=seed).sample(frac=1, random_state=seed)
     n_types = len(cells["type"].cat.categories)
     ax = panel(ax, *((8, 6) if n_types <= 30 else (12, 10)))
@@ -171,8 +171,8 @@ def pseudotime(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
     """The cells of each type along `analysis.pseudotime`, the earliest type first."""
     cells, rng = table.dropna(), np.random.default_rng(0)
     order = cells.groupby("type", observed=True)["pseudotime"].median().sort_values().index
-    groups = members(cells["type"].array).values()
-    cells = cells.iloc[np.concatenate([at_most(rows, CELLS_PER_TILE, rng) for rows in groups])]
+    groups = few_of_each(members(cells["type"].array), CELLS_PER_TILE)
+    cells = cells.iloc[np.concatenate(list(groups.values()))]
     ax = style.rows(ax, order, 6, least=3)
     places = order.get_indexer(cells["type"]) + rng.uniform(-0.3, 0.3, len(cells))
     colours = type_colours(len(cells["type"].cat.categories))[cells["type"].cat.codes]

@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from mmidax.analysis.clusterability import SPOKEN
 from mmidax.analysis.reference import information_matrix
 from mmidax.pl import style
 from mmidax.pl.style import BLUE, GREY, INK
@@ -34,7 +35,7 @@ def merged_taxonomy(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
 
 def clusterability(table: pd.DataFrame) -> Figure:
     """Accuracy and silhouette from `analysis.clusterability`, with a dot for each label."""
-    groups = table.groupby(["embedding", "labels"], sort=False)
+    groups = table.replace({"embedding": SPOKEN}).groupby(["embedding", "labels"], sort=False)
     figure, axes = plt.subplots(
         1, 2, figsize=(10, 0.4 * len(groups) + 1), sharey=True, layout="constrained"
     )

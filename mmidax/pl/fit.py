@@ -19,7 +19,7 @@ from mmidax.analysis.annotations import (
     tree_order,
     types_of,
 )
-from mmidax.analysis.sampling import at_most
+from mmidax.analysis.sampling import few_of_each
 from mmidax.data.labels import read_column
 from mmidax.pl import style
 from mmidax.pl.style import BLUE, GREY, INK, RED
@@ -120,9 +120,8 @@ def novelty(adata: Annotated, *, key: str = "inclust", ax: Axes | None = None) -
     """The novelty of each type's cells."""
     types = style.first_labels(types_of(adata, key))
     scores = read_column(adata.obs, f"{key}_novelty").to_numpy(float)
-    rng = np.random.default_rng(0)
-    groups = members(types, np.isfinite(scores)).values()
-    rows = np.concatenate([at_most(rows, CELLS_PER_TYPE, rng) for rows in groups])
+    groups = few_of_each(members(types, np.isfinite(scores)), CELLS_PER_TYPE)
+    rows, rng = np.concatenate(list(groups.values())), np.random.default_rng(0)
     codes, n_types = types.codes[rows], len(types.categories)
     ax = style.columns(ax, types.categories, 2.6)
     places, colours = codes + rng.uniform(-0.3, 0.3, len(rows)), style.type_colours(n_types)[codes]

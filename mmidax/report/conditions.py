@@ -1,8 +1,6 @@
 """The sections that compare samples: between conditions, and along a progression."""
 
-import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -10,8 +8,10 @@ import pandas as pd
 from anndata import AnnData
 
 from mmidax import analysis
-from mmidax.analysis.annotations import FALSE_DISCOVERY_RATE, batch_keys, labels_of
-from mmidax.analysis.pseudobulk import volcano_points
+from mmidax.analysis.annotations import FALSE_DISCOVERY_RATE
+from mmidax.analysis.conditions import compare_abundance, compare_states
+from mmidax.analysis.expression import first_modality
+from mmidax.analysis.pseudobulk import compare_genes, volcano_points
 from mmidax.analysis.study import (
     MIN_CELLS,
     MIN_SAMPLES,
@@ -35,67 +35,37 @@ from mmidax.report.parts import (
 )
 from mmidax.report.sections import MOST_TYPES
 
-logger = logging.getLogger(__name__)
-
 MOST_POINTS = 100_000
 MOST_FINDINGS = 30_000
 FINDINGS_ON_THE_MAP = 10
 ALL_OR_NONE = 20
 _PAIR = ["type", "condition"]
-_OPTIONAL: dict[str, Any] = {
-    "reference": None,
-    "pair_key": None,
-    "covariates": (),
-    "label_key": None,
-}
 
 
-@contextmanager
-def _each_warning_once() -> Iterator[None]:
-    """The three tests read the same study, and have the same things to say about it."""
-    said: set[str] = set()
-
-    def is_new(record: logging.LogRecord) -> bool:
-        before = len(said)
-        said.add(record.getMessage())
-        return len(said) > before
-
-    (speaker := logging.getLogger(Untestable.__module__)).addFilter(is_new)
-    try:
-        yield
-    finally:
-        speaker.removeFilter(is_new)
-
-
-@_each_warning_once()
-def conditions_section(cells: AnnData, source: Cells | None, study: dict[str, Any]) -> Section:
-    """`study` holds the keywords that the three tests share."""
-    shares = analysis.differential_abundance(cells, **study)
+def conditions_section(cells: AnnData, source: Cells | None, design: dict[str, Any]) -> Section:
+    """`design` holds the keywords that the three tests share."""
+    study, key = read_study(cells, **design), design["key"]
+    shares = compare_abundance(study)
     tables, tests = {"differential_abundance": shares}, {}
-    if f"X_{study['key']}_state" in cells.obsm:
-        tests["state_shift"] = lambda: analysis.state_shift(cells, source=source, **study)
-    tests["differential_expression"] = lambda: _genes(cells, source, study)
-    sentences = [
-        f"Each value of “{study['condition_key']}” is compared with “{shares['reference'][0]}”"
-        f"{', in pairs' * bool(shares['paired'].any())}. The unit of every test is the sample "
-        f"(“{study['sample_key']}”), never the cell. A type can change in number, in its cells, "
-        "or in both."
-    ]
-    sentences += (hidden := [*_hidden_by_the_fit(cells, study["condition_key"], study["key"])])
+    if f"X_{key}_state" in cells.obsm:
+        tests["state_shift"] = lambda: compare_states(study, cells, source, key)
+    tests["differential_expression"] = lambda: _genes(study, source)
     for name, test in tests.items():
         try:
             tables[name] = test()
         except Untestable as reason:
-            logger.warning("%s", reason)
-            sentences.append(str(reason))
-    notes = [note for each in tables.values() for note in each.attrs["notes"]]
-    sentences += [note for note in notes if not (hidden and note.startswith("The fit took out"))]
-    samples = read_study(cells, **_OPTIONAL | study)
+            study.note(str(reason))
+    text = (
+        f"Each value of “{design['condition_key']}” is compared with “{study.reference}”"
+        f"{', in pairs' * bool(shares['paired'].any())}. The unit of every test is the sample "
+        f"(“{design['sample_key']}”), never the cell. A type can change in number, in its cells, "
+        "or in both."
+    )
     untested = _untested(tables) if len(tests) > 1 or source is not None else shares[:0]
     parts: list[Plot | Table] = [_overview(tables, untested)]
     if len(untested):
-        parts.append(_shortfalls(samples, untested))
-    parts.append(_shares(samples, shares))
+        parts.append(_shortfalls(study, untested))
+    parts.append(_shares(study, shares))
     named: list[str] = []
     if (genes := tables.get("differential_expression")) is not None:
         changes = _changes(genes)
@@ -106,25 +76,13 @@ def conditions_section(cells: AnnData, source: Cells | None, study: dict[str, An
         named = list(
             genes["feature"][ranks[ranks < FINDINGS_ON_THE_MAP].sort_values(kind="stable").index]
         )
-    return Section("Conditions", parts, "\n".join(dict.fromkeys(sentences)), tables, named)
+    return Section("Conditions", parts, "\n".join([text, *study.notes]), tables, named)
 
 
-def _hidden_by_the_fit(cells: AnnData, condition_key: str, key: str) -> Iterator[str]:
-    """Taking out groups that each lie in one condition takes out the condition too."""
-    conditions = pd.Series(labels_of(cells, condition_key))
-    for name in batch_keys(cells, key):
-        if conditions.groupby(labels_of(cells, name), observed=True).nunique().max() == 1:
-            yield (
-                f"The fit took out “{name}”, and with it the difference between the conditions. "
-                "The map and the state therefore hide that difference, so a state that does not "
-                "shift is no evidence against an effect. The tests of shares and genes still hold."
-            )
-
-
-def _genes(cells: AnnData, source: Cells | None, study: dict[str, Any]) -> pd.DataFrame:
-    if source is None or next(iter(source.modalities.values())).counts.scale != "counts":
+def _genes(study: Study, source: Cells | None) -> pd.DataFrame:
+    if source is None or first_modality(source).counts.scale != "counts":
         raise Untestable("Genes were not tested, since that needs the counts (--input, --layer).")
-    return analysis.differential_expression(cells, source=source, **study)
+    return compare_genes(study, first_modality(source))
 
 
 def _untested(tables: dict[str, pd.DataFrame]) -> pd.DataFrame:

@@ -9,6 +9,7 @@ from anndata import AnnData
 
 from mmidax import analysis
 from mmidax.analysis.annotations import known_labels_of
+from mmidax.analysis.clusterability import SPOKEN
 from mmidax.analysis.reference import Taxonomy, information_matrix
 from mmidax.report import charts
 from mmidax.report.parts import Columns, Plot, Section, Table, plot, table
@@ -107,7 +108,7 @@ def _clusterability_section(
         n_folds=N_FOLDS,
         max_cells=CLUSTERABILITY_CELLS,
         key=key,
-    )
+    ).replace({"embedding": SPOKEN})
     summary = analysis.clusterability_summary(scores)
     columns: Columns = {
         "Embedding": (summary["embedding"], ""),
@@ -139,9 +140,8 @@ def _clusterability_section(
                 "A dot is a group.",
             ),
         ],
-        text="z is the model's own summary of each cell. It was trained to separate the model's "
-        f"types, so it flatters them. PCA ({N_PCS} components), which needs the input file, is the "
-        "fairer comparison.",
+        text="The model's embedding was trained to separate the model's types, so it flatters "
+        f"them. PCA ({N_PCS} components), which needs the input file, is the fairer comparison.",
     )
 
 

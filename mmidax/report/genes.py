@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mmidax.analysis.expression import Moments, read_features
+from mmidax.analysis.expression import read_features, type_moments
 from mmidax.data.cells import Cells, Modality
-from mmidax.preprocess.sampling import thinned
 from mmidax.report.charts import numbers
 from mmidax.report.parts import spoken
 from mmidax.threads import in_order
@@ -38,7 +37,7 @@ def gene_levels(
     most = int(np.clip(_MOST_VALUES // len(rows), *N_GENES))
     names = pd.Index(named, dtype=object).unique()
     if len(names) < most:
-        ranks = pd.concat(_ranks(each, rows, types) for each in source.modalities.values())
+        ranks = pd.concat(_ranks(each, types) for each in source.modalities.values())
         names = names.append(ranks.sort_values(kind="stable").index).unique()
     names, taken = names[:most], set[str]()
     found: list[tuple[int, Gene]] = []
@@ -53,11 +52,10 @@ def gene_levels(
     return {name: np.array(list(genes[name]), object) for name in genes} | {"limits": limits}
 
 
-def _ranks(modality: Modality, rows: np.ndarray, types: pd.Categorical) -> pd.Series:
+def _ranks(modality: Modality, types: pd.Categorical) -> pd.Series:
     """The features that vary, by the share of their variance that lies between types."""
-    some = thinned(np.arange(len(rows)), _CELLS_FOR_RANKING)
-    values = read_features(modality.counts, rows[some], np.arange(len(modality.features)))
-    moments = Moments.of(values, types.codes[some], len(types.categories))
+    most = max(_CELLS_FOR_RANKING // len(types.categories), 3)
+    moments = type_moments(modality.counts, types, most)
     pooled = moments.pooled()
     between = np.nansum(moments.n * (moments.mean - pooled.mean) ** 2, axis=0)
     varies = pooled.variance > 0

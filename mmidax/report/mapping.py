@@ -1,17 +1,13 @@
 """The files of a query that was mapped onto a model, with a page of plain tables."""
 
-from importlib.resources import files
 from pathlib import Path
 
-import jinja2
 import pandas as pd
 from anndata import AnnData
 
 from mmidax.data.write import replacing, write_csv, write_h5ad
-from mmidax.report.parts import Table, counted, table
+from mmidax.report.parts import Table, counted, table, template
 from mmidax.run.folder import CELL_TABLE, CELLS, REPORT
-
-_ASSETS = files("mmidax.report") / "assets"
 
 
 def write_mapping(folder: Path, cells: AnnData, key: str) -> None:
@@ -28,11 +24,9 @@ def write_mapping(folder: Path, cells: AnnData, key: str) -> None:
         f"Of {counted(cells.n_obs, 'cell')}, {(confidence > 0.5).mean():.0%} have a type with a "
         f"confidence above 0.5, and {(confidence > 0.9).mean():.0%} above 0.9."
     )
-    templates = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    template = templates.from_string((_ASSETS / "mapping.html").read_text("utf-8"))
-    style = (_ASSETS / "page.css").read_text("utf-8")
+    page = template("mapping.html").render(summary=summary, tables=tables)
     with replacing(folder / REPORT) as temporary:
-        temporary.write_text(template.render(summary=summary, tables=tables, style=style), "utf-8")
+        temporary.write_text(page, "utf-8")
 
 
 def _shares(obs: pd.DataFrame, types: pd.DataFrame, key: str) -> Table:

@@ -5,12 +5,10 @@ import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import replace
-from importlib.resources import files
 from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import pandas as pd
 from anndata import AnnData
 from plotly.offline import get_plotlyjs
@@ -23,19 +21,18 @@ from mmidax.analysis.annotations import (
     programmes_of,
     types_of,
 )
-from mmidax.analysis.expression import source_of
+from mmidax.analysis.expression import expression_of
 from mmidax.analysis.gene_sets import GeneSets
 from mmidax.analysis.reference import Taxonomy
 from mmidax.data.cells import Cells
 from mmidax.data.labels import read_column
-from mmidax.data.matching import locate
 from mmidax.data.names import examples, match_genes
 from mmidax.data.write import replacing
 from mmidax.errors import InputError
 from mmidax.report import conditions, explorer, extras, names, sections, state
 from mmidax.report.genes import for_the_page, packed
 from mmidax.report.headline import headline, is_inclust
-from mmidax.report.parts import Plot, Section, Table
+from mmidax.report.parts import Plot, Section, Table, asset, template
 from mmidax.report.summaries import summaries
 
 MOST_BYTES = 22_000_000
@@ -43,7 +40,6 @@ MOST_MENTIONED = 600
 """Of the genes in findings and names. The rest of the map's room is for markers."""
 MOST_ROWS = 1_000
 """A table shows so many at a time, and searches them all."""
-_ASSETS = files("mmidax.report") / "assets"
 _SCRIPTS = ("common.js", "map.js", "panel.js", "tree.js", "tables.js", "page.js")
 
 
@@ -94,10 +90,7 @@ def write_report(
     named = [name for name in (condition_key, sample_key, reference_key, donor_key) if name]
     for name in filter(None, [*named, progression_key, *metadata_keys]):
         read_column(cells.obs, name)
-    if (source := source_of(cells, source)) is not None:
-        opened, rows = locate(source, cells.obs, layer)
-        source = opened.as_cells_of(cells.obs, rows)
-
+    source = expression_of(cells, source, layer)
     wanted = _as_in_the_data([genes] if isinstance(genes, str) else genes, source)
 
     # What was asked for comes first, since the user's files and columns can be refused.
@@ -167,16 +160,14 @@ def _page(
     if is_other_level(cells, key):
         sizes = types_of(cells, key).value_counts().rename_axis("type").reset_index(name="n_cells")
         record = record | {"types": sizes, "tree": [], "programmes": None}
-    elif len(markers):  # The map shows the first modality's state, which may have no programme.
-        record = record | {"programmes": programmes_of(record, markers["modality"].iloc[0])}
-    states = state.state_table(record, next(iter(batch_keys(cells, key)), ""))
-    links = sections.links_table(record)
+    # The map shows the first modality's state, which may have no programme.
+    record = record | {"programmes": programmes_of(record, next(iter(markers["modality"]), None))}
     shown = [
         sections.types_section(record, markers),
         *asked,
         sections.markers_section(cells, record, key),
-        Section("State") if is_inclust(record) else state.state_section(record, states),
-        Section("Paths", [links] if links else []),
+        state.state_section(record, next(iter(batch_keys(cells, key)), "")),
+        sections.paths_section(record),
         sections.batches_section(cells, record, key),
         sections.fit_section(record),
     ]
@@ -188,9 +179,7 @@ def _page(
     tables = [part for part in parts if isinstance(part, Table)]
     data["tables"] = [t._asdict() for t in tables + sections.marker_tables(markers, record)]
     figures, sentences = headline(cells, record, key)
-    scripts = [get_plotlyjs(), "\n".join((_ASSETS / name).read_text("utf-8") for name in _SCRIPTS)]
-    templates = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    template = templates.from_string((_ASSETS / "page.html").read_text("utf-8"))
+    scripts = [get_plotlyjs(), "\n".join(map(asset, _SCRIPTS))]
     content = {
         "title": "Cell types by inClust" if is_inclust(record) else "Cell types and states",
         "figures": figures,
@@ -199,10 +188,10 @@ def _page(
         "has_tree": bool(data["tree"]),
         "sections": shown,
         "settings": base64.b64encode(record["settings"].encode()).decode(),
-        "style": (_ASSETS / "page.css").read_text("utf-8"),
         "scripts": scripts,
         "hashes": [base64.b64encode(hashlib.sha256(s.encode()).digest()).decode() for s in scripts],
         "data": packed(json.dumps(data, allow_nan=False, separators=(",", ":")).encode()),
     }
-    room = MOST_BYTES - len(template.render(content, genes={}).encode())
-    return template.render(content, genes=for_the_page(record, types_of(cells, key), room))
+    page = template("page.html")
+    room = MOST_BYTES - len(page.render(content, genes={}).encode())
+    return page.render(content, genes=for_the_page(record, types_of(cells, key), room))

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from importlib.resources import files
 from typing import Any, NamedTuple
 
+import jinja2
 import pandas as pd
 
 BLANK = "–"
@@ -44,6 +46,15 @@ class Section:
     """The full results behind it, by file name."""
     genes: Sequence[str] = ()
     """Those that it names, which should be on the map. The most important come first."""
+
+
+def asset(name: str) -> str:
+    return (files("mmidax.report") / "assets" / name).read_text("utf-8")
+
+
+def template(name: str) -> jinja2.Template:
+    templates = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    return templates.from_string(asset(name), {"style": asset("page.css")})
 
 
 def plot(title: str, figure: dict[str, Any], caption: str) -> Plot:

@@ -132,9 +132,9 @@ def _shown(cells: AnnData, record: dict[str, Any], key: str) -> list[str]:
     return [name for name in tree_order(record) if name in kept]
 
 
-def links_table(record: dict[str, Any]) -> Table | None:
+def paths_section(record: dict[str, Any]) -> Section:
     if "connectivity" not in record:
-        return None
+        return Section("Paths")
     links = record["connectivity"].astype({"type": str, "other": str})
     links = links[links["shared"] >= NOTABLE_LINKS]
     links = pd.concat([links, links.rename(columns={"type": "other", "other": "type"})])
@@ -149,7 +149,7 @@ def links_table(record: dict[str, Any]) -> Table | None:
         "one's links have no gap between them, and may be stages of one path."
     )
     found = table("Types that run into each other", columns, caption, in_panel=True)
-    return found if len(links) else None
+    return Section("Paths", [found] if len(links) else [])
 
 
 def batches_section(cells: AnnData, record: dict[str, Any], key: str) -> Section:

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mmidax.analysis.annotations import programmes_of
 from mmidax.analysis.quality import METRICS
+from mmidax.report.headline import is_inclust
 from mmidax.report.parts import Columns, Section, Table, first_names, listed, table
 from mmidax.report.summaries import GENES_OF_A_PROGRAMME
 
@@ -38,7 +38,7 @@ _FOLLOWS = (
 
 def axis_names(record: dict[str, Any]) -> dict[str, dict[str, str]] | None:
     """Each type's programmes by their axis, if the fit tested them."""
-    if (genes := programmes_of(record)) is None:
+    if (genes := record["programmes"]) is None:
         return None
     names: dict[str, dict[str, str]] = {}
     for row in genes.drop_duplicates(_AXIS).itertuples():
@@ -46,10 +46,10 @@ def axis_names(record: dict[str, Any]) -> dict[str, dict[str, str]] | None:
     return names
 
 
-def state_table(record: dict[str, Any], batch_key: str) -> Table | None:
+def _state_table(record: dict[str, Any], batch_key: str) -> Table | None:
     """Each type's programmes, or without a model that tests them, the genes along every axis."""
     quality = record["quality"].astype(dict.fromkeys(_AXIS, str)) if "quality" in record else None
-    if (genes := programmes_of(record)) is not None:
+    if (genes := record["programmes"]) is not None:
         axes, meaning = genes.drop_duplicates(_AXIS), _PROGRAMME
         columns: Columns = {"Programme": (axes["programme"], "")} | _genes(genes, "loading", axes)
     elif quality is None:
@@ -81,13 +81,15 @@ def _follows(quality: pd.DataFrame, batch_key: str) -> list[str]:
     ]
 
 
-def state_section(record: dict[str, Any], states: Table | None) -> Section:
+def state_section(record: dict[str, Any], batch_key: str) -> Section:
+    if is_inclust(record):
+        return Section("State")
     text = "A cell's state describes how it differs from the others of its type."
-    if states is None:
+    if (states := _state_table(record, batch_key)) is None:
         return Section("State", text=f"{text} For its genes, run: mmidax report RUN --input FILE")
     if not states.rows:
         return Section("State", text=f"{text} No set of genes varies reproducibly within a type.")
-    if (genes := programmes_of(record)) is None:
+    if (genes := record["programmes"]) is None:
         return Section("State", [states], text)
     types = genes.drop_duplicates(_AXIS).groupby("programme", sort=False)["type"].unique()
     shared = types[types.map(len) > 1].sort_values(key=lambda x: -x.map(len), kind="stable")

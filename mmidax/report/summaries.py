@@ -11,10 +11,9 @@ from anndata import AnnData
 
 from mmidax import analysis
 from mmidax.analysis.annotations import fit_record, is_other_level, largest, types_of
-from mmidax.analysis.expression import moments_by_group
+from mmidax.analysis.expression import expression_of, type_moments
 from mmidax.analysis.markers import PROFILE_TYPES, cohens_d
 from mmidax.data.cells import Cells
-from mmidax.data.matching import locate
 from mmidax.mmidas.model import Model
 from mmidax.report.genes import gene_levels
 from mmidax.threads import in_order
@@ -37,7 +36,8 @@ def summaries(
 
     `genes` come first on the map, before the markers and the genes of the state.
     """
-    record = dict(fit_record(cells, key))
+    record, types = dict(fit_record(cells, key)), types_of(cells, key)
+    source = source and expression_of(cells, source, None)
     jobs: dict[str, Callable[[], Any]] = {}
     # The map of a run is of no use for some of its cells, or for them in another order.
     if "umap" in record and not _is_of(record["umap"], cells):
@@ -46,16 +46,16 @@ def summaries(
         jobs["programmes"] = partial(model.programme_table, only_supported=True)
     if source is not None:
         given: dict[str, Any] = {"source": source, "key": key}
-        types, has_state = cells.obs[f"{key}_type"], f"X_{key}_state" in cells.obsm
+        has_state = f"X_{key}_state" in cells.obsm
         if has_state and model and not is_other_level(cells, key):
             # The page shows these only where it has no programmes.
-            among = largest(types_of(cells, key), PROFILE_TYPES) if "programmes" in jobs else None
+            among = largest(types, PROFILE_TYPES) if "programmes" in jobs else None
             jobs["leading_genes"] = partial(
                 analysis.leading_genes, cells, model, among=among, **given
             )
         jobs["connectivity"] = partial(analysis.connectivity, cells, **given)
-        jobs["marker_profiles"] = partial(analysis.marker_profiles, source, types, markers)
-        jobs["low_features"] = partial(_low_features, cells, source, key)
+        jobs["marker_profiles"] = partial(analysis.marker_profiles, source, cells, markers, key=key)
+        jobs["low_features"] = partial(_low_features, source, types)
         if has_state:
             record.pop("quality", None)  # The cells at hand have the last word.
             jobs["quality"] = partial(analysis.quality, cells, **given)
@@ -64,12 +64,11 @@ def summaries(
         for name, job in ({"umap": partial(_map, cells, key)} | jobs).items()
         if name not in record
     }
-    # Two at a time, so that the host works on one while the devices find another's neighbours.
-    record.update(zip(jobs, in_order(lambda job: job(), jobs.values(), n_threads=2), strict=True))
+    # Side by side, so that the host works on one while the devices find another's neighbours.
+    record.update(zip(jobs, in_order(lambda job: job(), jobs.values()), strict=True))
     if source is not None and ("genes" not in record["umap"] or genes):
         rows, named = record["umap"]["rows"], [*genes, *_listed_genes(markers, record)]
-        places, labels = locate(source, cells.obs)[1][rows], types_of(cells, key)[rows]
-        record["umap"] = record["umap"] | gene_levels(source, places, labels, named)
+        record["umap"] = record["umap"] | gene_levels(source, rows, types, named)
     return record
 
 
@@ -92,15 +91,13 @@ def _is_of(umap: dict[str, Any], cells: AnnData) -> bool:
     return rows.max() < cells.n_obs and np.array_equal(cells.obs_names[rows], umap["cells"])
 
 
-def _low_features(cells: AnnData, source: Cells, key: str) -> pd.DataFrame:
+def _low_features(source: Cells, types: pd.Categorical) -> pd.DataFrame:
     """In measurements such as electrophysiology, a low value marks a type as a high one does."""
-    types, found = types_of(cells, key), []
+    found = []
     for name, modality in source.modalities.items():
         if modality.counts.is_expression or len(modality.features) > _MOST_MEASUREMENTS:
             continue
-        codes = np.full(len(source.obs), -1)
-        codes[locate(source, cells.obs)[1]] = types.codes
-        inside = moments_by_group(modality.counts, codes, len(types.categories))
+        inside = type_moments(modality.counts, types)
         effects = cohens_d(inside, inside.pooled() - inside)
         for label, row in zip(types.categories, effects, strict=True):
             lowest = np.argsort(row)[:N_LOW]
