@@ -134,8 +134,8 @@ def _sequencing(
     adata: Annotated, cells: Cells | None, modality: str | None, study: Study
 ) -> tuple[np.ndarray, Totals | None]:
     """Each cell's log depth, or else its log number of genes, and the summed counts if any."""
-    measured = cells and cells.modalities.get(modality or "", first_modality(cells)).counts
-    if measured is None or not measured.is_expression:
+    chosen = None if cells is None else cells.modalities.get(modality or "", first_modality(cells))
+    if chosen is None or not (measured := chosen.counts).is_expression:
         if N_GENES in adata.obs and adata.obs[N_GENES].notna().all():
             return np.log1p(adata.obs[N_GENES].to_numpy(float)), None
         study.note(

@@ -50,8 +50,10 @@ class Moments:
     positive: np.ndarray
 
     @classmethod
-    def of(cls, block: sparse.csr_array, codes: np.ndarray, n_groups: int) -> "Moments":
-        """From some cells and their groups' codes, which rise."""
+    def of(
+        cls, block: sparse.csr_array, codes: np.ndarray, n_groups: int, kind: str = "f8"
+    ) -> "Moments":
+        """From some cells and their groups' codes, which rise. They are summed as `kind`."""
         offsets = block.indptr[codes.searchsorted(np.arange(n_groups + 1))]
         shape = n_groups, block.shape[1]
 
@@ -60,7 +62,7 @@ class Moments:
             return sparse.csr_array((values, block.indices, offsets), shape).toarray()
 
         n = np.broadcast_to(np.bincount(codes, minlength=n_groups).astype("i4")[:, None], shape)
-        values = block.data.astype(np.float64)
+        values = block.data.astype(kind)
         if (gaps := np.isnan(block.data)).any():
             values[gaps], n = 0, n - summed(gaps.astype(np.int32))
         positive = summed((values > 0).astype(np.int32))
@@ -130,10 +132,12 @@ def type_moments(
     # Blocks of many features share out a longer stretch of cells, so each has few types to add to.
     stretch = max(size, 512) * (1 + n_features // _STRETCH)
     rows = rows[np.lexsort((codes[rows], np.arange(len(rows)) // stretch))]
+    # Only values that vary little about a large mean need double precision within a block.
+    kind = "f4" if counts.scale == "counts" else "f8"
 
     def summed(some: np.ndarray) -> tuple[np.ndarray, Moments]:
         present, own = np.unique(codes[some], return_inverse=True)
-        return present, Moments.of(_normalised(counts, some, columns), own, len(present))
+        return present, Moments.of(_normalised(counts, some, columns), own, len(present), kind)
 
     sums = [np.zeros((len(types.categories), n_features), x) for x in ("i4", "f8", "f8", "i4")]
     for present, part in in_order(summed, _blocks(rows, max(size, 512))):

@@ -23,11 +23,14 @@ from mmidax.cluster.neighbours import nearest_neighbours
 from mmidax.data.names import examples
 from mmidax.errors import InputError
 from mmidax.preprocess.batch_shifts import batch_shifts
+from mmidax.preprocess.pca import principal_axes
 
 logger = logging.getLogger(__name__)
 
 N_PCS = 30
 N_COMPONENTS = 10
+_N_JOINT = 64
+"""The two spaces overlap, and a search in more dimensions would take twice as long."""
 _CELLS_FOR_PCA = 5_000
 _LONGEST_GAP = 0.2
 """The share of the scale that one neighbourhood of cells may span, beyond its own share."""
@@ -55,7 +58,8 @@ def connectivity(
     rows, z, types = sampled_embedding(adata, key, max_cells, rng)
     spaces = z, _components(adata, source, layer, rows, key, rng)
     points = np.hstack([space / (np.sqrt(space.var(axis=0).sum()) or 1) for space in spaces])
-    return links_between(points, types)
+    points -= points.mean(axis=0)
+    return links_between(points @ principal_axes(points, _N_JOINT), types)
 
 
 def links_between(points: np.ndarray, types: pd.Categorical) -> pd.DataFrame:
