@@ -10,7 +10,7 @@ from anndata import AnnData
 
 from mmidax.analysis.annotations import as_labels, in_use, members, types_of
 from mmidax.analysis.traversal import directions
-from mmidax.data.cells import CHECKSUM
+from mmidax.data.cells import CHECKSUM, N_GENES
 from mmidax.report.charts import numbers
 from mmidax.report.state import axis_names
 
@@ -22,6 +22,7 @@ _RESULTS = {
     "type": ("Type", ""),
     "class": ("Class", "A class is a branch of the tree: a group of similar types."),
     "confidence": ("Confidence", "Confidence is the chance that the cell's type is right."),
+    "class_confidence": ("Class confidence", "This is the chance that the cell's class is right."),
     "novelty": ("Novelty", "A novelty above 0.5 marks a cell that is unlike every type."),
     "doublet": ("Doublet score", "A doublet score above 0.5 marks what is probably two cells."),
     "pseudotime": ("Pseudotime", "Pseudotime is the distance from the root along similar cells."),
@@ -40,6 +41,8 @@ def explorer(
         for name, (title, _) in _RESULTS.items()
         if f"{key}_{name}" in cells.obs
     }
+    if N_GENES in cells.obs:
+        results["Genes detected"] = _column(cells.obs[N_GENES], are_labels=False)
     metadata, programmes = dict(_metadata(cells, named, key)), axis_names(record)
     groups = {
         "Results": results | {"Type": types},
@@ -73,7 +76,7 @@ def _column(values: pd.Series, are_labels: bool) -> Column:
 
 def _metadata(cells: AnnData, named: Sequence[str], key: str) -> Iterator[tuple[str, Column]]:
     """The columns that can colour a map, which leaves out constants and identifiers."""
-    own = {f"{key}_{name}" for name in (*_RESULTS, "agree")} | {CHECKSUM}
+    own = {f"{key}_{name}" for name in (*_RESULTS, "agree")} | {CHECKSUM, N_GENES}
     names = [name for name in dict.fromkeys([*named, *cells.obs]) if name not in own]
     n_found = 0
     for name in names:

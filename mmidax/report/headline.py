@@ -72,6 +72,10 @@ def _mmidas(record: dict[str, Any], modalities: list[str]) -> Headline:
     ]
     if "supported" in types:
         figures["Supported"] = f"{types['supported'].eq(True).sum():,} of {len(types):,}"
+        sentences[0] += (
+            " A class is a group of similar types. A type is supported if there is independent "
+            "evidence that it is discrete: a gap and markers that part it from its neighbours."
+        )
     if np.isfinite(consensus := record["summary"].get("consensus", np.nan)):
         figures["Overall agreement"] = f"{consensus:.1%}"
         n = record["summary"].get("n_held_out")

@@ -165,7 +165,7 @@ def _page(
     shown = [
         sections.types_section(record, markers),
         *asked,
-        sections.markers_section(cells, record, key),
+        sections.markers_section(cells, record, markers, key),
         state.state_section(record, next(iter(batch_keys(cells, key)), "")),
         sections.paths_section(record),
         sections.batches_section(cells, record, key),

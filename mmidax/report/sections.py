@@ -13,7 +13,7 @@ from mmidax.analysis.annotations import (
     tree_order,
     types_of,
 )
-from mmidax.analysis.markers import dot_table
+from mmidax.analysis.markers import PROFILE_CELLS, dot_table
 from mmidax.analysis.metadata import composition
 from mmidax.report import charts
 from mmidax.report.parts import Columns, Plot, Section, Table, first_names, plot, spoken, table
@@ -21,17 +21,20 @@ from mmidax.report.summaries import N_MARKERS
 
 MOST_TYPES = 60
 NOTABLE_LINKS = 0.01
-# The heading, format and meaning of a column of the types' table. Others are shown as they come.
+FEWEST_LINKS = 10
+"""One or two stray cells of a small type would otherwise join it to many others."""
+# The heading, format and meaning of a column of the types' table. Any others come after these.
 _TYPE_COLUMNS = {
+    "type": ("Type", "", ""),
     "class": ("Class", "", "A class is a group of similar types."),
     "n_cells": ("Cells", ",.0f", ""),
     "supported": (
         "Supported",
         "",
         "A type is supported if a deep gap and decisive markers part it from its neighbours, and "
-        "its consensus is not low.",
+        "its consensus is not low. Against a much smaller neighbour, a shallow gap is enough.",
     ),
-    "failed": ("Fails on", "", "For a type that is not, Fails on names the test that it failed."),
+    "failed": ("Fails on", "", "Fails on names the first of these tests that a type failed."),
     "flag": ("Flag", "", "A flag marks a group that may be no cell type, such as doublets."),
     "confined_to": ("Nearly all from", "", "A type that only one sample has may be its artefact."),
     "consensus": (
@@ -43,6 +46,7 @@ _TYPE_COLUMNS = {
     "novelty": ("Novelty", ".2f", "Novelty, from 0 to 1, is how unlike every type its cells are."),
     "new": ("New", "", "A new type is one that no given label names."),
     "n_labelled": ("Labelled", ",.0f", "Labelled cells came with this type as their label."),
+    "nearest": ("Nearest", "", ""),
     "separation": (
         "Separation",
         ".1f",
@@ -51,14 +55,17 @@ _TYPE_COLUMNS = {
     "valley": (
         "Valley",
         ".2f",
-        "Valley is the density of cells between the two: 0 is a clean gap, 1 is none.",
+        "Valley is the density of cells between the two types: 0 is a clean gap, 1 is none.",
     ),
 }
 
 
 def types_section(record: dict[str, Any], markers: pd.DataFrame) -> Section:
     types, columns, meanings = record["types"], {}, []
-    for name, values in types.drop(columns="markers", errors="ignore").items():
+    in_order = (
+        pd.Index(_TYPE_COLUMNS).union(types.columns, sort=False).difference(["markers"], False)
+    )
+    for name, values in types.filter(in_order).items():
         form = ",d" if pd.api.types.is_integer_dtype(values) else ".3g"
         default = str(name).removeprefix("n_").replace("_", " ").capitalize(), form, ""
         heading, form, meaning = _TYPE_COLUMNS.get(str(name), default)
@@ -83,7 +90,7 @@ def types_section(record: dict[str, Any], markers: pd.DataFrame) -> Section:
             if len(chosen):
                 columns[heading + suffix] = (first_names(chosen, names, n), "")
     caption = " ".join(filter(None, meanings))
-    found = table("Evidence for each type", {"Type": columns["Type"]} | columns, caption)
+    found = table("Evidence for each type", columns, caption)
     searched = [first_names(genes, names, len(genes)) for genes in (markers, low)]
     rows = [(*row, *more) for row, *more in zip(found.rows, *searched, strict=True)]
     return Section("Types", [found._replace(rows=rows, file="markers.csv", in_panel=True)])
@@ -111,9 +118,17 @@ def marker_tables(markers: pd.DataFrame, record: dict[str, Any]) -> list[Table]:
     return tables
 
 
-def markers_section(cells: AnnData, record: dict[str, Any], key: str) -> Section:
+def markers_section(
+    cells: AnnData, record: dict[str, Any], markers: pd.DataFrame, key: str
+) -> Section:
     if (profiles := record.get("marker_profiles")) is None or profiles.empty:
         return Section("Markers")
+    # A type's own markers have the figures of all its cells, which the panel gives.
+    dot = dict.fromkeys(["type", "modality", "feature"], str)
+    own = markers.astype(dot).drop_duplicates(list(dot))
+    profiles = profiles.astype(dot).merge(own[[*dot, "mean_in", "share_in"]], how="left")
+    for name in ("mean", "share"):
+        profiles[name] = profiles[f"{name}_in"].fillna(profiles[name])
     order, n_types = _shown(cells, record, key), len(record["types"])
     figures = {
         spoken(name): charts.dot_plot(*dot_table(profiles, order, name, 2 * MOST_TYPES))
@@ -121,7 +136,8 @@ def markers_section(cells: AnnData, record: dict[str, Any], key: str) -> Section
     }
     caption = (
         "A dot is red where the feature is high, compared with the other types, and pale or blue "
-        "where it is low. It is large where many cells express it."
+        "where it is low. It is large where many cells express it. Apart from a type's own "
+        f"markers, a dot rests on up to {PROFILE_CELLS} of its cells."
     ) + f" These are the {MOST_TYPES} largest types." * (n_types > MOST_TYPES)
     return Section("Markers", [Plot("The best markers of each type", figures, caption)])
 
@@ -136,17 +152,19 @@ def paths_section(record: dict[str, Any]) -> Section:
     if "connectivity" not in record:
         return Section("Paths")
     links = record["connectivity"].astype({"type": str, "other": str})
-    links = links[links["shared"] >= NOTABLE_LINKS]
+    links = links[(links["shared"] >= NOTABLE_LINKS) & (links["n_links"] >= FEWEST_LINKS)]
     links = pd.concat([links, links.rename(columns={"type": "other", "other": "type"})])
     links = links.sort_values("shared", ascending=False, kind="stable").groupby("type").head(8)
     columns = {
         "Type": (links["type"], ""),
         "Runs into": (links["other"], ""),
-        "Shared links": (links["shared"], ".1%"),
+        "Links": (links["n_links"], ",d"),
+        "Of the smaller type's": (links["shared"], ".1%"),
     }
     caption = (
         "Each cell is linked to its nearest neighbours. Two types that share many of the smaller "
-        "one's links have no gap between them, and may be stages of one path."
+        "one's links have no gap between them, and may be stages of one path. Pairs with "
+        f"under {FEWEST_LINKS} links are left out."
     )
     found = table("Types that run into each other", columns, caption, in_panel=True)
     return Section("Paths", [found] if len(links) else [])
@@ -168,7 +186,7 @@ def batches_section(cells: AnnData, record: dict[str, Any], key: str) -> Section
 
 def fit_section(record: dict[str, Any]) -> Section:
     parts: list[Plot | Table] = []
-    if len(path := record.get("pruning", pd.DataFrame())):
+    if len(path := record.get("pruning", pd.DataFrame())) > 1:
         curves = {"Mean over types": path["mean_consensus"], "Weakest type": path["min_consensus"]}
         figures = {
             "Consensus": charts.lines(path["step"], curves, "Step", "Consensus", tickformat=".0%"),

@@ -31,8 +31,8 @@ _CONFIRMED = (
 )
 _FOLLOWS = (
     " Each type has its own axes, so axis 1 of one type is not axis 1 of another. “Also follows” "
-    "gives correlations, from −1 to 1. Sequencing depth and mitochondrial genes often reflect the "
-    "quality of a cell rather than its biology."
+    "gives correlations, from −1 to 1. Sequencing depth, and mitochondrial and ribosomal genes, "
+    "often reflect the quality of a cell rather than its biology."
 )
 
 

@@ -42,12 +42,13 @@ def summaries(
     # The map of a run is of no use for some of its cells, or for them in another order.
     if "umap" in record and not _is_of(record["umap"], cells):
         del record["umap"]
-    if has_programmes(model) and not is_other_level(cells, key):
+    model = None if is_other_level(cells, key) else model  # It knows only its own types.
+    if has_programmes(model):
         jobs["programmes"] = partial(model.programme_table, only_supported=True)
     if source is not None:
         given: dict[str, Any] = {"source": source, "key": key}
         has_state = f"X_{key}_state" in cells.obsm
-        if has_state and model and not is_other_level(cells, key):
+        if has_state and model:
             # The page shows these only where it has no programmes.
             among = largest(types, PROFILE_TYPES) if "programmes" in jobs else None
             jobs["leading_genes"] = partial(

@@ -12,6 +12,7 @@ from mudata import MuData
 from scipy.cluster import hierarchy
 
 from mmidax import analysis
+from mmidax.report import genes as genes_module
 from mmidax.report import write_report
 
 playwright = pytest.importorskip("playwright.sync_api")
@@ -25,6 +26,7 @@ OFFLINE = ["--disable-background-networking", "--disable-component-update", "--d
 MAP = "document.getElementById('map')"
 FRONT = f"{MAP}.data.at(-1)"
 WIDTH = f"(([a, b]) => b - a)({MAP}._fullLayout.xaxis.range)"
+MIDDLE = "e => (b => [b.x + b.width / 2, b.y + b.height / 2])(e.getBoundingClientRect())"
 
 pytestmark = pytest.mark.skipif(BROWSER is None, reason="no Chromium on PATH")
 
@@ -280,6 +282,8 @@ def test_a_search_finds_every_marker_and_finding_and_rows_take_the_keyboard(visi
     assert list(shown[:2]) == ["ISG15", "MX1"] and sorted(shown) == sorted(expected["feature"])
     findings.locator("tbody tr").first.press("Enter")
     expect(page.locator("#map .cbtitle")).to_have_text("ISG15")
+    findings.locator("input").fill("isg15")
+    assert set(rows_of(page, "Genes that differ")["Gene"]) == {"ISG15"}
     findings.locator("input").fill("ACTB")
     expect(findings.locator("output")).to_contain_text(re.compile("ACTB.*expression.csv"))
     page.locator("#tree .leaf", has_text="B cell").press("Enter")
@@ -302,6 +306,9 @@ def test_the_map_follows_double_clicks_the_wheel_and_back(visit, study):
     page.mouse.dblclick(x, y)
     page.wait_for_timeout(700)
     assert not page.is_checked("#highlight")
+    zoom_in(page)
+    page.locator("#map .nsewdrag").dblclick(force=True, delay=20)
+    page.wait_for_function(f"{WIDTH} > {0.9 * whole}")
     top, width = page.evaluate(f"[scrollY, {WIDTH}]")
     page.mouse.wheel(0, 150)
     page.wait_for_function(f"scrollY > {top}")
@@ -325,6 +332,8 @@ def test_an_axis_colours_only_the_type_that_it_belongs_to(visit, study):
         page.select_option("#type", index=code)
         page.uncheck("#highlight")
         expect(page.locator("#map .cbtitle")).to_have_text(f"axis 1 of type {title}")
+        offered = page.locator("#colour option:checked").text_content()
+        assert offered == f"State: axis 1 {title[title.rindex('(') :]}"
         own = np.flatnonzero(cells.obs["mmidax_type"] == str(code))
         assert sorted(page.evaluate(f"{FRONT}.customdata")) == list(own)
     shared = rows_of(page, "Programmes that several types share")
@@ -353,6 +362,80 @@ def test_three_paired_conditions_that_the_fit_took_out(visit, study):
     dots = np.reshape(plot.evaluate("plot => plot.data[2].y"), (3, 3))
     np.testing.assert_allclose(np.sort(dots), np.sort(expected), atol=1e-3)
     assert named <= set(plot.locator("text").all_text_contents())
+
+
+def test_a_names_evidence_is_on_the_map_though_it_is_no_marker(
+    visit, fitted, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(genes_module, "N_GENES", (4, 4))
+    cells, _ = fitted(["0", "1"])
+    markers = analysis.markers(cells, cells.obs["mmidax_type"])
+    gene = cells.var_names.difference(markers["feature"])[0]
+    page = visit(write(tmp_path, cells, marker_lists={"x": [gene]})[0])
+    page.locator("#panel").get_by_role("button", name=gene, exact=True).click()
+    expect(page.locator("#map .cbtitle")).to_have_text(gene)
+
+
+def test_each_figure_has_one_value_and_the_cells_that_it_rests_on(visit, fitted, tmp_path):
+    cells, _ = fitted(["a", "b", "c"], n_cells=1500)
+    record = cells.uns["mmidax"]
+    record["types"] = record["types"].assign(supported=False, failed="valley")
+    record["pruning"] = record["pruning"][-1:]
+    links = {"type": "a", "other": ["b", "c"], "n_links": [40, 2], "shared": 0.2}
+    record["connectivity"] = pd.DataFrame(links)
+    cells.obs["mmidax_class_confidence"] = np.linspace(0, 1, 1500)
+    cells.obs["mmidax_n_genes"] = cells.X.getnnz(axis=1)
+    page = visit(write(tmp_path, cells)[0])
+    types = rows_of(page, "Evidence for each type")
+    assert list(types)[:6] == [
+        "Type",
+        "Cells",
+        "Supported",
+        "Fails on",
+        "Consensus",
+        "Cells checked",
+    ]
+    page.select_option("#type", "c")
+    checked = f"Consensus75%Cells checked{record['types']['n_held_out'][2]}"
+    expect(page.locator("#panel dl").first).to_contain_text(checked)
+    assert types["Consensus"][2] == "75%" and not figure(page, "Types during training").count()
+    page.select_option("#type", "a")
+    dots = drawn(page, "The best markers of each type").evaluate("plot => plot.data[0].text")
+    for row in page.locator("#panel table").first.locator("tbody tr").all()[:4]:
+        gene, _, share, _ = row.locator("td").all_inner_texts()
+        assert any(x.startswith(f"{gene.strip()} in a:") and x.endswith(share) for x in dots)
+    paths = rows_of(page, "Types that run into each other")
+    assert paths.iloc[:, :3].to_numpy().tolist() == [["a", "b", "40"], ["b", "a", "40"]]
+    offered = page.locator("#colour option").all_text_contents()
+    assert "Genes detected" in offered and not [name for name in offered if "mmidax" in name]
+
+
+@pytest.mark.parametrize(("genes", "follows"), [("", False), ("Mki67 Top2a Cdk1", True)])
+def test_two_general_genes_make_no_cell_cycle(visit, fitted, tmp_path, genes, follows):
+    cells, _ = fitted(["a", "b"], n_cells=400)
+    genes, counts = ["Stmn1", "Tuba1b", *genes.split()], cells.X.toarray()
+    state = cells.obsm["X_mmidax_state"][:, :1]
+    rates = 10 * np.exp(state / state.std())
+    counts[:, : len(genes)] = np.random.default_rng(0).poisson(rates, (400, len(genes)))
+    cells.X, cells.var_names = counts, [*genes, *cells.var_names[len(genes) :]]
+    shown = rows_of(visit(write(tmp_path, cells)[0]), "Genes that follow the state")
+    assert shown["Also follows"].str.contains("cell cycle").any() == follows
+
+
+def test_the_labels_of_small_types_in_a_row_lie_on_none_of_them(visit, fitted, tmp_path):
+    """Three touch, one above another. The fourth is far off, and makes them small on the map."""
+    few, _ = fitted(list("abcd"))
+    centres = np.repeat([[0, 0], [0, 1], [0, 2], [9, 20]], 100, axis=0)
+    places = centres + np.random.default_rng(0).uniform(-0.4, 0.4, centres.shape)
+    obs = {"mmidax_type": np.repeat(list("abcd"), 100)}
+    cells = AnnData(obs=obs, obsm={"X_mmidax": places}, uns=few.uns)
+    write_report(tmp_path / "r.html", cells, analysis.markers(few, few.obs["mmidax_type"]))
+    page = visit(tmp_path / "r.html")
+    labels, dots = (
+        np.array(page.locator(f"#map {kind}").evaluate_all(f"all => all.map({MIDDLE})"))
+        for kind in (".annotation .bg", ".point")
+    )
+    assert len(labels) == 4 and np.linalg.norm(labels[:, None] - dots, axis=2).min() > 8
 
 
 def test_no_type_can_be_tested(visit, fitted, tmp_path):

@@ -74,16 +74,19 @@ function cellMap(page) {
         const mine = near(own, point, 300), purity = Math.min(mine / near(all, point, 1500), 1);
         return { ...point, mine, score: mine * purity ** 4 };
       }).sort((a, b) => b.score - a.score);
-      // A label that would hide its cells, or another label, points at them from a little way off.
+      // A label that would hide its cells, or another label, points at them from the emptiest side.
       const [best] = scored, text = shortened(labels[code]), half = 3.6 * text.length + 4;
       const wouldHide = isLit(best) || own.length < 30 || best.mine > 0.5 * own.length;
-      const places = scored.filter(({ score }) => score > best.score / 2).map((point) => ({ ...point, ay: 0 }));
-      const options = [...(wouldHide ? [] : places), ...[-28, 28, -48, 48].map((ay) => ({ ...best, ay }))];
-      const height = ({ y, ay }) => y / pixel - ay;
-      const { x, y, ay } = options.find((at) => placed.every((other) =>
-        Math.abs(at.x - other.x) / pixel > half + other.half || Math.abs(height(at) - height(other)) > 18)) ?? options[0];
-      placed.push({ x, y, ay, half });
-      const arrow = { showarrow: ay !== 0, ax: 0, ay, standoff: 6, arrowwidth: 1, arrowhead: 0 };
+      const label = ({ x, y }, ax, ay) => ({ x, y, ax, ay, half, at: { x: x + ax * pixel, y: y - ay * pixel } });
+      const covered = ({ at }) => near(isLit(best) ? own : all, at, 1500);
+      const inside = scored.filter(({ score }) => score > best.score / 2).map((point) => label(point, 0, 0));
+      const outside = [28, 48].flatMap((far) => [[0, -far], [0, far], [-far - half, 0], [far + half, 0]])
+        .map((offset) => label(best, ...offset)).sort((a, b) => covered(a) - covered(b));
+      const options = [...(wouldHide ? [] : inside), ...outside];
+      placed.push(options.find(({ at }) => placed.every((other) =>
+        Math.abs(at.x - other.at.x) / pixel > half + other.half || Math.abs(at.y - other.at.y) / pixel > 18)) ?? options[0]);
+      const { x, y, ax, ay } = placed.at(-1);
+      const arrow = { showarrow: ax !== 0 || ay !== 0, ax, ay, standoff: 6, arrowwidth: 1, arrowhead: 0 };
       return { x, y, text: escaped(text), ...arrow, bgcolor: "rgba(255, 255, 255, 0.75)", borderpad: 1 };
     });
   }

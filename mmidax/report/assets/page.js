@@ -8,11 +8,10 @@ async function main() {
   const controls = ["colour", "gene", "view", "type"].map(byId);
   let latest = 0;
 
-  page.axisName = ({ name }) => {
-    const axis = name.replace("State: ", ""), type = types.labels[page.type];
-    const programme = programmes.get(type)?.[axis.replace("axis ", "")] ?? "may be noise";
-    return `${axis} of type ${shortened(type)}${data.programmes ? ` (${programme})` : ""}`;
-  };
+  const axisOf = (name) => name.replace("State: ", "");
+  const programmeOn = (name) => (!data.programmes ? "" :
+    ` (${programmes.get(types.labels[page.type])?.[name.replace("State: axis ", "")] ?? "may be noise"})`);
+  page.axisName = ({ name }) => `${axisOf(name)} of type ${shortened(types.labels[page.type])}${programmeOn(name)}`;
 
   async function typedGene() {
     const typed = byId("gene").value.trim(), lower = typed.toLowerCase();
@@ -35,7 +34,10 @@ async function main() {
     const column = data.columns[byId("colour").selectedIndex];
     page.type = byId("type").selectedIndex;
     page.highlight = byId("highlight").checked;
-    if (isNewType) drawPanel(page);
+    if (isNewType) {
+      drawPanel(page);
+      for (const axis of document.querySelectorAll("[label=State] option")) axis.text = axis.value + programmeOn(axis.value);
+    }
     const gene = byId("gene").value && (await typedGene());
     if (turn !== latest) return;
     if (!byId("gene").value) byId("gene-note").value = "";

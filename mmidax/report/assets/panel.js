@@ -22,7 +22,7 @@ function drawPanel(page) {
   }
 
   function facts({ header, title }, row) {
-    return element("dl", {}, ...header.flatMap((heading, i) => (!i || row[i] === BLANK || heading.startsWith("Markers") ? [] :
+    return element("dl", { className: header.includes("Axis") ? "programme" : "" }, ...header.flatMap((heading, i) => (!i || row[i] === BLANK || heading.startsWith("Markers") ? [] :
       element("div", {}, element("dt", {}, heading), element("dd", {}, ...linked(row[i], heading, title))))));
   }
 
