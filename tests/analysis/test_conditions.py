@@ -106,6 +106,13 @@ def test_the_state_shifts_in_the_changed_type_and_not_in_the_one_that_grew(cells
     assert "sequencing depth" in without_depth.attrs["notes"][-1]
 
 
+@pytest.mark.parametrize(("batch", "hides"), [("group", True), ("donor", True), ("age", False)])
+def test_a_batch_hides_shifts_if_its_groups_lie_within_conditions(cells, batch, hides):
+    cells.uns["mmidax"] = {"batch_key": batch}
+    notes = analysis.state_shift(cells, **COLUMNS).attrs["notes"]
+    assert any(note.startswith(f"The fit took out {batch!r}") for note in notes) == hides
+
+
 def test_each_condition_is_compared_with_the_reference_even_one_named_none(cells):
     cells.obs["group"] = np.array(["none", "none", "low", "high"])[cells.obs["donor"] // 2]
     table = analysis.differential_abundance(cells, **COLUMNS, reference="none")
