@@ -55,7 +55,7 @@ class Clusters(NamedTuple):
         power = (distances[:, 0] * ratio / _STRANGE) ** _STEEPNESS
         return power / (1 + power)
 
-    def judge(self, unified: np.ndarray, y: np.ndarray) -> "Assignment":
+    def assign(self, unified: np.ndarray, y: np.ndarray) -> "Assignment":
         """Each cell's likeliest cluster of those that are shown.
 
         What goes to hidden clusters is spread over the known ones, and so is a strange cell's
@@ -175,7 +175,7 @@ class Predictor:
         self, blocks: Iterable[tuple], data: Counts, used: np.ndarray, fixed: np.ndarray
     ) -> Assignment:
         """From blocks of u and y. A cell with no label is also empty if it has no gene `used`."""
-        found, present = joined(self.clusters.judge(*block) for block in blocks), data.present
+        found, present = joined(self.clusters.assign(*block) for block in blocks), data.present
         if len(used) < data.n_features and data.is_expression:
             n_detected = joined(data.columns(used).map(lambda _, block: np.diff(block.indptr)))
             present = present & ((n_detected > 0) | (fixed >= 0))
