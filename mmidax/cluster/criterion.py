@@ -12,6 +12,8 @@ N_COMPONENTS = 40
 N_NEIGHBOURS = 15
 N_LINKS = 24
 """In Louvain's moves a node follows its strongest links. Nine cells in ten have no more."""
+N_REDRAWS = 3
+"""Rounds in which the communities of a group trade cells. More change little."""
 SIGNIFICANT_GENE = 3.5
 """The standard errors by which a marker must differ. Chance gives about one gene in 2,000."""
 N_MARKERS = 10
@@ -36,8 +38,9 @@ FEW_CELLS = 20
 """Fewer have no components of their own, and cannot show what a batch or a response does."""
 PROGRAMME = 1.5
 """A difference is a state if known programmes mark it this much better than other genes do."""
-LEAST_POWER = 0.6
-"""The fold of aligned groups is raised to a power under 1. At this one they need threefold."""
+BORDER = 0.3, 0.95
+"""The quantiles of a group, towards its neighbour, between which alignment is measured. A curved
+continuum turns away in the farthest cells, and the nearest may be doublets or strays."""
 PARALLEL = 0.6
 """The least cosine between two differences for them to be the same response."""
 N_LINEAGES = 3
@@ -78,9 +81,9 @@ class Criterion:
     halves of an even gradient are 3.5 apart, and donors seldom twice that."""
     clean_valley: float = DEEP_VALLEY
     """The valley that must go with that separation, and that parts values other than counts."""
-    alignment: float = 0.8
+    alignment: float = 0.65
     """Groups that both already vary along their difference are stretches of one continuum, unless
-    they have that separation. At this cosine the difference is two thirds of that variation."""
+    they have that separation. Stretches of the gut's villus reach 0.7, and blood's types 0.5."""
     fold: float = 2.0
     """Each of two types has genes that are this many times lower in the other, or more if they are
     aligned. A doublet has half of each cell's genes, and a cell that divides or responds turns

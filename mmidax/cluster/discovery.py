@@ -11,10 +11,11 @@ from mmidax.cluster.batches import without_strays
 from mmidax.cluster.components import components
 from mmidax.cluster.contrasts import Cluster, profiles, summarise
 from mmidax.cluster.criterion import FEW_CELLS, Criterion
+from mmidax.cluster.discriminant import redrawn
 from mmidax.cluster.joining import Comparer, join, typical_sharpness
 from mmidax.cluster.louvain import louvain
 from mmidax.cluster.neighbours import shared_neighbour_graphs
-from mmidax.cluster.responses import shared_response
+from mmidax.cluster.responses import Response, reunited, shared_response
 from mmidax.data.groups import Groups, to_groups, to_labels
 from mmidax.preprocess.ambient import empty_droplets
 from mmidax.preprocess.expression import Expression
@@ -59,17 +60,18 @@ def _types(cells: Expression, start: Start, rng: np.random.Generator) -> tuple[G
         cells = replace(cells, kinds=_kinds(cells, start.criterion, rng))
     comparer, clusters = _clusters(cells, start.criterion, rng)
 
-    def response() -> tuple[np.ndarray, np.ndarray] | None:
+    def response() -> Response | None:
         sizes = np.array([len(cluster) for cluster in clusters])
         return shared_response(profiles(cells, clusters), sizes) if start.shared_states else None
 
     if found := response():
-        state_genes = cells.state_genes | np.isin(np.arange(len(cells.state_genes)), found[1])
+        state_genes = cells.state_genes | np.isin(np.arange(len(cells.state_genes)), found.genes)
         cells = replace(cells, state_genes=state_genes)
+        responding = [(clusters[a], clusters[b]) for a, b in found.pairs]
         comparer, clusters = _clusters(cells, start.criterion, rng)
-        if found := response():  # Its weaker genes can still part cells.
-            rest = [cluster for i, cluster in enumerate(clusters) if i not in found[0]]
-            clusters = rest + [clusters[a] + clusters[b] for a, b in found[0]]
+        if found := response():
+            responding += [(clusters[a], clusters[b]) for a, b in found.pairs]
+        clusters = reunited(clusters, responding)
     # States are joined last: a response shows only while its groups are apart, and a group that
     # still holds several types varies along every difference.
     (clusters,) = join(comparer, [clusters], partial(comparer.as_identities, set(clusters)))
@@ -151,9 +153,8 @@ def divide(
 def propose(comparer: Comparer, clusters: list[Cluster]) -> list[list[Cluster]]:
     """The communities of each cluster, in its own genes and components."""
     large = [cluster for cluster in clusters if len(cluster) > FEW_CELLS]
-    found = louvain(
-        shared_neighbour_graphs(components(comparer.cells, large, comparer.rng)), comparer.rng
-    )
+    points = components(comparer.cells, large, comparer.rng)
+    found = list(map(redrawn, points, louvain(shared_neighbour_graphs(points), comparer.rng)))
     communities = [c.rows[own] for c, each in zip(large, found, strict=True) for own in each]
     parts, sizes = iter(summarise(comparer.cells, communities)), map(len, found)
     return [list(islice(parts, next(sizes))) if len(c) > FEW_CELLS else [c] for c in clusters]

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg
 
-from mmidax.data.groups import group_sums
+from mmidax.cluster.criterion import N_REDRAWS
+from mmidax.data.groups import Groups, group_sums, to_groups, to_labels
 from mmidax.preprocess.sampling import thinned
 
 _CELLS_FOR_COVARIANCE = 6000
@@ -46,6 +47,23 @@ def fit_discriminant(means: np.ndarray, sizes: np.ndarray, covariance: np.ndarra
     noise = np.einsum("gh,gh->", inverse, covariance) / np.maximum(sizes, 1)
     bias = np.where(sizes > 0, (np.minimum(noise, lengths / 2) - lengths) / 2, -lengths.max())
     return Discriminant(kernel.astype(np.float32), (bias - centre @ kernel).astype(np.float32))
+
+
+def redrawn(points: np.ndarray, groups: Groups) -> Groups:
+    """The `groups` of `points` [cells, a few], with each cell moved to its likeliest, a few times.
+
+    Neighbours follow the strongest gradient, and so mix close types. A discriminant looks past it.
+    """
+    for _ in range(N_REDRAWS):
+        labels = to_labels(groups, len(points))
+        means, sizes = np.array([points[rows].mean(0) for rows in groups]), np.bincount(labels)
+        within = (points - means[labels]).astype(float)
+        covariance = within.T @ within / len(points)
+        covariance += (1e-6 * np.trace(covariance) + 1e-12) * np.eye(len(covariance))
+        kernel = np.linalg.solve(covariance, means.T)
+        scores = points @ kernel - (means * kernel.T).sum(1) / 2 + np.log(sizes)
+        groups = to_groups(scores.argmax(1))
+    return groups
 
 
 def deal_genes(means: np.ndarray, n_hands: int) -> np.ndarray:

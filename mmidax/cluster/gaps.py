@@ -9,6 +9,7 @@ import numpy as np
 from mmidax.cluster.components import orthonormal
 from mmidax.cluster.contrasts import Cluster, standard_error
 from mmidax.cluster.criterion import (
+    BORDER,
     CELLS_PER_SIDE,
     DEEP_VALLEY,
     FEW_STRAYS,
@@ -38,8 +39,8 @@ class Gap(NamedTuple):
     true_separation: float = 0.0
     """The same with only the spread that two halves of the genes agree on, and so no noise."""
     alignment: float = 0.0
-    """The cosine between their difference and the way in which the cells of a side vary along it,
-    for the side where that is less. Along a continuum it is near 1."""
+    """Near their border, the cosine between their difference and the way in which the cells of a
+    side vary along it, for the side where that is less. Along a continuum it is near 1."""
 
 
 class _Pair(NamedTuple):
@@ -131,10 +132,19 @@ def _lines(pair: _Pair, table: jax.Array, start: jax.Array, counts: bool) -> _Li
 
 def alignment(x: jax.Array, sides: jax.Array) -> jax.Array:
     """As in a `Gap`. Only the covariance of different genes counts, so noise adds nothing."""
-    (mean_a, mean_b), within = _within_sides(x, sides)
-    squares = sides @ within**2
-    scale = 1 / ((squares / sides.sum(1, keepdims=True)).mean(0) + 0.05)
-    difference = mean_b - mean_a
+
+    def moments(sides: jax.Array) -> tuple[jax.Array, ...]:
+        (mean_a, mean_b), within = _within_sides(x, sides)
+        squares = sides @ within**2
+        scale = 1 / ((squares / sides.sum(1, keepdims=True)).mean(0) + 0.05)
+        return mean_b - mean_a, scale, within, squares
+
+    difference, scale, *_ = moments(sides)
+    towards = x @ (difference * scale) * jnp.array([[1], [-1]])
+    ranks = jnp.argsort(jnp.argsort(jnp.where(sides > 0, towards, jnp.inf))) + 0.5
+    shares = ranks / sides.sum(1, keepdims=True)
+    sides = sides * ((shares > BORDER[0]) & (shares < BORDER[1]))
+    difference, scale, within, squares = moments(sides)
     along = (sides * (within @ (difference * scale))) @ within - squares * (difference * scale)
     lengths = jnp.sqrt((along**2 @ scale) * (difference**2 @ scale)) + 1e-20
     return (along @ (difference * scale) / lengths).min()

@@ -14,7 +14,6 @@ from mmidax.cluster.components import unit
 from mmidax.cluster.contrasts import Cluster, MarkerScores, markers, profiles, weaker_fold
 from mmidax.cluster.criterion import (
     FEW_CELLS,
-    LEAST_POWER,
     N_RIVALS,
     PROGRAMME,
     SMALL_RIVAL,
@@ -103,8 +102,8 @@ class Comparer:
     def as_identities(self, found: Container[Cluster], pair: Pair) -> bool | GapTest:
         """Types, of which neither is the other with genes turned on or further along a continuum.
 
-        Only clusters as they were `found` can be a continuum across a deep valley. One that has
-        since taken in doublets varies towards every other type, and would chain them all.
+        Only clusters as they were `found` can be a continuum across a nearly empty valley. One
+        that has since taken in doublets varies towards every other type, and would chain them all.
         """
         test = self.as_types(pair)
         if not callable(test) or not self.cells.counts:
@@ -112,11 +111,10 @@ class Comparer:
         rule, fold = self.criterion, weaker_fold(pair.a, pair.b, self.cells.state_genes)
 
         def apart(gap: Gap, others: list[Cluster]) -> bool:
-            # Strays align any two neighbours by up to a half, and a mixed border by much more.
-            only_adds = fold ** np.clip(2 * (1 - gap.alignment), LEAST_POWER, 1) < rule.fold
+            only_adds = fold ** (1 - np.clip(gap.alignment, 0, rule.alignment) ** 2) < rule.fold
             if only_adds and gap.true_separation < rule.separation:
                 return False
-            trusted = gap.valley > rule.clean_valley or (pair.a in found and pair.b in found)
+            trusted = gap.valley > rule.clean_valley / 2 or (pair.a in found and pair.b in found)
             return not (trusted and self.is_continuum(gap)) and test(gap, others)
 
         return apart
@@ -155,7 +153,7 @@ class Comparer:
         rule = self.criterion
         if size_ratio < SMALL_RIVAL and self.is_valley(gap):
             return ""
-        if not (self.is_valley(gap) and gap.valley < rule.clean_valley):
+        if not self._is_deep(gap):
             return "valley"
         fold = partial(weaker_fold, own, rival, self.cells.state_genes)
         return "" if self._is_clean(gap) or fold() > rule.decisive_fold else "markers"
@@ -166,9 +164,11 @@ class Comparer:
         return gap.alignment > rule.alignment and gap.true_separation < rule.separation
 
     def _is_clean(self, gap: Gap) -> bool:
-        rule = self.criterion
-        far = gap.true_separation > rule.separation or not self.cells.counts
-        return far and self.is_valley(gap) and gap.valley < rule.clean_valley
+        far = gap.true_separation > self.criterion.separation or not self.cells.counts
+        return far and self._is_deep(gap)
+
+    def _is_deep(self, gap: Gap) -> bool:
+        return self.is_valley(gap) and gap.valley < self.criterion.clean_valley
 
     def _may_part(self, pair: Pair) -> bool:
         programme = pair.markers.of_states > PROGRAMME * (pair.markers.strength + 0.01)

@@ -6,6 +6,7 @@ import numpy as np
 from scipy.spatial.distance import cdist
 
 from mmidax.cluster.components import unit
+from mmidax.cluster.contrasts import Cluster
 from mmidax.cluster.criterion import FEW_CELLS, N_LINEAGES, N_RIVALS, PARALLEL, RESPONSE_GENES
 
 _LARGEST = 100
@@ -44,6 +45,24 @@ def shared_response(centres: np.ndarray, sizes: np.ndarray) -> Response | None:
         if focused and len(alike) >= N_LINEAGES and strength[alike].sum() > most:
             found, most = Response(large[pairs[alike]], genes), strength[alike].sum()
     return found
+
+
+def reunited(clusters: list[Cluster], responding: list[tuple[Cluster, Cluster]]) -> list[Cluster]:
+    """Join the `clusters` that are mostly the two sides of a pair that a response parted.
+
+    With its leading genes set aside, its weaker ones can still part the type that responds most.
+    """
+
+    def match(side: Cluster) -> Cluster | None:
+        def shared(cluster: Cluster) -> float:
+            return np.isin(cluster.rows, side.rows).sum() / max(len(cluster), len(side))
+
+        return next((cluster for cluster in clusters if shared(cluster) > 0.5), None)
+
+    for a, b in (map(match, pair) for pair in responding):
+        if a is not None and b is not None and a is not b:
+            clusters = [*(other for other in clusters if other not in (a, b)), a + b]
+    return clusters
 
 
 def _states_of_one_type(centres: np.ndarray, pairs: np.ndarray, axis: np.ndarray) -> np.ndarray:

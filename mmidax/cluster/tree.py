@@ -1,6 +1,6 @@
 """The levels above and below the types: a tree over them, their classes, and their subtypes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import NamedTuple
 
@@ -37,10 +37,22 @@ def count_classes(tree: np.ndarray, distance: float = CLASS_DISTANCE) -> int:
 
 def cut(tree: np.ndarray, n_groups: int) -> np.ndarray:
     """[types] each type's group, at the level of the tree that has exactly `n_groups`."""
-    group = np.arange(len(tree) + 1)
-    for step, (a, b) in enumerate(tree[: len(group) - n_groups, :2]):
-        group[(group == a) | (group == b)] = len(tree) + 1 + step
+    group = next(islice(_levels(tree), len(tree) + 1 - n_groups, None))
     return np.unique(group, return_inverse=True)[1]
+
+
+def smallest_branch(tree: np.ndarray, types: set[int]) -> frozenset[int]:
+    """The types under the lowest node that holds all of these."""
+    own = list(types)
+    group = next(group for group in _levels(tree) if np.ptp(group[own]) == 0)
+    return frozenset(np.flatnonzero(group == group[own[0]]).tolist())
+
+
+def _levels(tree: np.ndarray) -> Iterator[np.ndarray]:
+    """[types] the highest node so far above each type, from the leaves up."""
+    yield (group := np.arange(len(tree) + 1))
+    for node, (a, b) in enumerate(tree[:, :2], len(group)):
+        yield (group := np.where((group == a) | (group == b), node, group))
 
 
 def branches(tree: np.ndarray, n_groups: int, sizes: np.ndarray) -> list[str]:

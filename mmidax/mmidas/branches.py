@@ -9,7 +9,7 @@ import pandas as pd
 from pandas.api.types import is_list_like
 from scipy import sparse
 
-from mmidax.cluster.tree import members
+from mmidax.cluster.tree import members, smallest_branch
 from mmidax.data.groups import to_groups
 from mmidax.data.names import examples
 from mmidax.errors import InputError
@@ -51,12 +51,12 @@ def with_names(
     """The `given` names come last, since the latest name of a branch is the one that it has."""
     if not isinstance(given, Mapping):
         raise InputError("Give the branches as a dict from each name to some of its types.")
-    names, nodes, taken = dict(old), members(tree), BranchNames()
+    names, taken = dict(old), BranchNames()
     for name, listed in given.items():
         own = {type_index(types, each) for each in (listed if is_list_like(listed) else [listed])}
         if not (text := clean_name(name)) or text.isdigit() or not own:
             raise InputError(f"The branch {name!r} needs a name that is no number, and some types.")
-        node = next(node for node in nodes if own <= node)
+        node = smallest_branch(tree, own)
         if taken.setdefault(node, text) != text:
             raise InputError(
                 f"{taken[node]!r} and {text!r} would name the same branch, since the tree does "
@@ -76,11 +76,7 @@ def named_branches(
     names: Mapping[str, Branch], tree: np.ndarray, subtypes: Subtypes, leaves: Leaves
 ) -> BranchNames:
     """Each name goes to the smallest branch that holds its types."""
-    nodes, named = members(tree), {}
-    for name, branch in names.items():
-        own = branch.types(subtypes, leaves)
-        named[next(node for node in nodes if own <= node)] = name
-    return named
+    return {smallest_branch(tree, own.types(subtypes, leaves)): name for name, own in names.items()}
 
 
 def named_groups(groups: Sequence[str], named: BranchNames) -> list[str]:

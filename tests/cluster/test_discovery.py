@@ -2,19 +2,23 @@
 
 from functools import cache
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import sparse, stats
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.metrics import adjusted_rand_score
 
-from mmidax.cluster.contrasts import summarise
-from mmidax.cluster.criterion import Criterion
+from mmidax.cluster.contrasts import Cluster, summarise
+from mmidax.cluster.criterion import N_REDRAWS, Criterion
 from mmidax.cluster.discovery import Start, find_types
-from mmidax.cluster.gaps import Gap
+from mmidax.cluster.discriminant import redrawn
+from mmidax.cluster.gaps import Gap, alignment
 from mmidax.cluster.joining import Comparer
+from mmidax.cluster.responses import reunited
 from mmidax.cluster.tree import divide_into_subtypes
 from mmidax.data.counts import Counts
-from mmidax.data.groups import to_labels
+from mmidax.data.groups import to_groups, to_labels
 from mmidax.data.simulate import plan_simulation
 from mmidax.data.survey import measure
 from mmidax.mmidas.settings import load_settings
@@ -124,6 +128,38 @@ def test_a_group_that_took_in_doublets_is_not_chained_to_their_other_type(rng):
     pair, gap = pair._replace(distinctness=10), Gap(20, 0.1, 9, 9, alignment=0.82)
     assert comparer.as_identities({pure, doublets, other}, pair)(gap, [])
     assert not comparer.as_identities({pair.a, other}, pair)(gap, [])
+
+
+def test_the_sides_of_a_response_are_joined_again_and_a_larger_group_is_left(rng):
+    rows = rng.permutation(400)
+
+    def cluster(start, stop):
+        return Cluster(rows[start:stop], np.zeros((3, 1)))
+
+    later = [cluster(0, 90), cluster(90, 200), cluster(200, 230), cluster(230, 400)]
+    responding = [(cluster(0, 100), cluster(100, 200)), (cluster(200, 230), cluster(230, 260))]
+    assert sorted(map(len, reunited(later, responding))) == [30, 170, 200]
+
+
+def test_redrawing_sorts_communities_that_were_cut_along_a_gradient(rng):
+    kind = np.repeat([0, 1], 300)
+    points = rng.normal(size=(600, 5)) * [8, 1, 1, 1, 1] + np.outer(kind, [0, 5, 0, 0, 0])
+    mixed = (kind == 1) & (points[:, 0] > -4)
+    found, expected = to_labels(redrawn(points, to_groups(1 * mixed)), 600), mixed
+    for _ in range(N_REDRAWS):
+        expected = LinearDiscriminantAnalysis().fit(points, expected).predict(points)
+    assert (found == expected).mean() > 0.99
+    assert (found == kind).mean() > (mixed == kind).mean()
+
+
+def test_a_half_circle_is_aligned_and_types_with_doublets_are_not(rng):
+    sides = np.repeat(np.eye(2, dtype="f4"), 400, axis=1)
+    axes, noise = rng.normal(size=(2, 200)), rng.normal(size=(800, 200))
+    angle = np.linspace(0, np.pi, 800)
+    curve = np.column_stack([np.cos(angle), np.sin(angle)]) @ axes
+    assert alignment(jnp.asarray(2 * curve + noise), sides) > Criterion.alignment
+    share = np.repeat([0, 0.4, 0.6, 1], [385, 15, 15, 385])
+    assert alignment(jnp.asarray(np.outer(share, 2 * axes[0]) + noise), sides) < 0.3
 
 
 def test_stages_of_a_gradient_are_cuts_and_a_finer_type_is_not(rng):

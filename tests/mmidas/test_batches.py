@@ -119,7 +119,7 @@ def first_types(adata):
         return find_types(expression(adata), Start(), np.random.default_rng(0))[0]
 
 
-@pytest.mark.seeds(6, xfails={5: "Mixed communities join two of the types that both batches have."})
+@pytest.mark.seeds(6, always=[0, 5])
 def test_two_similar_types_that_never_share_a_batch_stay_two(seed):
     adata = batched([[200, 0, 150, 150, 150], [0, 200, 150, 150, 150]], seed)
     groups = first_types(adata)
