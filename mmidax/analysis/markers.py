@@ -77,16 +77,17 @@ def _markers_in(
 ) -> pd.DataFrame:
     moments, names = type_moments(modality.counts, labels), labels.categories
     pooled, margin = moments.pooled(), MARGIN * modality.counts.is_expression
+    rounding = 1e-3 * (modality.counts.scale == "counts")  # Their logs are summed as float32.
     rivals, others = _rivals(moments, pooled), names.get_indexer([nearest.get(x) for x in names])
 
     def ranked(code: int) -> np.ndarray:
         """[4, markers] each one's type, the other type or -1, its rank and its feature."""
         own, other = moments[code], others[code]
-        candidates = _highest(cohens_d(own, pooled - own), max(n, N_CANDIDATES))
+        candidates = _highest(cohens_d(own, pooled - own, rounding), max(n, N_CANDIDATES))
         specificity = _specificity(own[candidates], moments.block(rivals[code], candidates), margin)
         best = {-1: candidates[np.argsort(-specificity, kind="stable")[:n]]}
         if other >= 0:
-            best[other] = _highest(cohens_d(own, moments[other]), n)
+            best[other] = _highest(cohens_d(own, moments[other], rounding), n)
         return np.hstack(
             [np.broadcast_arrays(code, i, np.arange(len(x)) + 1, x) for i, x in best.items()]
         )

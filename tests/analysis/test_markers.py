@@ -57,6 +57,12 @@ def test_a_gene_shared_with_a_sister_type_comes_after_its_own(cells):
     assert against[["type", "nearest", "feature"]].to_numpy().tolist() == [["a", "b", "g1"]]
 
 
+def test_identical_cells_have_no_markers():
+    cells = AnnData(np.tile(np.float32([3, 5, 7]), (3000, 1)))
+    types = pd.Series(np.repeat(["a", "b"], [2500, 500]), cells.obs_names)
+    assert markers(cells, types, nearest={"a": "b"}).empty
+
+
 def test_cells_are_matched_by_name_in_a_file(cells, tmp_path):
     cells.write_h5ad(tmp_path / "cells.h5ad")
     types = cells.obs["type"][::-2]
