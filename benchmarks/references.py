@@ -27,10 +27,16 @@ def left_out(folder: Path, seed: int) -> Rows:
         model = mx.fit(reference, seed=seed)
         grown = model.extend(query)
         added = ~np.isin(calls(grown, query)[0], model.type_names)
+
+        def n_groups(cells: AnnData, model: mx.Model = model) -> int:
+            return len(model.predict(cells).uns["mmidax"].get("new_groups", []))
+
         yield {
             "case": f"{name}, {absent}",
             "added": len(grown.types) - len(model.types),
             "F1": 2 * (added & new).sum() / (added.sum() + new.sum()),
+            "told of with it": n_groups(query),
+            "told of without it": n_groups(query[~new]),
             "reference unchanged": (
                 calls(grown, reference)[0] == calls(model, reference)[0]
             ).mean(),

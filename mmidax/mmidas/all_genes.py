@@ -11,6 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from mmidax.confidence.doublets import RATE
+from mmidax.confidence.known_groups import CELLS_TO_GROUP, KnownGroups
 from mmidax.confidence.platforms import Platform
 from mmidax.confidence.profiles import MOST_GENES, Profiles, fit_profiles, nearest_types, posterior
 from mmidax.confidence.scoring import Scores
@@ -20,6 +21,7 @@ from mmidax.data.groups import to_groups
 from mmidax.data.unlog import as_counts
 from mmidax.mmidas.network import Assignment, some_members, without_zeros
 from mmidax.preprocess.expression import DEEPEST
+from mmidax.preprocess.sampling import thinned
 
 _CELLS, _CELLS_PER_TYPE = 10_000, (20, 1000)
 _NEAR = 3
@@ -31,14 +33,15 @@ class AllGenes(NamedTuple):
     """The rows of `profiles` are the fitted types, and then the added ones."""
 
     profiles: Profiles
+    groups: KnownGroups
     platforms: Platform
     """[batches, genes] for the model's last batches, which it was adapted to."""
     n_added: int = 0
 
     @classmethod
-    def of(cls, profiles: Profiles) -> Self:
+    def of(cls, profiles: Profiles, groups: KnownGroups) -> Self:
         none = np.zeros((0, len(profiles.dispersions)), np.float32)
-        return cls.from_arrays(cls(profiles, Platform(none, none)).to_arrays())
+        return cls.from_arrays(cls(profiles, groups, Platform(none, none)).to_arrays())
 
     def on_platform(self, from_last: int) -> Profiles:
         """As seen in the batch whose number, less that of all the batches, is `from_last`."""
@@ -51,13 +54,17 @@ class AllGenes(NamedTuple):
         rates, dispersions, loadings, sizes = self.profiles
         halved = {"log_rates": np.log(rates).astype("f2"), "loadings": loadings.astype("f2")}
         rest = {"dispersions": dispersions, "sizes": sizes, "n_added": self.n_added}
-        return halved | rest | {"platforms": self.platforms._asdict()}
+        return (
+            halved | rest | {"groups": self.groups._asdict(), "platforms": self.platforms._asdict()}
+        )
 
     @classmethod
     def from_arrays(cls, x: dict[str, Any]) -> Self:
         rates, loadings = np.exp(x["log_rates"].astype("f4")), x["loadings"].astype("f4")
         profiles = Profiles(rates, x["dispersions"], loadings, x["sizes"])
-        return cls(profiles, Platform(**x["platforms"]), int(x["n_added"]))
+        return cls(
+            profiles, KnownGroups(**x["groups"]), Platform(**x["platforms"]), int(x["n_added"])
+        )
 
 
 def counted(cells: Counts) -> Counts:
@@ -79,8 +86,10 @@ def fit_all_genes(
     sizes = np.bincount(types[types >= 0])
     most = int(np.clip(_CELLS // len(sizes), *_CELLS_PER_TYPE))
     rows = np.sort(np.concatenate(some_members(types, len(sizes), cells, most)))
-    counts = counted(cells).columns(columns).take(rows)
-    return AllGenes.of(fit_profiles(counts, types[rows], sizes)), columns
+    counts = counted(cells).columns(columns)
+    profiles = fit_profiles(counts.take(rows), types[rows], sizes)
+    rows = thinned(np.flatnonzero(cells.present & (types >= 0)), CELLS_TO_GROUP)
+    return AllGenes.of(profiles, KnownGroups.of(counts.take(rows), types[rows])), columns
 
 
 class Measured(NamedTuple):

@@ -23,15 +23,15 @@ from mmidax.data.groups import to_groups, to_labels
 from mmidax.engine.resident import keeping_cells
 from mmidax.errors import InputError
 from mmidax.mmidas.all_genes import AllGenes
-from mmidax.mmidas.editing import Changes, Fitted
+from mmidax.mmidas.borders import agreement_within
+from mmidax.mmidas.editing import Changes, Fitted, consensus_bar
 from mmidax.mmidas.evidence import rival_gaps
 from mmidax.mmidas.growing import last_state_axes, with_categories
 from mmidax.mmidas.leaves import Inputs, with_roots
 from mmidax.mmidas.network import Network
-from mmidax.mmidas.new_groups import NewGroup, new_groups
+from mmidax.mmidas.new_groups import NewGroup, new_groups, without_known
 from mmidax.mmidas.pruning import Agreement
 from mmidax.mmidas.query import Query
-from mmidax.mmidas.splitting import agreement_within
 from mmidax.mmidas.start import find_start
 from mmidax.mmidas.state_axes import TECHNICAL
 from mmidax.mmidas.type_tables import Tables, with_branches
@@ -118,9 +118,9 @@ def search(
     members = to_groups(found.labels)
     places = np.sort(np.concatenate([thinned(rows, _CELLS_PER_GROUP) for rows in members]))
     rows, groups = found.rows[places], found.labels[places]
-    counts, profiles = whole.take(rows), require_extensible(model).profiles.genes(genes)
-    new = new_groups(profiles, counts, types[rows], groups, names)
-    new = _without_artefacts(new, counts, groups)
+    counts, known = whole.take(rows), require_extensible(model)
+    new = new_groups(known.profiles.genes(genes), counts, types[rows], groups, names)
+    new = _without_artefacts(without_known(new, known, genes, counts, types[rows]), counts, groups)
     shares = np.bincount(found.labels[found.labels >= 0]) / np.count_nonzero(found.labels >= 0)
     sizes = np.round(whole.present.sum() * shares[[groups[group.rows[0]] for group in new]])
     return Sample(
@@ -242,7 +242,7 @@ def _tables(
         "markers": [group.markers(genes) for group in sample.new],
     }
     tables = Tables.of(model.results).added(
-        pd.DataFrame(rows), agreement, gaps, model.settings.pruning.bar(1)
+        pd.DataFrame(rows), agreement, gaps, consensus_bar(model)
     )
     axes = {
         name: {key: x[categories[n_roots:]] for key, x in own._asdict().items()}

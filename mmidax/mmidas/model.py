@@ -4,7 +4,6 @@ import copy
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from numbers import Integral
 from typing import Any, Self
 
@@ -43,6 +42,7 @@ from mmidax.mmidas.programme_table import programme_table
 from mmidax.mmidas.query import Query, assign_query, open_query
 from mmidax.mmidas.recipe import places
 from mmidax.mmidas.settings import Settings, load_settings, to_dict
+from mmidax.mmidas.splitting import Splitter, named_genes
 from mmidax.mmidas.state_axes import StateAxes
 from mmidax.mmidas.subtypes import Subtypes
 from mmidax.mmidas.type_states import TypeStates
@@ -52,8 +52,6 @@ from mmidax.nn.normalise import Normaliser
 from mmidax.run.model import FittedModel, Saved
 from mmidax.run.settings import without_none
 
-_USUAL_NOVELTY = 0.15
-"""About three times the mean among cells of known types."""
 _SAVED_AS_THEY_ARE = ("categories", "spreads", "generators", "labelled_cells")
 
 
@@ -89,14 +87,13 @@ class Model(FittedModel):
     `probability`. It names cells, so it is not saved, and a loaded model has None."""
 
     def __post_init__(self) -> None:
-        types, bar = self.results["types"], self.settings.pruning.bar(len(self.spaces))
+        types, bar = self.results["types"], editing.consensus_bar(self)
         types["failed"] = failed_tests(types, self.results["gaps"], bar)
         types["class"] = named_groups(types["class"], self._branches)
 
     @property
     def _branches(self) -> BranchNames:
-        names, tree = self.branch_names, self.results["tree"]
-        return named_branches(names, tree, self.subtypes, self.leaves) if names else {}
+        return named_branches(self.branch_names, self.results["tree"], self.subtypes, self.leaves)
 
     def __repr__(self) -> str:
         features = ", ".join(f"{len(s.names):,} {name} features" for name, s in self.spaces.items())
@@ -189,14 +186,7 @@ class Model(FittedModel):
             )
         if self.all_genes is not None and query.measured:
             called, types = result.obs[f"{key_added}_type"].to_numpy(), self._roots(assignment)
-            found = groups_that_look_new(
-                self.all_genes,
-                query,
-                self.gene_ids,
-                types,
-                called,
-                partial(self._decoded, assignment, inputs.batches),
-            )
+            found = groups_that_look_new(self.all_genes, query, self.gene_ids, types, called)
             if len(found):
                 note_new_groups(found, key_added)
                 result.uns[key_added]["new_groups"] = found
@@ -289,9 +279,9 @@ class Model(FittedModel):
         if not isinstance(n_types, Integral) or n_types < 2:
             raise InputError(f"A type is split into 2 or more types, not {n_types!r}.")
         cells = self.read(data, **reading)
-        named = None if genes is None else editing.named_genes(cells, genes)
+        named = None if genes is None else named_genes(cells, genes)
         assignment, inputs, _ = self._assign(cells, None)
-        return replace(self, **editing.split(self, whole, n_types, assignment, inputs, named))
+        return replace(self, **Splitter(self, whole, assignment, inputs).split(n_types, named))
 
     def level(self, n_types: int) -> dict[str, str]:
         """Each type's group, numbered by falling size, where the tree has `n_types` branches.
@@ -381,6 +371,7 @@ class Model(FittedModel):
         }
         obsm = {f"{key}_probabilities": sparse.csr_matrix(probabilities)}
         obsm |= self._coordinates(found._replace(states=found.states | moved), key)
+        obs = obs.drop(columns=f"{key}_branch", errors="ignore")  # It was of an earlier mapping.
         return AnnData(obs=obs.assign(**columns), obsm=obsm, uns={key: uns})
 
     def _assign(self, cells: Cells, modality: str | None) -> tuple[Assignment, Inputs, Query]:
@@ -393,20 +384,6 @@ class Model(FittedModel):
     def _roots(self, found: Assignment) -> np.ndarray:
         """[cells] each one's fitted type, or -1."""
         return places(self.categories, len(self.network.variables.active))[found.category]
-
-    def _decoded(
-        self, found: Assignment, batches: np.ndarray | None, rows: np.ndarray
-    ) -> np.ndarray:
-        """[all genes] the mean level that their states and batches give, or NaN if not modelled."""
-        name = self._modality(None)
-        if found.scores.novelty[rows].mean() > _USUAL_NOVELTY:  # A far state can mimic a new type.
-            return np.full(len(self.gene_ids), np.nan)
-        logs = self.network.decode(name, found.category[rows], found.states[name][rows])
-        levels, effects = np.expm1(logs).clip(0), self.network.variables.effects.get(name)
-        if batches is not None and effects is not None and self.network.decodes_counts(name):
-            levels = levels * np.exp(effects[batches[rows]])
-        mean = pd.Series(levels.mean(0), list(self.spaces[name].names))
-        return mean.reindex(list(self.gene_ids)).to_numpy()
 
     def with_batches_of(
         self,

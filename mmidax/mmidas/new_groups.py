@@ -6,25 +6,28 @@ are parted by strong markers or by many lesser differences.
 """
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
-from sklearn.cluster import KMeans
-from sklearn.utils.extmath import randomized_svd
 
 from mmidax.cluster.components import unit
 from mmidax.cluster.contrasts import Cluster, best, explained_variance, specificity
 from mmidax.cluster.criterion import FEW_CELLS, N_MARKERS
+from mmidax.confidence.known_groups import (
+    CELLS_TO_GROUP,
+    FEWEST,
+    log_shares,
+    small_groups,
+)
 from mmidax.confidence.platforms import observed_and_expected, shared_factors
 from mmidax.confidence.profiles import MARKER_FOLD, Profiles
 from mmidax.data.groups import group_sums, to_groups, to_labels
 from mmidax.mmidas.all_genes import AllGenes
 from mmidax.mmidas.query import Query
-from mmidax.nn.normalise import log_normalised
 from mmidax.preprocess.programmes import programme_genes
 from mmidax.preprocess.sampling import thinned
 
@@ -35,11 +38,7 @@ _STRONG = 0.15
 _EXPLAINED, _BEYOND_OTHERS = 3.0, 4.0
 """So do many lesser differences, if the shares of their genes' variance add up to this much, as
 between the halves of a gradient, and to this many times what the better fitting groups leave."""
-_FEWEST = 10
 _TESTED_GENES = 1500
-_CELLS, _GENES, _AXES, _CELLS_PER_GROUP, _MOST_GROUPS = 3000, 800, 20, 30, 30
-_DECODED, _BY_STATE = 200, 0.5
-"""From this many of a group's cells, the share of its markers' rise that a state must explain."""
 _ALIKE = 0.5
 """The cosine between their markers from which two new groups are told of as one."""
 
@@ -77,7 +76,7 @@ def new_groups(
     stands_for_type = _best_matches(
         called, differences.sum(1) / expected.sum(1) * sizes[:, 0], sizes
     )
-    differences *= specificity(observed, expected) * (sizes >= _FEWEST)
+    differences *= specificity(observed, expected) * (sizes >= FEWEST)
     differences /= differences.sum(1, keepdims=True) + 1e-12
     of_states = np.any([*programme_genes(genes).values()], axis=0)
     tested = np.argsort(-differences.max(0) * ~of_states)[: min(_TESTED_GENES, (~of_states).sum())]
@@ -112,7 +111,7 @@ def new_groups(
         return trust * explained[counted[differ]].sum(), trust * scores
 
     # A new group has no say in what the platform does, or its relatives would hide behind it.
-    voters, found = (sizes[:, 0] >= _FEWEST) & (len(tested) > 0), []
+    voters, found = (sizes[:, 0] >= FEWEST) & (len(tested) > 0), []
     while voters.any():
         results = {g: compared(g, voters) for g in np.flatnonzero(voters).tolist()}
         newness = {}
@@ -129,35 +128,28 @@ def new_groups(
     return sorted(found, key=lambda group: -len(group.rows))
 
 
-def beyond_states(
+def without_known(
     found: list[NewGroup],
-    profiles: Profiles,
+    known: AllGenes,
+    genes: np.ndarray,
     counts: sparse.csr_array,
     types: np.ndarray,
-    decoded: Callable[[np.ndarray], np.ndarray],
 ) -> list[NewGroup]:
-    """Less the groups that their states explain, such as the far end of a type's gradient.
+    """Less the groups that the reference had within the same type. `counts` are on its `genes`."""
 
-    `decoded` gives some cells' expected levels [genes], with NaN for genes that are not modelled.
-    """
+    def is_known(group: NewGroup) -> bool:
+        markers = np.argsort(-group.scores)[: min(N_MARKERS, np.count_nonzero(group.scores))]
+        sizes = np.bincount(types[group.rows], minlength=len(known.profiles.sizes))
+        usual = np.log(sizes @ known.profiles.genes(genes).shares / sizes.sum())
+        seen = log_shares(counts[group.rows], 0 * group.rows)[0]
+        return known.groups.genes(genes).reach(int(sizes.argmax()), markers, usual, seen)
 
-    def is_state(group: NewGroup) -> bool:
-        rows = thinned(group.rows, _DECODED)
-        levels = [decoded(rows), counts[rows].sum(axis=0), profiles.shares[types[rows]].mean(0)]
-        genes = np.flatnonzero(np.isfinite(levels[0]))
-        leading = np.argsort(-group.scores)[: min(N_MARKERS, np.count_nonzero(group.scores))]
-        best = np.isin(genes, leading)
-        if best.sum() < len(leading) / 4:  # Its markers hardly varied in the reference.
-            return False
-        state, seen, usual = (np.log(x[genes][best] / x[genes].sum() + 1e-7) for x in levels)
-        return bool((np.minimum(state, seen) - usual).sum() > _BY_STATE * (seen - usual).sum() > 0)
-
-    return [group for group in found if not is_state(group)]
+    return [group for group in found if not is_known(group)]
 
 
 def _best_matches(types: np.ndarray, distances: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """[groups] true for the one of each of their `types` that is nearest to it."""
-    order = np.lexsort((distances, sizes[:, 0] < _FEWEST))
+    order = np.lexsort((distances, sizes[:, 0] < FEWEST))
     return np.isin(np.arange(len(types)), order[np.unique(types[order], return_index=True)[1]])
 
 
@@ -168,38 +160,26 @@ def _cluster(rows: np.ndarray, level: np.ndarray, variance: np.ndarray) -> Clust
 
 
 def groups_that_look_new(
-    known: AllGenes,
-    query: Query,
-    genes: Iterable[str],
-    types: np.ndarray,
-    called: np.ndarray,
-    decoded: Callable[[np.ndarray], np.ndarray],
+    known: AllGenes, query: Query, genes: Iterable[str], types: np.ndarray, called: np.ndarray
 ) -> pd.DataFrame:
-    """A quick look at a sample. `types` [cells] are the fitted ones, and `called` their names.
-
-    `decoded` is as for `beyond_states`, on all the `genes`.
-    """
+    """A quick look at a sample. `types` [cells] are the fitted ones, and `called` their names."""
     part = max(query.measured, key=lambda each: len(each.rows))
     usable = np.flatnonzero(part.counts.present & (types[part.rows] >= 0))
-    rows, records = thinned(usable, _CELLS), []
-    if len(rows) >= 2 * _CELLS_PER_GROUP and len(part.genes) > 1:
-        counts, cells, profiles = part.counts.take(rows), part.rows[rows], known.profiles
-        names = list(np.array(list(genes), object)[part.genes])
-        profiles, groups = profiles.genes(part.genes), _k_means(counts)
-        # A type that k-means has cut into pieces shows its markers better as a whole.
-        if found := new_groups(profiles, counts, types[cells], groups, names, enough=0.5):
-            found = new_groups(profiles, counts, types[cells], _joined(found, groups), names)
-        found = beyond_states(
-            found, profiles, counts, types[cells], lambda rows: decoded(cells[rows])[part.genes]
+    rows = thinned(usable, CELLS_TO_GROUP)
+    counts, types, called = part.counts.take(rows), types[part.rows[rows]], called[part.rows[rows]]
+    names, groups = list(np.array(list(genes), object)[part.genes]), small_groups(counts)
+    profiles, found = known.profiles.genes(part.genes), []
+    # A type that k-means has cut into pieces shows its markers better as a whole.
+    if groups.any() and (found := new_groups(profiles, counts, types, groups, names, enough=0.5)):
+        found = new_groups(profiles, counts, types, _joined(found, groups), names)
+    records = [
+        (
+            round(len(group.rows) * len(usable) / len(rows)),
+            pd.Series(called[group.rows]).mode()[0],
+            group.markers(names),
         )
-        for group in found:
-            records.append(
-                {
-                    "n_cells": round(len(group.rows) * len(usable) / len(rows)),
-                    "called": pd.Series(called[cells[group.rows]]).mode()[0],
-                    "markers": group.markers(names),
-                }
-            )
+        for group in without_known(found, known, part.genes, counts, types)
+    ]
     return pd.DataFrame(records, columns=["n_cells", "called", "markers"])
 
 
@@ -209,20 +189,6 @@ def note_new_groups(table: pd.DataFrame, key: str) -> None:
         "%d group(s) of cells look new, and are listed in uns[%r]['new_groups']. The largest, of "
         "about %s cells, is called %r but has %s. model.extend or mmidax extend adds such types.",
         *(len(table), key, f"{n_cells:,}", called, markers),
-    )
-
-
-def _k_means(counts: sparse.csr_array) -> np.ndarray:
-    """[cells] more groups than there are types."""
-    logs = log_normalised(counts, max(np.median(counts.sum(axis=1)), 1))
-    variances = logs.power(2).mean(axis=0) - logs.mean(axis=0) ** 2
-    x = logs[:, np.argsort(-variances)[:_GENES]].toarray()
-    turns, lengths, _ = randomized_svd(x - x.mean(0), _AXES, n_iter=2, random_state=0)
-    points = turns * lengths
-    n = min(len(x) // _CELLS_PER_GROUP, _MOST_GROUPS, len(np.unique(points.round(3), axis=0)))
-    fitted = KMeans(n, n_init=1, random_state=0).fit(points)
-    return fitted.transform(points)[:, np.bincount(fitted.labels_, minlength=n) >= _FEWEST].argmin(
-        1
     )
 
 

@@ -33,7 +33,7 @@ def programme_table(
         columns[here] = np.take_along_axis(best, order, 1)
         loadings[here] = np.take_along_axis(change, columns[here], 1)
 
-    names = _names(numbers, columns, loadings, np.asarray(features, object))
+    names = _names(types, numbers, columns, loadings, np.asarray(features, object))
     supported = numbers != UNSUPPORTED
     by_axis = pd.DataFrame(
         {
@@ -54,7 +54,11 @@ def programme_table(
 
 
 def _names(
-    numbers: np.ndarray, columns: np.ndarray, loadings: np.ndarray, features: np.ndarray
+    types: np.ndarray,
+    numbers: np.ndarray,
+    columns: np.ndarray,
+    loadings: np.ndarray,
+    features: np.ndarray,
 ) -> np.ndarray:
     """[axes] Those of one number are named together, by the genes that rise most along them."""
     kinds, names = named_programmes(features), np.full(len(numbers), "", object)
@@ -63,6 +67,9 @@ def _names(
         pooled = np.bincount(columns[own].ravel(), loadings[own].ravel(), len(features))
         leading = np.argsort(-pooled, kind="stable")[:_NAMING_GENES]
         n_known, kind = max((genes[leading].sum(), name) for name, genes in kinds.items())
-        by_genes = kind if n_known >= _OF_A_KIND else "/".join(features[leading[:3]])
+        is_taken = kind in names[np.isin(types, types[own])]  # By another axis of one of its types.
+        by_genes = (
+            kind if n_known >= _OF_A_KIND and not is_taken else "/".join(features[leading[:3]])
+        )
         names[own] = TECHNICAL[number] if number < len(TECHNICAL) else by_genes
     return names

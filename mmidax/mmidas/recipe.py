@@ -180,6 +180,7 @@ def _finish(
     progress.stage("Calibrating")
     seed, n_categories = training_set.settings.seed, len(network.variables.active)
     held_out = held_out_agreement(network, training_set)
+    progress.show(agreement=held_out.overall)
     across_views = view_agreement(network, training_set, augmenters, jax.random.key(seed))
     spreads = {name: feature_spread(training_set, name) for name in training_set.data}
     network, flags = calibrated(network, training_set, technical.get("mitochondrial"))

@@ -1,212 +1,207 @@
-"""Dividing a type on request, along the best borders that it has."""
+"""Splitting a type of a fitted model: its new leaves, their sizes and their evidence."""
 
-from collections.abc import Iterator
-from itertools import count
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
 from typing import NamedTuple
 
 import jax
 import numpy as np
-from scipy import optimize, special
 
 from mmidax.cluster.contrasts import summarise
-from mmidax.cluster.discriminant import class_means, deal_genes, fit_discriminant, within_covariance
 from mmidax.cluster.joining import Comparer
-from mmidax.cluster.kmeans import k_means_of_rows
-from mmidax.cluster.tree import divide_into_subtypes
-from mmidax.data.groups import Groups, to_groups, to_labels
-from mmidax.mmidas.leaves import links, tops
+from mmidax.data.cells import Cells
+from mmidax.data.counts import Counts
+from mmidax.data.groups import to_groups
+from mmidax.data.names import examples, match_genes
+from mmidax.errors import InputError
+from mmidax.mmidas.borders import Partition, Sample, agreement_within, partitions
+from mmidax.mmidas.editing import Changes, Fitted, consensus_bar, with_states
+from mmidax.mmidas.evidence import rival_gaps
+from mmidax.mmidas.leaves import Inputs, Leaves, numbered, place
+from mmidax.mmidas.network import Assignment
+from mmidax.mmidas.state_axes import TECHNICAL, UNSUPPORTED
 from mmidax.mmidas.subtypes import Subtypes
+from mmidax.mmidas.type_states import TypeStates
+from mmidax.mmidas.type_tables import Tables, whole_numbers
+from mmidax.nn.normalise import log_normalised
+from mmidax.preprocess.expression import Expression
+from mmidax.preprocess.programmes import programme_genes
 
-_JOIN, _KNOWN_SUBTYPE, _SUBTYPE, _OWN_STATE, _ANY_STATE = range(5)
-"""The kinds of border, from the best down."""
-_SLOPES = 0.01, 2.0
-_OWN_COUNTS = 0.25
-"""How far a cell's own counts of a named gene are trusted over what its state predicts."""
-_FOLLOWS = 0.5
-"""A border that has this correlation with a shared programme is a treatment's, and no type's."""
+_CELLS_TO_SPLIT, _CELLS_OF_RIVALS, _CELLS_PER_GROUP = 4000, 40_000, (60, 2000)
+_SHARING_TYPES = 3
+"""Two types often share a programme by kinship, and more by their treatment or their state."""
 
 
-class Sample(NamedTuple):
-    """Some cells of the type that is being split."""
-
-    rows: np.ndarray
-    """Their places among the comparer's cells."""
-    x: np.ndarray
-    """[cells, features] the arms' inputs."""
-    states: np.ndarray
-    own: np.ndarray
-    shared: np.ndarray
-    """[cells, S] Each is true for some supported axes: the type's own, and those of many types."""
-    named: np.ndarray | None
-    """[cells, genes] the logs of genes that the user chose, which every border then follows."""
-
-    def follows_shared(self, sides: Groups) -> bool:
-        rows, n = np.concatenate(sides), [len(side) for side in sides]
-        states, side = (
-            (self.states * self.shared)[rows],
-            np.repeat([n[1], -n[0]], n) / np.sqrt(np.prod(n)),
+def named_genes(cells: Cells, genes: Sequence[str] | str) -> Counts:
+    """The logs of these genes, from the modality that has them. The model need not."""
+    wanted = [genes] if isinstance(genes, str) else list(map(str, genes))
+    matches = ((each, match_genes(wanted, each.features)) for each in cells.modalities.values())
+    modality, names = max(matches, key=lambda match: len(match[1]))
+    if missing := [gene for gene in wanted if gene not in names]:
+        raise InputError(
+            f"The data has no gene {examples(missing)}. Its genes are named like "
+            f"{examples(modality.features)}."
         )
-        return bool((np.abs(side @ states) / len(rows) > _FOLLOWS * states.std(0) + 1e-6).any())
+    if not wanted:
+        raise InputError("Name at least one gene to split by, or leave out genes.")
+    counts = modality.counts
+    logs = counts.transformed(log_normalised) if counts.scale == "counts" else counts
+    return logs.columns(modality.features.get_indexer(list(names.values())))
 
 
-class Partition(NamedTuple):
-    """A type on its way to being several, and a sample of its cells."""
+class Splitter(NamedTuple):
+    """Divides the type numbered `whole`, by cells that the model has `found`."""
 
-    subtypes: Subtypes
-    groups: np.ndarray
-    """[leaves] each one's type, with new numbers for the parts."""
-    leaf: np.ndarray
-    """[cells]"""
+    model: Fitted
+    whole: int
+    found: Assignment
+    inputs: Inputs
 
-
-class _Border(NamedTuple):
-    rank: tuple[int, float]
-    """The lowest is taken first."""
-    leaves: np.ndarray
-    """Those that move to the new part, or those that a new plane divides."""
-    plane: tuple[np.ndarray, float] | None = None
-
-
-def partitions(now: Partition, comparer: Comparer, cells: Sample) -> Iterator[Partition]:
-    """Each has one part more."""
-    borders: dict[int, _Border | None] = {}
-    for new in count(now.groups.max() + 1):
-        for part in set(now.groups[now.leaf].tolist()) - borders.keys():
-            old = _old_border(now, part, cells) if cells.named is None else None
-            borders[part] = old or _new_border(now, part, comparer, cells)
-        if not (options := {part: border for part, border in borders.items() if border}):
-            return
-        part = min(options, key=lambda each: options[each].rank)
-        (subtypes, groups, leaf), (_, leaves, plane) = now, options[part]
-        del borders[part]
-        if plane is None:
-            groups = np.where(np.isin(np.arange(len(groups)), leaves), new, groups)
-        else:
-            beyond = cells.x @ plane[0] + plane[1] > 0
-            for divided in leaves:
-                leaf = np.where((leaf == divided) & beyond, len(groups), leaf)
-                subtypes, groups = subtypes.extended(divided, *plane), np.append(groups, new)
-        yield (now := Partition(subtypes, groups, leaf))
-
-
-def _old_border(now: Partition, part: int, cells: Sample) -> _Border | None:
-    """Between the members of a joined type, or else between the subtypes that the fit found."""
-    above, inside = links(now.subtypes, now.groups), now.groups[now.leaf] == part
-    members = to_groups(np.where(inside, tops(above)[now.leaf], -1))
-    if len(members) > 1:
-        gain, (_, moved) = _two_sides(cells.x, members)
-        return _Border(
-            (_JOIN, -gain), np.flatnonzero(np.isin(tops(above), tops(above)[now.leaf[moved]]))
+    def split(self, n_parts: int, named: Counts | None) -> Changes:
+        """Along the `named` genes, if there are any."""
+        model, whole, _, inputs = self
+        old, names = model.leaves, list(model.results["types"]["type"])
+        if inputs.name not in inputs.data:
+            raise InputError(
+                f"A type is split by its {inputs.name!r} data, which these cells lack."
+            )
+        rng = np.random.default_rng(model.settings.seed)
+        leaf = self._placed(model.subtypes, old, old.types == whole)
+        types = np.where(inputs.data[inputs.name].present, np.append(old.types, -1)[leaf], -1)
+        rows = _sampled_rows(types, leaf, whole, rng)
+        comparer, own = self._comparer(rows, types[rows], rng), np.flatnonzero(types[rows] == whole)
+        cells, start = (
+            self._sample(rows, own, named),
+            Partition(model.subtypes, old.types, leaf[rows[own]]),
         )
-    n_roots = len(above) - len(now.subtypes.cuts)
-    for leaf in n_roots + np.flatnonzero(~now.subtypes.cuts):
-        if now.groups[leaf] != part or above[leaf] == leaf:
-            continue
-        below = np.flatnonzero(tops(np.where(np.arange(len(above)) == leaf, leaf, above)) == leaf)
-        sides = [
-            np.flatnonzero(inside & (np.isin(now.leaf, below) == side)) for side in (True, False)
-        ]
-        if all(map(len, sides)) and not cells.follows_shared(sides):
-            return _Border((_KNOWN_SUBTYPE, int(leaf)), below)
-    return None
+        steps = list(islice(partitions(start, comparer, cells), n_parts - 1))
+        if len(steps) < n_parts - 1:
+            raise InputError(
+                f"The data has {(types == whole).sum():,} cells of type {names[whole]!r}, too few "
+                f"or too alike for {n_parts} types. Give more cells, or ask for fewer."
+            )
+        subtypes, groups, sampled = steps[-1]
+        parts = np.append(whole, len(names) + np.arange(n_parts - 1))
+        leaves, leaf = self._new_leaves(subtypes, groups, parts, types == whole, rows[own])
 
-
-def _new_border(now: Partition, part: int, comparer: Comparer, cells: Sample) -> _Border | None:
-    """A plane through all of a part's leaves."""
-    inside, least = now.groups[now.leaf] == part, comparer.criterion.min_cells
-    if inside.sum() < 2 * least:
-        return None
-    cells = jax.tree.map(lambda x: x[inside], cells)
-    for kind, gain, sides in _proposals(comparer, cells):
-        if len(sides) > 1 and min(map(len, sides)) >= least:
-            kernel, bias = _plane(cells.x, to_labels(sides, inside.sum()))
-            if least <= np.count_nonzero(cells.x @ kernel + bias > 0) <= inside.sum() - least:
-                return _Border((kind, -gain), np.flatnonzero(now.groups == part), (kernel, bias))
-    return None
-
-
-def _proposals(comparer: Comparer, cells: Sample) -> Iterator[tuple[int, float, Groups]]:
-    """Ways to halve these cells, the best first, each with its kind, its gain and its sides."""
-
-    def halves(points: np.ndarray) -> tuple[float, Groups]:
-        found = k_means_of_rows(
-            points, np.arange(len(points)), 2, int(comparer.rng.integers(2**31))
+        labels, sizes = types[rows], np.bincount(groups, leaves.sizes)
+        labels[own] = groups[sampled]
+        clusters = zip(
+            np.unique(labels).tolist(), summarise(comparer.cells, to_groups(labels)), strict=True
         )
-        return _two_sides(points, found) if len(found) > 1 else (0.0, found)
-
-    if cells.named is not None:
-        named = cells.named - cells.named.mean(0)
-        states = cells.states - cells.states.mean(0)
-        expected = states @ np.linalg.lstsq(states, named)[0]
-        yield _OWN_STATE, *halves(expected + _OWN_COUNTS * (named - expected))
-        return
-    (division,) = divide_into_subtypes(comparer, summarise(comparer.cells, [cells.rows]))
-    if division and not division.is_cut:
-        sides = [cells.rows.searchsorted(side) for side in division.rows]
-        if not cells.follows_shared(sides):
-            yield _SUBTYPE, division.distinctness, sides
-    if cells.own.any():
-        yield _OWN_STATE, *halves(cells.states * cells.own)
-    yield _ANY_STATE, *halves(cells.states)
-
-
-def _two_sides(points: np.ndarray, groups: Groups) -> tuple[float, Groups]:
-    """Ward's joins until two remain: the sum of squares between them, and the larger first."""
-    groups, means = list(groups), np.array([points[rows].mean(0) for rows in groups])
-    while True:
-        sizes, products = np.array([len(rows) for rows in groups]), means @ means.T
-        distances = np.diag(products)[:, None] + np.diag(products) - 2 * products
-        costs = distances / np.add.outer(1 / sizes, 1 / sizes) + np.diag(
-            np.full(len(sizes), np.inf)
+        gaps = rival_gaps(
+            comparer, dict(clusters), np.bincount(groups[leaf[types >= 0]]), parts.tolist()
         )
-        if len(groups) == 2:
-            return float(costs.min()), sorted(groups, key=len, reverse=True)
-        a, b = sorted(np.unravel_index(costs.argmin(), costs.shape))
-        means[a] = np.average(means[[a, b]], 0, sizes[[a, b]])
-        groups[a], means = np.append(groups[a], groups.pop(b)), np.delete(means, b, 0)
+        within = agreement_within(cells.x, parts.searchsorted(labels[own]), n_parts)
+        tables = Tables.of(model.results).split(
+            parts, sizes[parts], within, gaps, consensus_bar(model)
+        )
+        names = _numbered_by_size(names + [names[whole]] * (n_parts - 1), sizes)
+        results, leaves = tables.results(model.results, names, subtypes, leaves)
+        return {"results": results, "edits": leaves, "subtypes": subtypes}
+
+    def _placed(self, subtypes: Subtypes, leaves: Leaves, inside: np.ndarray) -> np.ndarray:
+        """[cells] their leaves. Outside those that are `inside`, only the leaf's type is right."""
+        groups = np.where(inside, len(inside) + np.arange(len(inside)), leaves.types)
+        return place(subtypes, leaves, groups, self.model.categories, self.found, self.inputs)[0]
+
+    def _comparer(self, rows: np.ndarray, types: np.ndarray, rng: np.random.Generator) -> Comparer:
+        name, batches = self.inputs.name, self.inputs.batches
+        states = np.any([*programme_genes(self.model.spaces[name].names).values()], axis=0)
+        cells = Expression.of(self.inputs.data[name].cells(rows), state_genes=states)
+        if batches is not None:
+            cells = replace(cells, batches=batches[rows], kinds=types)
+        return Comparer(cells, self.model.settings.start.criterion, rng)
+
+    def _sample(self, rows: np.ndarray, own: np.ndarray, named: Counts | None) -> Sample:
+        """The type's `own` cells among the comparer's `rows`."""
+        name, rows = self.inputs.name, rows[own]
+        programmes = self.model.network.variables.state_axes[name].programmes
+        n_types = np.bincount(programmes.ravel() + 1)[programmes + 1]
+        private = (n_types < _SHARING_TYPES) & (programmes >= len(TECHNICAL))
+        shared, category = (programmes != UNSUPPORTED) & ~private, self.found.category[rows]
+        logs = None if named is None else np.nan_to_num(named.take(rows).toarray())
+        x, states = self.inputs.read(rows), self.found.states[name][rows]
+        return Sample(own, x, states, private[category], shared[category], logs)
+
+    def _new_leaves(
+        self,
+        subtypes: Subtypes,
+        groups: np.ndarray,
+        parts: np.ndarray,
+        seen: np.ndarray,
+        sample: np.ndarray,
+    ) -> tuple[Leaves, np.ndarray]:
+        """With each cell's leaf. `seen` [cells] marks those of the type that the planes can see."""
+        leaves, inside = _grown(self.model.leaves, subtypes, groups), np.isin(groups, parts)
+        leaf = self._placed(subtypes, leaves, inside)
+        leaves = _recounted(leaves, inside, leaf[seen])
+        if (members := np.append(inside, False)[leaf]).sum() > seen.sum():
+            # The other cells follow the sizes, which are known only now.
+            leaf = self._placed(subtypes, leaves, inside)
+            leaves = _recounted(leaves, inside, leaf[members])
+        corrections = {
+            name: self._corrections(name, leaves, inside, leaf, sample)
+            for name in self.model.spaces
+        }
+        return with_states(self.model, leaves._replace(corrections=corrections), parts), leaf
+
+    def _corrections(
+        self, name: str, leaves: Leaves, inside: np.ndarray, leaf: np.ndarray, sample: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        """A modality's, with those of the leaves `inside` measured on a `sample` of their cells."""
+        model, whole, found, inputs = self
+        measured, more = inputs.data.get(name), dict[int, np.ndarray]()
+        states = TypeStates(model.network, name, model.categories, model.leaves)
+        if measured is not None and len(rows := sample[measured.present[sample]]):
+            batches = 0 * rows if inputs.batches is None else inputs.batches[rows]
+            cells = measured.take(rows).toarray(), found.category[rows], found.states[name][rows]
+            more = states.corrections(*cells, batches, leaf[rows])
+        before, corrections = states.members(whole), dict(model.leaves.corrections.get(name, {}))
+        for k in np.flatnonzero(inside).tolist():
+            inherited = before.corrections[before.roots.searchsorted(leaves.roots[k])]
+            corrections[str(k)] = (inherited + more.get(k, 0)).astype(np.float32)
+        return corrections
 
 
-def _plane(x: np.ndarray, sides: np.ndarray) -> tuple[np.ndarray, float]:
-    """The log-odds of the second side, only as steep as cells that did not place it bear out."""
-
-    def fitted(rows: np.ndarray) -> tuple[np.ndarray, float]:
-        kernel, bias = _discriminant(x[rows], sides[rows], 2)
-        return kernel[:, 1] - kernel[:, 0], float(bias[1] - bias[0])
-
-    folds, odds = _folds(sides), np.zeros(len(x))
-    for unseen in folds:
-        kernel, bias = fitted(~unseen)
-        odds[unseen] = x[unseen] @ kernel + bias
-    slope = optimize.minimize_scalar(
-        lambda slope: np.square(special.expit(slope * odds) - sides).sum(), bounds=_SLOPES
-    ).x
-    kernel, bias = fitted(np.ones(len(x), bool))
-    return kernel * np.float32(slope), bias * slope
+def _sampled_rows(
+    types: np.ndarray, leaf: np.ndarray, whole: int, rng: np.random.Generator
+) -> np.ndarray:
+    """The sorted rows of a bounded number of each type's cells, with some of each leaf to split."""
+    most = np.clip(_CELLS_OF_RIVALS // (types.max() + 2), *_CELLS_PER_GROUP)
+    chosen = [np.zeros(0, int)]
+    for rows in to_groups(types):
+        chosen.append(rng.permutation(rows)[: _CELLS_TO_SPLIT if types[rows[0]] == whole else most])
+    for rows in to_groups(np.where(types == whole, leaf, -1)):
+        chosen.append(rng.permutation(rows)[: _CELLS_PER_GROUP[0]])
+    return np.unique(np.concatenate(chosen))
 
 
-def agreement_within(x: np.ndarray, parts: np.ndarray, n_parts: int) -> np.ndarray:
-    """[parts, parts] what two discriminants with no gene in common say of cells that neither saw.
-
-    They stand in for the arms, which know no part of a category.
-    """
-    matrix = np.zeros((n_parts, n_parts))
-    for unseen in _folds(parts):
-        choices = []
-        for genes in deal_genes(class_means(x[~unseen], parts[~unseen], n_parts)[0], 2):
-            kernel, bias = _discriminant(x[~unseen][:, genes], parts[~unseen], n_parts)
-            choices.append((x[unseen][:, genes] @ kernel + bias).argmax(1))
-        np.add.at(matrix, tuple(choices), 1)
-    return matrix
+def _grown(old: Leaves, subtypes: Subtypes, groups: np.ndarray) -> Leaves:
+    """With room for the leaves of new planes."""
+    more = 0, len(groups) - len(old.types)
+    return old._replace(
+        types=groups,
+        roots=subtypes.types_of_groups(len(old.fitted["type"]), len(groups)),
+        sizes=np.pad(old.sizes, more),
+        states=jax.tree.map(
+            lambda table: np.resize(table, (len(groups), *table.shape[1:])), old.states
+        ),
+    )
 
 
-def _discriminant(x: np.ndarray, labels: np.ndarray, n: int) -> tuple[np.ndarray, np.ndarray]:
-    """With the classes as likely as they are frequent."""
-    means, sizes = class_means(x, labels, n)
-    kernel, bias = fit_discriminant(means, sizes, within_covariance(x, labels, means))
-    return kernel, bias + np.log(sizes + 0.5).astype(np.float32)
+def _recounted(leaves: Leaves, inside: np.ndarray, leaf: np.ndarray) -> Leaves:
+    """Share out the fit's cells among the leaves `inside` as the cells in `leaf` are."""
+    sizes, counts = leaves.sizes.copy(), np.bincount(leaf, minlength=len(inside))
+    for member in to_groups(np.where(inside, leaves.roots, -1)):
+        if counts[member].any():
+            sizes[member] = whole_numbers(
+                sizes[member].sum() * counts[member] / counts[member].sum()
+            )
+    return leaves._replace(sizes=sizes)
 
 
-def _folds(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Two masks, each of every other cell of each label."""
-    first = np.argsort(np.argsort(labels, kind="stable")) % 2 == 0
-    return first, ~first
+def _numbered_by_size(names: list[str], sizes: np.ndarray) -> list[str]:
+    order = np.argsort(-sizes, kind="stable")
+    return np.array(numbered(names[k] for k in order), object)[np.argsort(order)].tolist()

@@ -67,6 +67,8 @@ class FittedModel(ABC):
             adata.obs[name] = result.obs[name].array
         if (branch := f"{key}_branch") in result.obs:
             adata.obs[branch] = result.obs[branch].array
+        elif branch in adata.obs:
+            del adata.obs[branch]
         for name, values in result.obsm.items():
             adata.obsm[name] = values
         adata.uns[key] = result.uns[key]

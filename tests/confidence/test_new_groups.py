@@ -3,8 +3,9 @@
 import numpy as np
 from scipy import sparse
 
-from mmidax.confidence.profiles import Profiles, fit_profiles
-from mmidax.mmidas.new_groups import NewGroup, beyond_states, new_groups
+from mmidax.confidence.known_groups import KnownGroups, log_shares
+from mmidax.confidence.profiles import fit_profiles
+from mmidax.mmidas.new_groups import new_groups
 
 N_GENES, N_CELLS = 600, 150
 RATES = np.full((3, N_GENES), 0.5)
@@ -47,15 +48,28 @@ def test_one_huge_cell_does_not_speak_for_its_group():
     assert new_among(counts) == []
 
 
-def test_a_group_that_its_state_explains_is_not_new_unless_the_model_lacks_its_markers():
-    usual, rows = np.full((1, 100), 5.0), np.arange(50)
-    raised = usual[0] * np.where(np.arange(100) < 10, 20, 1)
-    profiles = Profiles(usual, np.ones(100), np.zeros((0, 100)), np.array([500]))
-    found = [NewGroup(rows, np.log(raised / usual[0]))]
-    counts = sparse.csr_array(np.tile(raised, (50, 1)))
+def test_a_group_is_known_if_the_reference_had_one_as_far_out_in_the_same_type():
+    def with_tail(fold, seed):
+        """Each type, and then a group of the first with 20 genes of its own."""
+        tail = RATES[0] * np.where(np.arange(N_GENES) >= 580, fold, 1)
+        return sparse.csr_array(draw(np.vstack([RATES, tail]), seed))
 
-    def kept(levels):
-        return len(beyond_states(found, profiles, counts, 0 * rows, lambda _: levels))
+    types, markers = np.repeat([0, 1, 2, 0], N_CELLS), np.arange(580, 590)
+    usual = np.log(RATES[0] / RATES[0].sum())
+    seen = log_shares(with_tail(300, 1), np.arange(len(types)) // N_CELLS)[3]
 
-    assert (kept(raised), kept(usual[0])) == (0, 1)
-    assert kept(np.where(np.arange(100) < 9, np.nan, raised)) == 1
+    def known(fold, k=0):
+        return KnownGroups.of(with_tail(fold, 0), types).reach(k, markers, usual, seen)
+
+    assert known(300)
+    assert not known(300, k=1)
+    assert not known(8)
+    assert not known(1)
+
+
+def test_the_known_groups_hold_nothing_of_a_gene_that_one_cell_has():
+    counts, types = draw(RATES, 0), np.repeat(range(3), N_CELLS)
+    counts[:, -2:] = 0
+    counts[7, -1] = 1
+    kept = KnownGroups.of(sparse.csr_array(counts), types).log_shares
+    np.testing.assert_array_equal(kept[:, -1], kept[:, -2])

@@ -101,6 +101,14 @@ def test_logs_of_a_panel_from_another_platform_are_confident_once_adapted(model,
     assert right_and_confident(model.adapt(panel).predict(panel).obs) > 0.9
 
 
+def test_whole_cells_lose_the_branch_that_a_panel_gave_them(model, blood):
+    cells = blood(2, T=30)
+    cells.obs["mmidax_branch"] = "T or NK"
+    assert "mmidax_branch" not in model.predict(cells).obs
+    model.annotate(cells)
+    assert "mmidax_branch" not in cells.obs
+
+
 def test_a_refusal_of_genes_gives_the_true_reason(model, blood):
     cells = blood(2, T=30)
     with pytest.raises(mx.InputError, match="types do not differ"):

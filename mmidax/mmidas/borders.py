@@ -1,0 +1,212 @@
+"""The borders along which a type can be split, the best first."""
+
+from collections.abc import Iterator
+from itertools import count
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from scipy import optimize, special
+
+from mmidax.cluster.contrasts import summarise
+from mmidax.cluster.discriminant import class_means, deal_genes, fit_discriminant, within_covariance
+from mmidax.cluster.joining import Comparer
+from mmidax.cluster.kmeans import k_means_of_rows
+from mmidax.cluster.tree import divide_into_subtypes
+from mmidax.data.groups import Groups, to_groups, to_labels
+from mmidax.mmidas.leaves import links, tops
+from mmidax.mmidas.subtypes import Subtypes
+
+_JOIN, _KNOWN_SUBTYPE, _SUBTYPE, _OWN_STATE, _ANY_STATE = range(5)
+"""The kinds of border, from the best down."""
+_SLOPES = 0.01, 2.0
+_OWN_COUNTS = 0.25
+"""How far a cell's own counts of a named gene are trusted over what its state predicts."""
+_FOLLOWS = 0.5
+"""A border that has this correlation with a shared programme is a treatment's, and no type's."""
+
+
+class Sample(NamedTuple):
+    """Some cells of the type that is being split."""
+
+    rows: np.ndarray
+    """Their places among the comparer's cells."""
+    x: np.ndarray
+    """[cells, features] the arms' inputs."""
+    states: np.ndarray
+    own: np.ndarray
+    shared: np.ndarray
+    """[cells, S] Each is true for some supported axes: the type's own, and those of many types."""
+    named: np.ndarray | None
+    """[cells, genes] the logs of genes that the user chose, which every border then follows."""
+
+    def follows_shared(self, sides: Groups) -> bool:
+        rows, n = np.concatenate(sides), [len(side) for side in sides]
+        states, side = (
+            (self.states * self.shared)[rows],
+            np.repeat([n[1], -n[0]], n) / np.sqrt(np.prod(n)),
+        )
+        return bool((np.abs(side @ states) / len(rows) > _FOLLOWS * states.std(0) + 1e-6).any())
+
+
+class Partition(NamedTuple):
+    """A type on its way to being several, and a sample of its cells."""
+
+    subtypes: Subtypes
+    groups: np.ndarray
+    """[leaves] each one's type, with new numbers for the parts."""
+    leaf: np.ndarray
+    """[cells]"""
+
+
+class _Border(NamedTuple):
+    rank: tuple[int, float]
+    """The lowest is taken first."""
+    leaves: np.ndarray
+    """Those that move to the new part, or those that a new plane divides."""
+    plane: tuple[np.ndarray, float] | None = None
+
+
+def partitions(now: Partition, comparer: Comparer, cells: Sample) -> Iterator[Partition]:
+    """Each has one part more."""
+    borders: dict[int, _Border | None] = {}
+    for new in count(now.groups.max() + 1):
+        for part in set(now.groups[now.leaf].tolist()) - borders.keys():
+            old = _old_border(now, part, cells) if cells.named is None else None
+            borders[part] = old or _new_border(now, part, comparer, cells)
+        if not (options := {part: border for part, border in borders.items() if border}):
+            return
+        part = min(options, key=lambda each: options[each].rank)
+        (subtypes, groups, leaf), (_, leaves, plane) = now, options[part]
+        del borders[part]
+        if plane is None:
+            groups = np.where(np.isin(np.arange(len(groups)), leaves), new, groups)
+        else:
+            beyond = cells.x @ plane[0] + plane[1] > 0
+            for divided in leaves:
+                leaf = np.where((leaf == divided) & beyond, len(groups), leaf)
+                subtypes, groups = subtypes.extended(divided, *plane), np.append(groups, new)
+        yield (now := Partition(subtypes, groups, leaf))
+
+
+def _old_border(now: Partition, part: int, cells: Sample) -> _Border | None:
+    """Between the members of a joined type, or else between the subtypes that the fit found."""
+    above, inside = links(now.subtypes, now.groups), now.groups[now.leaf] == part
+    members = to_groups(np.where(inside, tops(above)[now.leaf], -1))
+    if len(members) > 1:
+        gain, (_, moved) = _two_sides(cells.x, members)
+        return _Border(
+            (_JOIN, -gain), np.flatnonzero(np.isin(tops(above), tops(above)[now.leaf[moved]]))
+        )
+    n_roots = len(above) - len(now.subtypes.cuts)
+    for leaf in n_roots + np.flatnonzero(~now.subtypes.cuts):
+        if now.groups[leaf] != part or above[leaf] == leaf:
+            continue
+        below = np.flatnonzero(tops(np.where(np.arange(len(above)) == leaf, leaf, above)) == leaf)
+        sides = [
+            np.flatnonzero(inside & (np.isin(now.leaf, below) == side)) for side in (True, False)
+        ]
+        if all(map(len, sides)) and not cells.follows_shared(sides):
+            return _Border((_KNOWN_SUBTYPE, int(leaf)), below)
+    return None
+
+
+def _new_border(now: Partition, part: int, comparer: Comparer, cells: Sample) -> _Border | None:
+    """A plane through all of a part's leaves."""
+    inside, least = now.groups[now.leaf] == part, comparer.criterion.min_cells
+    if inside.sum() < 2 * least:
+        return None
+    cells = jax.tree.map(lambda x: x[inside], cells)
+    for kind, gain, sides in _proposals(comparer, cells):
+        if len(sides) > 1 and min(map(len, sides)) >= least:
+            kernel, bias = _plane(cells.x, to_labels(sides, inside.sum()))
+            if least <= np.count_nonzero(cells.x @ kernel + bias > 0) <= inside.sum() - least:
+                return _Border((kind, -gain), np.flatnonzero(now.groups == part), (kernel, bias))
+    return None
+
+
+def _proposals(comparer: Comparer, cells: Sample) -> Iterator[tuple[int, float, Groups]]:
+    """Ways to halve these cells, the best first, each with its kind, its gain and its sides."""
+
+    def halves(points: np.ndarray) -> tuple[float, Groups]:
+        found = k_means_of_rows(
+            points, np.arange(len(points)), 2, int(comparer.rng.integers(2**31))
+        )
+        return _two_sides(points, found) if len(found) > 1 else (0.0, found)
+
+    if cells.named is not None:
+        named = cells.named - cells.named.mean(0)
+        states = cells.states - cells.states.mean(0)
+        expected = states @ np.linalg.lstsq(states, named)[0]
+        yield _OWN_STATE, *halves(expected + _OWN_COUNTS * (named - expected))
+        return
+    (division,) = divide_into_subtypes(comparer, summarise(comparer.cells, [cells.rows]))
+    if division and not division.is_cut:
+        sides = [cells.rows.searchsorted(side) for side in division.rows]
+        if not cells.follows_shared(sides):
+            yield _SUBTYPE, division.distinctness, sides
+    if cells.own.any():
+        yield _OWN_STATE, *halves(cells.states * cells.own)
+    yield _ANY_STATE, *halves(cells.states)
+
+
+def _two_sides(points: np.ndarray, groups: Groups) -> tuple[float, Groups]:
+    """Ward's joins until two remain: the sum of squares between them, and the larger first."""
+    groups, means = list(groups), np.array([points[rows].mean(0) for rows in groups])
+    while True:
+        sizes, products = np.array([len(rows) for rows in groups]), means @ means.T
+        distances = np.diag(products)[:, None] + np.diag(products) - 2 * products
+        costs = distances / np.add.outer(1 / sizes, 1 / sizes) + np.diag(
+            np.full(len(sizes), np.inf)
+        )
+        if len(groups) == 2:
+            return float(costs.min()), sorted(groups, key=len, reverse=True)
+        a, b = sorted(np.unravel_index(costs.argmin(), costs.shape))
+        means[a] = np.average(means[[a, b]], 0, sizes[[a, b]])
+        groups[a], means = np.append(groups[a], groups.pop(b)), np.delete(means, b, 0)
+
+
+def _plane(x: np.ndarray, sides: np.ndarray) -> tuple[np.ndarray, float]:
+    """The log-odds of the second side, only as steep as cells that did not place it bear out."""
+
+    def fitted(rows: np.ndarray) -> tuple[np.ndarray, float]:
+        kernel, bias = _discriminant(x[rows], sides[rows], 2)
+        return kernel[:, 1] - kernel[:, 0], float(bias[1] - bias[0])
+
+    folds, odds = _folds(sides), np.zeros(len(x))
+    for unseen in folds:
+        kernel, bias = fitted(~unseen)
+        odds[unseen] = x[unseen] @ kernel + bias
+    slope = optimize.minimize_scalar(
+        lambda slope: np.square(special.expit(slope * odds) - sides).sum(), bounds=_SLOPES
+    ).x
+    kernel, bias = fitted(np.ones(len(x), bool))
+    return kernel * np.float32(slope), bias * slope
+
+
+def agreement_within(x: np.ndarray, parts: np.ndarray, n_parts: int) -> np.ndarray:
+    """[parts, parts] what two discriminants with no gene in common say of cells that neither saw.
+
+    They stand in for the arms, which know no part of a category.
+    """
+    matrix = np.zeros((n_parts, n_parts))
+    for unseen in _folds(parts):
+        choices = []
+        for genes in deal_genes(class_means(x[~unseen], parts[~unseen], n_parts)[0], 2):
+            kernel, bias = _discriminant(x[~unseen][:, genes], parts[~unseen], n_parts)
+            choices.append((x[unseen][:, genes] @ kernel + bias).argmax(1))
+        np.add.at(matrix, tuple(choices), 1)
+    return matrix
+
+
+def _discriminant(x: np.ndarray, labels: np.ndarray, n: int) -> tuple[np.ndarray, np.ndarray]:
+    """With the classes as likely as they are frequent."""
+    means, sizes = class_means(x, labels, n)
+    kernel, bias = fit_discriminant(means, sizes, within_covariance(x, labels, means))
+    return kernel, bias + np.log(sizes + 0.5).astype(np.float32)
+
+
+def _folds(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Two masks, each of every other cell of each label."""
+    first = np.argsort(np.argsort(labels, kind="stable")) % 2 == 0
+    return first, ~first
