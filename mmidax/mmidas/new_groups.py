@@ -16,7 +16,7 @@ from scipy.sparse.csgraph import connected_components
 
 from mmidax.cluster.components import unit
 from mmidax.cluster.contrasts import Cluster, best, explained_variance, specificity
-from mmidax.cluster.criterion import FEW_CELLS, N_MARKERS
+from mmidax.cluster.criterion import FEW_CELLS, N_MARKERS, Criterion
 from mmidax.confidence.known_groups import (
     CELLS_TO_GROUP,
     FEWEST,
@@ -38,6 +38,8 @@ _STRONG = 0.15
 _EXPLAINED, _BEYOND_OTHERS = 3.0, 4.0
 """So do many lesser differences, if the shares of their genes' variance add up to this much, as
 between the halves of a gradient, and to this many times what the better fitting groups leave."""
+_CLEAN_GAP = Criterion.separation**2 / 8
+"""Without markers of half that strength they must add up to this, as in a fit. Stress has less."""
 _TESTED_GENES = 1500
 _ALIKE = 0.5
 """The cosine between their markers from which two new groups are told of as one."""
@@ -117,8 +119,9 @@ def new_groups(
         newness = {}
         for g, (explained, scores) in results.items():
             rest = sorted(own for h, (own, _) in results.items() if h != g) or [np.inf]
-            needed = max(_EXPLAINED, _BEYOND_OTHERS * rest[len(rest) // 4])
             strength = best(scores, len(genes))  # A group that only lacks genes is no type.
+            least = _EXPLAINED if strength > enough * _STRONG / 2 else _CLEAN_GAP
+            needed = max(least, _BEYOND_OTHERS * rest[len(rest) // 4])
             newness[g] = max(explained / needed, strength / _STRONG) * (strength > 0)
         if (strongest := max(newness.values())) <= enough:
             break
