@@ -38,8 +38,9 @@ _STRONG = 0.15
 _EXPLAINED, _BEYOND_OTHERS = 3.0, 4.0
 """So do many lesser differences, if the shares of their genes' variance add up to this much, as
 between the halves of a gradient, and to this many times what the better fitting groups leave."""
-_CLEAN_GAP = Criterion.separation**2 / 8
-"""Without markers of half that strength they must add up to this, as in a fit. Stress has less."""
+_BEYOND_DRIFT, _CLEAN_GAP = 30.0, Criterion.separation**2 / 8
+"""Without markers of half that strength they may be a donor's stress. They must then be this many
+times what those groups leave, or make a clean gap as in a fit."""
 _TESTED_GENES = 1500
 _ALIKE = 0.5
 """The cosine between their markers from which two new groups are told of as one."""
@@ -120,8 +121,9 @@ def new_groups(
         for g, (explained, scores) in results.items():
             rest = sorted(own for h, (own, _) in results.items() if h != g) or [np.inf]
             strength = best(scores, len(genes))  # A group that only lacks genes is no type.
-            least = _EXPLAINED if strength > enough * _STRONG / 2 else _CLEAN_GAP
-            needed = max(least, _BEYOND_OTHERS * rest[len(rest) // 4])
+            left, marked = rest[len(rest) // 4], strength > enough * _STRONG / 2
+            drift = 0 if marked else min(_BEYOND_DRIFT * left, _CLEAN_GAP)
+            needed = max(_EXPLAINED, _BEYOND_OTHERS * left, drift)
             newness[g] = max(explained / needed, strength / _STRONG) * (strength > 0)
         if (strongest := max(newness.values())) <= enough:
             break

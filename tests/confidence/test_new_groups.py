@@ -34,13 +34,15 @@ def test_more_of_a_types_markers_is_new_only_beside_the_type_itself():
     assert new_among(draw(np.vstack([RATES, louder[0]]), 1), (0, 1, 2, 0)) == [3]
 
 
-def test_a_drift_without_markers_is_new_only_if_it_is_as_wide_as_a_clean_gap():
-    def drifted(n_genes):
-        rates = RATES[0].copy()
-        rates[:n_genes] *= np.resize([3.5, 1 / 3.5], n_genes)
-        return new_among(draw(4 * np.vstack([RATES, rates]), 1), (0, 1, 2, 0))
+def test_a_drift_without_markers_must_be_wide_if_the_known_types_drift_too():
+    def drifted(n_genes, n_in_others):
+        rates = np.vstack([RATES, RATES[0]])
+        rates[3, :n_genes] *= np.resize([3.5, 1 / 3.5], n_genes)
+        for k in range(3):
+            rates[k, 250 + 10 * k : 250 + 10 * k + n_in_others] /= 3.5
+        return new_among(draw(4 * rates, 1), (0, 1, 2, 0))
 
-    assert (drifted(50), drifted(300)) == ([], [3])
+    assert (drifted(50, 0), drifted(50, 10), drifted(250, 10)) == ([3], [], [3])
 
 
 def test_genes_are_ambient_if_every_group_has_them():
