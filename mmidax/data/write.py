@@ -74,7 +74,8 @@ def write_h5ad(
             if element is not None:
                 anndata.io.write_elem(file, key, element)
     with replacing(path) as temporary:
-        temporary.write_bytes(image.getbuffer())
+        # A view of the buffer, held by a failed write, crashes the collector of Python 3.12.1.
+        temporary.write_bytes(image.getvalue())
         # The whole matrix may pass 2**31 values, and SciPy needs one type for offsets and columns.
         index_type = "int64" if (most_values or adata.n_obs * adata.n_vars) >= 2**31 else "int32"
         for block in blocks:
