@@ -324,6 +324,21 @@ def test_the_map_follows_double_clicks_the_wheel_and_back(visit, study):
     assert page.evaluate(WIDTH) == pytest.approx(width, rel=0.05)
 
 
+def test_a_slow_double_click_shows_the_whole_map_and_chooses_nothing(visit, study):
+    page = visit(study[1])
+    x, y, _ = pixel_of(page, 0)
+    page.mouse.move(x, y)
+    expect(page.locator("#tooltip")).to_be_visible()
+    page.mouse.click(x, y)
+    expect(page.locator("#highlight")).to_be_checked()
+    whole = page.evaluate(WIDTH)
+    page.evaluate(f"Plotly.relayout({MAP}, {{'xaxis.range': [0, 0.1], 'yaxis.range': [0, 0.1]}})")
+    page.mouse.down(click_count=2)
+    page.mouse.up(click_count=2)
+    page.wait_for_function(f"{WIDTH} > {0.9 * whole}")
+    expect(page.locator("#highlight")).not_to_be_checked()
+
+
 def test_an_axis_colours_only_the_type_that_it_belongs_to(visit, study):
     cells, path, _ = study
     page = visit(path)

@@ -143,8 +143,7 @@ function cellMap(page) {
       ...PLOT_CONFIG,
       modeBarButtons: [[save, "zoom2d", "pan2d", "autoScale2d"]],
       responsive: true,
-      doubleClick: "autosize",
-      doubleClickDelay: DOUBLE_CLICK_MS,
+      doubleClick: false,
     });
   }
 
@@ -180,15 +179,19 @@ function cellMap(page) {
   }
 
   function listen() {
-    // A click waits to see whether it is half of a double click.
-    let waiting, doubleClicked = -Infinity;
-    map.on("plotly_click", ({ points: [point] }) => {
+    // The browser counts the clicks. Plotly times them, and misses a pair when the page is busy.
+    let waiting, before, clicks;
+    map.addEventListener("mousedown", ({ detail, target }) => {
       clearTimeout(waiting);
-      if (performance.now() - doubleClicked < DOUBLE_CLICK_MS) return;
-      waiting = setTimeout(() => page.choose(types.values[point.customdata]), DOUBLE_CLICK_MS);
+      clicks = detail;
+      if (clicks === 1) before = { type: page.type, highlight: page.highlight };
+      if (clicks !== 2 || !target.matches(".drag")) return;
+      page.zoom = null;
+      page.restore(before); // The first of a slow pair has already chosen a type.
+    }, true);
+    map.on("plotly_click", ({ points: [point] }) => {
+      if (clicks === 1) waiting = setTimeout(() => page.choose(types.values[point.customdata]), DOUBLE_CLICK_MS);
     });
-    map.addEventListener("pointerdown", () => clearTimeout(waiting), true);
-    map.on("plotly_doubleclick", () => (doubleClicked = performance.now()));
     map.on("plotly_relayout", () => {
       const { xaxis: x, yaxis: y } = map.layout;
       page.zoom = x.autorange ? null : { frame: frame(), x: [...x.range], y: [...y.range] };

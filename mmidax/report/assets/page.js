@@ -56,6 +56,11 @@ async function main() {
     byId("type").focus({ preventScroll: true });
     byId("explore").scrollIntoView();
   };
+  page.restore = ({ type, highlight }) => {
+    byId("type").selectedIndex = type;
+    byId("highlight").checked = highlight;
+    update();
+  };
   page.colour = (index) => {
     byId("colour").selectedIndex = index;
     page.showGene("");
