@@ -14,6 +14,7 @@ from zipfile import BadZipFile, ZipFile
 
 import anndata
 import h5py
+from isal import isal_zlib
 
 from mmidax.data.delimited import TEXT_SUFFIXES
 from mmidax.data.layouts import read_10x, read_loom
@@ -53,7 +54,8 @@ _PREFERRED = (
 """Of several matrices in a folder, each pattern in turn keeps those that match it, if any do."""
 _PACKING = re.compile(r"(_MEX)?(\.h5|\.csv|\.zip|/matrix\.mtx)?(\.gz)?$")
 """A matrix is the same one packed or unpacked, and as a file or a folder."""
-_DAMAGE = (OSError, EOFError, KeyError, ValueError, RuntimeError, zlib.error, csv.Error, BadZipFile)
+_UNPACKING = (zlib.error, isal_zlib.error, BadZipFile)
+_DAMAGE = (OSError, EOFError, KeyError, ValueError, RuntimeError, csv.Error, *_UNPACKING)
 _SAMPLE = re.compile(r"(.*)per_sample_outs/([^/]+)/")
 
 

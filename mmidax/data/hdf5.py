@@ -1,15 +1,16 @@
 """Compressed HDF5 arrays that several threads can read at once.
 
-h5py holds one lock while it decompresses. Here it only hands over the stored bytes.
+h5py holds one lock while it decompresses. Here it only hands over the stored bytes, to ISA-L, which
+is several times as fast as zlib.
 """
 
 import math
-import zlib
 from functools import lru_cache
 from typing import Any
 
 import h5py
 import numpy as np
+from isal.isal_zlib import decompress
 
 from mmidax.threads import thread_count
 
@@ -53,7 +54,7 @@ class _Deflated:
             place = tuple(slice(i, i + n) for i, n in zip(corner, self._chunk, strict=True))
             return self._dataset[place]
         size = self._dtype.itemsize
-        raw = np.frombuffer(zlib.decompress(stored, bufsize=size * math.prod(self._chunk)), "u1")
+        raw = np.frombuffer(decompress(stored, bufsize=size * math.prod(self._chunk)), "u1")
         if self._shuffled:
             raw = np.ascontiguousarray(raw.reshape(size, -1).T)
         return raw.view(self._dtype).reshape(self._chunk)
