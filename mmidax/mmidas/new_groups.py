@@ -141,13 +141,14 @@ def without_known(
     types: np.ndarray,
 ) -> list[NewGroup]:
     """Less the groups that the reference had within the same type. `counts` are on its `genes`."""
+    shares, groups = known.profiles.genes(genes).shares, known.groups.genes(genes)
 
     def is_known(group: NewGroup) -> bool:
         markers = np.argsort(-group.scores)[: min(N_MARKERS, np.count_nonzero(group.scores))]
-        sizes = np.bincount(types[group.rows], minlength=len(known.profiles.sizes))
-        usual = np.log(sizes @ known.profiles.genes(genes).shares / sizes.sum())
+        sizes = np.bincount(types[group.rows], minlength=len(shares))
+        usual = np.log(sizes @ shares / sizes.sum())
         seen = log_shares(counts[group.rows], 0 * group.rows)[0]
-        return known.groups.genes(genes).reach(int(sizes.argmax()), markers, usual, seen)
+        return groups.reach(int(sizes.argmax()), markers, usual, seen)
 
     return [group for group in found if not is_known(group)]
 

@@ -5,7 +5,8 @@ from scipy import sparse
 
 from mmidax.confidence.known_groups import KnownGroups, log_shares
 from mmidax.confidence.profiles import fit_profiles
-from mmidax.mmidas.new_groups import new_groups
+from mmidax.mmidas.all_genes import AllGenes
+from mmidax.mmidas.new_groups import NewGroup, new_groups, without_known
 
 N_GENES, N_CELLS = 600, 150
 RATES = np.full((3, N_GENES), 0.5)
@@ -76,6 +77,27 @@ def test_a_group_is_known_if_the_reference_had_one_as_far_out_in_the_same_type()
     assert not known(300, k=1)
     assert not known(8)
     assert not known(1)
+
+
+def test_known_groups_are_dropped_from_a_query_with_fewer_genes_in_another_order():
+    def with_tails(tails, seed):
+        """Each type, and then for each (type, first gene) a group with 20 genes of its own."""
+        rates = np.vstack([RATES, *(RATES[k] for k, _ in tails)])
+        for row, (_, first) in enumerate(tails, 3):
+            rates[row, first : first + 20] *= 300
+        return draw(rates, seed), np.repeat([0, 1, 2, *(k for k, _ in tails)], N_CELLS)
+
+    counts, types = with_tails([(0, 580)], 0)
+    reference = sparse.csr_array(counts), types
+    known = AllGenes.of(fit_profiles(*reference, np.bincount(types)), KnownGroups.of(*reference))
+    tails, genes = [(0, 580), (0, 560), (1, 580)], np.arange(N_GENES)[:100:-1]
+    counts, types = with_tails(tails, 1)
+    found = [
+        NewGroup(N_CELLS * row + np.arange(N_CELLS), 1.0 * np.isin(genes, first + np.arange(20)))
+        for row, (_, first) in enumerate(tails, 3)
+    ]
+    left = without_known(found, known, genes, sparse.csr_array(counts[:, genes]), types)
+    assert [group.rows[0] // N_CELLS for group in left] == [4, 5]
 
 
 def test_the_known_groups_hold_nothing_of_a_gene_that_one_cell_has():
