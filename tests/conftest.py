@@ -43,8 +43,9 @@ finally:
 
 
 def pytest_collection_finish():
-    """Or every full collection goes through all that was imported."""
+    """Or every full collection goes through all that was imported and traced."""
     gc.freeze()
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
 
 
 def pytest_generate_tests(metafunc):

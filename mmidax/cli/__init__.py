@@ -11,6 +11,7 @@ from cyclopts import App, CycloptsError, Parameter
 from mmidax import signals
 from mmidax.cli import commands, failures
 from mmidax.run import console
+from mmidax.run.collector import few_full_collections
 
 app = App(
     name="mmidax",
@@ -38,7 +39,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with console.logging_to_stderr(), warnings.catch_warnings(), signals.raising_stopped():
             if not sys.warnoptions:
                 warnings.simplefilter("ignore")  # Libraries' warnings are for programmers.
-            app(arguments, exit_on_error=False, print_error=False)
+            with few_full_collections():
+                app(arguments, exit_on_error=False, print_error=False)
     except CycloptsError as error:
         print(f"Error: {error} See --help.", file=sys.stderr)
         return 2

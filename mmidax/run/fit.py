@@ -17,6 +17,7 @@ from mmidax.data.scale import Scale
 from mmidax.data.stored import Orientation
 from mmidax.engine import Devices, timed, timing_stages
 from mmidax.run import console
+from mmidax.run.collector import few_full_collections
 from mmidax.run.folder import RunFolder
 from mmidax.run.inputs import fingerprint, input_paths, input_record
 from mmidax.run.model import FittedModel
@@ -76,7 +77,7 @@ def run_fit(
     if unknown := [name for name in reading if name not in ReadOptions.__annotations__]:
         raise TypeError(f"fit() got an unexpected keyword argument {unknown[0]!r}")
     read = partial(open_cells, data, panels=method.reads_panels, distinct=True, **reading)
-    with ExitStack() as stack:
+    with few_full_collections(), ExitStack() as stack:
         if not console.logger.hasHandlers():
             stack.enter_context(console.logging_to_stderr())
         if not devices.is_leader:
