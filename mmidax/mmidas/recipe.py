@@ -30,7 +30,7 @@ from mmidax.mmidas.pruning import Agreement
 from mmidax.mmidas.settings import OPEN_CATEGORIES, Settings
 from mmidax.mmidas.start import Milestones, StartingPoint, find_start
 from mmidax.mmidas.state_axes import TECHNICAL
-from mmidax.mmidas.trained_axes import with_state_axes
+from mmidax.mmidas.trained_axes import trained_axes
 from mmidax.mmidas.training import Record, Stages
 from mmidax.mmidas.training_set import TrainingSet
 from mmidax.nn.layers import Tree
@@ -198,9 +198,11 @@ def _finish(
     progress.stage("Testing the types")
     with one_thread(), ThreadPoolExecutor(1) as aside:  # The host is idle while the devices test.
         all_genes = aside.submit(fit_all_genes, whole, trusted, training_set.batches)
+        axes = aside.submit(trained_axes, network, training_set, assignment, technical)
         layout = type_layout(network, training_set, types, len(categories))
         progress.stage("Testing the programmes")
-        network = with_state_axes(network, training_set, assignment, technical)
+        state_axes = training_set.devices.broadcast(axes.result())
+    network = replace(network, variables=network.variables._replace(state_axes=state_axes))
     return Fit(
         network,
         categories,

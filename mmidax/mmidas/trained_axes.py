@@ -15,12 +15,12 @@ from mmidax.preprocess.batch_shifts import log_ratios
 from mmidax.preprocess.residuals import TypedCells
 
 
-def with_state_axes(
+def trained_axes(
     network: Network,
     training_set: TrainingSet,
     found: Assignment,
     technical: Mapping[str, np.ndarray],
-) -> Network:
+) -> dict[str, StateAxes]:
     """From some cells of each category. `technical` marks the first modality's modelled genes."""
     variables = network.variables
     axes: dict[str, StateAxes] = {}
@@ -42,5 +42,4 @@ def with_state_axes(
         axes[name] = StateAxes.untested(len(variables.active), modality.architecture.state)
         for whole, known in zip(axes[name], fitted, strict=True):
             whole[np.unique(types[rows])] = known
-    axes = training_set.devices.broadcast(axes)
-    return replace(network, variables=variables._replace(state_axes=axes))
+    return axes
