@@ -83,8 +83,10 @@ class _Cells:
         self.batches = None if sample.batches is None else sample.batches[self.rows]
         self.given = training_set.given[start.rows[self.rows]]
         data = self._counts(self.values, np.arange(len(self.rows)))
-        found = network.assign(data, fixed=self.given, batches=self.batches)
-        self.types, self.embeddings = found.category, found.embeddings
+        likeliest, self.embeddings = network.opinion(
+            data, self.batches, lambda found: (found.logits.argmax(1), found.embeddings)
+        )
+        self.types = np.where(self.given >= 0, self.given, likeliest)
         labels = start.labels + 1
         taken = np.bincount(labels[self.rows], minlength=labels.max() + 1)
         self.weights = (np.bincount(labels) / np.maximum(taken, 1))[labels[self.rows]]

@@ -1,6 +1,6 @@
 """Trained arms, applied to cells a block at a time."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from mmidax.data.groups import to_groups
 from mmidax.engine.blocks import joined, on_cells, on_host
 from mmidax.mmidas.objective import Modality
 from mmidax.mmidas.state_axes import StateAxes, turned_states
-from mmidax.nn.arm import Encoding, decode, infer
+from mmidax.nn.arm import decode, infer
 from mmidax.nn.elementary import row_argmax
 from mmidax.nn.layers import Tree
 from mmidax.nn.likelihoods import Gaussian, Target
@@ -64,6 +64,16 @@ class Assignment(NamedTuple):
     scores: Scores
 
 
+class Opinion(NamedTuple):
+    """What the arms say of cells before they are calibrated. One program serves all its uses."""
+
+    logits: Any
+    """[cells, K] of the arms together."""
+    ranked: Any
+    """[cells, modalities, arms, a few] the likeliest categories first."""
+    embeddings: dict[str, Any]
+
+
 @dataclass(frozen=True)
 class Network:
     """The arms of every modality, with their weights."""
@@ -97,9 +107,15 @@ class Network:
 
     def logits(self, data: Mapping[str, Counts], batches: np.ndarray | None) -> np.ndarray:
         """[cells, K] what the arms say together, before calibration."""
-        cells = dict(data), {name: own.present for name, own in data.items()}, batches
-        variables = self.variables._replace(state_axes={})
-        return np.concatenate(list(on_cells(_logits, cells, variables, static=self._of(data))))
+        return self.opinion(data, batches, lambda found: found.logits)
+
+    def opinion(
+        self, data: Mapping[str, Any], batches: np.ndarray | None, part: Callable[[Opinion], Any]
+    ) -> Any:
+        """That `part` for all the cells, which are `Counts` or arrays."""
+        present = {name: getattr(x, "present", np.ones(len(x), bool)) for name, x in data.items()}
+        cells, variables = (dict(data), present, batches), self.variables._replace(state_axes={})
+        return joined(on_cells(_opinion, cells, variables, static=self._of(data), then=part))
 
     def turned(self, found: Assignment) -> Assignment:
         """With the arm's own states put on the reported axes."""
@@ -114,10 +130,7 @@ class Network:
         self, values: Mapping[str, np.ndarray], batches: np.ndarray | None = None
     ) -> np.ndarray:
         """[modalities, arms, cells, a few] the likeliest categories first."""
-        variables = self.variables._replace(state_axes={})
-        static = self._of(values)
-        ranked = on_cells(_ranked_choices, (dict(values), batches), variables, static=static)
-        return np.moveaxis(np.concatenate(list(ranked)), 0, 2)
+        return np.moveaxis(self.opinion(values, batches, lambda found: found.ranked), 0, 2)
 
     def inputs(self, name: str, values: np.ndarray, batches: np.ndarray | None) -> np.ndarray:
         """[cells, features] what the arms of a modality see of these `values`."""
@@ -188,35 +201,25 @@ def _target(name: str, v: Variables, values: jax.Array, batches: Any) -> tuple[T
 
 
 def _encode(
-    name: str,
-    modality: Modality,
-    v: Variables,
-    values: jax.Array,
-    batches: jax.Array | None,
-) -> Encoding:
-    x = _input(name, v, values, batches)
-    cells = _target(name, v, values, batches)
-    return infer(modality.arm, v.params[name], v.statistics[name], x, v.active, None, *cells)
+    modalities: _Modalities, v: Variables, values: Tree, batches: jax.Array | None
+) -> tuple[jax.Array, Tree]:
+    """[modalities, arms, cells, K] the log posteriors, and each modality's embedding."""
+    log_q, embeddings = [], {}
+    for name, modality in modalities:
+        x, cells = _input(name, v, values[name], batches), _target(name, v, values[name], batches)
+        found = infer(modality.arm, v.params[name], v.statistics[name], x, v.active, None, *cells)
+        log_q.append(found.log_q)
+        embeddings[name] = x @ v.axes[name] if name in v.axes else found.z[0]
+    return jnp.stack(log_q), embeddings
 
 
-def _ranked_choices(block: tuple, variables: Variables, modalities: _Modalities) -> jax.Array:
-    log_q = jnp.moveaxis(_log_posteriors(modalities, variables, *block), 2, 0)
-    ranked = jax.lax.top_k(log_q.reshape(-1, log_q.shape[-1]), min(log_q.shape[-1], _CHOICES))[1]
-    return ranked.reshape(*log_q.shape[:-1], -1)
-
-
-def _log_posteriors(
-    modalities: _Modalities, variables: Variables, values: Tree, batches: jax.Array | None
-) -> jax.Array:
-    return jnp.stack(
-        [_encode(name, m, variables, values[name], batches).log_q for name, m in modalities]
-    )
-
-
-def _logits(block: tuple, variables: Variables, modalities: _Modalities) -> jax.Array:
+def _opinion(block: tuple, variables: Variables, modalities: _Modalities) -> Opinion:
     values, present, batches = block
     values = {name: x.astype(jnp.float32) for name, x in values.items()}
-    return _together(_log_posteriors(modalities, variables, values, batches), present, modalities)
+    log_q, embeddings = _encode(modalities, variables, values, batches)
+    *shape, n = (by_cell := jnp.moveaxis(log_q, 2, 0)).shape
+    ranked = jax.lax.top_k(by_cell.reshape(-1, n), min(n, _CHOICES))[1].reshape(*shape, -1)
+    return Opinion(_together(log_q, present, modalities), ranked, embeddings)
 
 
 def _together(log_q: jax.Array, present: Tree, modalities: _Modalities) -> jax.Array:
@@ -231,7 +234,7 @@ def _assign(
 ) -> Assignment:
     values, present, fixed, batches = block
     values = {name: x.astype(jnp.float32) for name, x in values.items()}
-    log_q = _log_posteriors(modalities, variables, values, batches)
+    log_q, embeddings = _encode(modalities, variables, values, batches)
     seen = jnp.stack([present[name] for name, _ in modalities])[:, None, :]
     logits = _together(log_q, present, modalities)
     inputs = {name: _input(name, variables, values[name], batches) for name, _ in modalities}
@@ -241,16 +244,13 @@ def _assign(
     q /= jnp.maximum(q.sum(-1, keepdims=True), 1e-30)
     category = jnp.where(seen.any((0, 1)), jnp.where(fixed >= 0, fixed, row_argmax(q)), -1)
     choices = jnp.where(seen, row_argmax(log_q), -1).reshape(-1, len(category)).T
-    embeddings, states = {}, {}
+    states = {}
     for name, modality in modalities:
         first = jax.tree.map(lambda x: x[:1], (variables.params[name], variables.statistics[name]))
         cells = _target(name, variables, values[name], batches)
         encoding = infer(modality.arm, *first, inputs[name], variables.active, category, *cells)
-        embedding, state = encoding.z[0], encoding.state_mean[0]
-        if name in variables.axes:
-            embedding = inputs[name] @ variables.axes[name]
-        embeddings[name] = jnp.where(present[name][:, None], embedding, jnp.nan)
-        states[name] = jnp.where(present[name][:, None], state, jnp.nan)
+        embeddings[name] = jnp.where(present[name][:, None], embeddings[name], jnp.nan)
+        states[name] = jnp.where(present[name][:, None], encoding.state_mean[0], jnp.nan)
     return Assignment(category, q, choices, embeddings, states, scores)  # type: ignore[arg-type]
 
 

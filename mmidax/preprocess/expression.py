@@ -22,6 +22,8 @@ _SAME_DEPTH = 0.15
 """Logs at depths this close are so alike that a group's sums need not be taken again."""
 _RUN, _RUNS = 32, 8
 """A device adds up this many rows at a time, and each group begins a new run."""
+_FEW_CELLS, _ANY_GENES = 4096, 5120
+"""A small fit is mostly compiling, so its tables of many genes all have this shape."""
 
 
 class Residuals(NamedTuple):
@@ -97,8 +99,10 @@ class Expression:
         if state_genes is None or state_genes.all():
             state_genes = np.zeros(n_features, bool)
         cells = in_counts(cells) if cells.is_expression else replace(cells, dtype=np.float32)
-        shape = max(padded_size(n_cells, 4096), room), padded_width(n_features)
-        table = cells.dense(np.arange(n_cells), shape)
+        room, width = max(padded_size(n_cells, _FEW_CELLS), room), padded_width(n_features)
+        if room == _FEW_CELLS and width > 1024:
+            width = max(width, _ANY_GENES)
+        table = cells.dense(np.arange(n_cells), (room, width))
         values = table[:n_cells, :n_features]
         if not cells.is_expression:
             known = np.ma.masked_invalid(values)
@@ -184,14 +188,14 @@ class Expression:
         shape: tuple[int, int],
         depth: float | None = None,
     ) -> Residuals:
-        """Padded to `shape`. If that is as wide as the table, the genes keep their columns.
+        """Padded to `shape`. At the `padded_width` of all features, genes keep their columns.
 
         `means` [genes] are those of these rows at `depth`, and the result is times `scale` [genes].
         """
         depth = depth or self.depth
         bins = self.bins(rows, depth)
         levels, offsets = depth_trend(bins, means) if self.counts else (0 * genes, means)
-        places = genes if shape[1] == self.table.shape[1] else slice(len(genes))
+        places = genes if shape[1] == padded_width(self.values.shape[1]) else slice(len(genes))
         by_gene = [np.zeros(shape[1], kind) for kind in ("i4", "i4", "f4", "f4")]
         for array, values in zip(by_gene, (genes, levels, offsets, scale), strict=True):
             array[places] = values
