@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 from zipfile import BadZipFile, ZipFile
 
 import anndata
@@ -54,8 +55,8 @@ _PREFERRED = (
 """Of several matrices in a folder, each pattern in turn keeps those that match it, if any do."""
 _PACKING = re.compile(r"(_MEX)?(\.h5|\.csv|\.zip|/matrix\.mtx)?(\.gz)?$")
 """A matrix is the same one packed or unpacked, and as a file or a folder."""
-_UNPACKING = (zlib.error, isal_zlib.error, BadZipFile)
-_DAMAGE = (OSError, EOFError, KeyError, ValueError, RuntimeError, csv.Error, *_UNPACKING)
+_DAMAGE: Any = (OSError, EOFError, KeyError, ValueError, RuntimeError)
+_DAMAGE += (zlib.error, isal_zlib.error, csv.Error, BadZipFile)
 _SAMPLE = re.compile(r"(.*)per_sample_outs/([^/]+)/")
 
 
