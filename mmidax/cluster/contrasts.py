@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmidax.cluster.criterion import N_MARKERS, SIGNIFICANT_GENE, STANDARD_ERRORS
+from mmidax.cluster.criterion import FADED, FEW_CELLS, N_MARKERS, SIGNIFICANT_GENE, STANDARD_ERRORS
 from mmidax.data.groups import Groups
 from mmidax.preprocess.expression import Expression
 
@@ -81,6 +81,18 @@ def weaker_fold(a: Cluster, b: Cluster, state_genes: np.ndarray) -> float:
         fold = np.log((own.moments[2][genes] + least) / (other.moments[2][genes] + least))
         folds.append(np.sort(fold * (1 - STANDARD_ERRORS / excess[genes]))[-n:].sum() / n)
     return float(np.exp(min(folds)))
+
+
+def is_faded(a: Cluster, b: Cluster, others: list[Cluster]) -> bool:
+    """Whether the smaller has lost genes, and with them what tells the larger from the `others`.
+
+    Damaged cells of several types look alike, so their group is the state of no one type.
+    """
+    poorer, whole = (cluster.moments[0] for cluster in sorted((a, b), key=len))
+    lines = [c.moments[0] - whole for c in others if c not in (a, b) and len(c) >= FEW_CELLS]
+    if not lines or poorer.sum() > (1 - FADED) * whole.sum():
+        return False
+    return bool(np.median([line @ (poorer - whole) / (line @ line) for line in lines]) > FADED)
 
 
 def explained_variance(a: Cluster, b: Cluster) -> tuple[np.ndarray, np.ndarray]:

@@ -38,6 +38,8 @@ FEW_CELLS = 20
 """Fewer have no components of their own, and cannot show what a batch or a response does."""
 PROGRAMME = 1.5
 """A difference is a state if known programmes mark it this much better than other genes do."""
+FADED = 0.2
+"""Damaged cells have lost more than this share of a type's genes, and of what sets it apart."""
 BORDER = 0.3, 0.95
 """The quantiles of a group, towards its neighbour, between which alignment is measured. A curved
 continuum turns away in the farthest cells, and the nearest may be doublets or strays."""

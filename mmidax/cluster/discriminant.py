@@ -56,9 +56,8 @@ def redrawn(points: np.ndarray, groups: Groups) -> Groups:
     """
     for _ in range(N_REDRAWS):
         labels = to_labels(groups, len(points))
-        means, sizes = np.array([points[rows].mean(0) for rows in groups]), np.bincount(labels)
-        within = (points - means[labels]).astype(float)
-        covariance = within.T @ within / len(points)
+        means, sizes = class_means(points, labels, len(groups))
+        covariance = within_covariance(points, labels, means).astype(float)
         covariance += (1e-6 * np.trace(covariance) + 1e-12) * np.eye(len(covariance))
         kernel = np.linalg.solve(covariance, means.T)
         scores = points @ kernel - (means * kernel.T).sum(1) / 2 + np.log(sizes)

@@ -11,7 +11,14 @@ import numpy as np
 
 from mmidax.cluster.batches import are_copies, batch_counts, found_together, matched, share_a_batch
 from mmidax.cluster.components import unit
-from mmidax.cluster.contrasts import Cluster, MarkerScores, markers, profiles, weaker_fold
+from mmidax.cluster.contrasts import (
+    Cluster,
+    MarkerScores,
+    is_faded,
+    markers,
+    profiles,
+    weaker_fold,
+)
 from mmidax.cluster.criterion import (
     FEW_CELLS,
     N_RIVALS,
@@ -85,10 +92,7 @@ class Comparer:
             return False
 
         def differ(gap: Gap) -> bool:
-            if counts and distinct:
-                strong = found.strength > rule.strong_markers and gap.valley < rule.valley / 2
-                return strong or self.is_valley(gap)
-            return self._is_clean(gap)
+            return self._is_parted(found, gap) if counts and distinct else self._is_clean(gap)
 
         def beyond_batches(others: list[Cluster]) -> bool:
             if not share_a_batch(self.cells, a, b):
@@ -102,20 +106,23 @@ class Comparer:
     def as_identities(self, found: Container[Cluster], pair: Pair) -> bool | GapTest:
         """Types, of which neither is the other with genes turned on or further along a continuum.
 
-        Only clusters as they were `found` can be a continuum across a nearly empty valley. One
-        that has since taken in doublets varies towards every other type, and would chain them all.
+        `found` holds the clusters that have taken in no state. One that has is blurred by it:
+        it seems less distinct than it is, so a valley is all that it must keep.
+        Doublets make it vary towards every type, so it is no continuum across an empty valley.
         """
         test = self.as_types(pair)
         if not callable(test) or not self.cells.counts:
             return test
         rule, fold = self.criterion, weaker_fold(pair.a, pair.b, self.cells.state_genes)
+        pure = pair.a in found and pair.b in found
 
         def apart(gap: Gap, others: list[Cluster]) -> bool:
             only_adds = fold ** (1 - np.clip(gap.alignment, 0, rule.alignment) ** 2) < rule.fold
-            if only_adds and gap.true_separation < rule.separation:
+            is_state = only_adds and gap.true_separation < rule.separation
+            is_state |= (pure or gap.valley > rule.clean_valley / 2) and self.is_continuum(gap)
+            if is_state and not is_faded(pair.a, pair.b, others):
                 return False
-            trusted = gap.valley > rule.clean_valley / 2 or (pair.a in found and pair.b in found)
-            return not (trusted and self.is_continuum(gap)) and test(gap, others)
+            return test(gap, others) if pure else self._is_parted(pair.markers, gap)
 
         return apart
 
@@ -162,6 +169,11 @@ class Comparer:
         """Whether the gap is only a thin stretch along which both sides already vary."""
         rule = self.criterion
         return gap.alignment > rule.alignment and gap.true_separation < rule.separation
+
+    def _is_parted(self, found: MarkerScores, gap: Gap) -> bool:
+        rule = self.criterion
+        strong = found.strength > rule.strong_markers and gap.valley < rule.valley / 2
+        return strong or self.is_valley(gap)
 
     def _is_clean(self, gap: Gap) -> bool:
         far = gap.true_separation > self.criterion.separation or not self.cells.counts
