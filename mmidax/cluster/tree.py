@@ -98,9 +98,12 @@ def divide_into_subtypes(comparer: Comparer, clusters: list[Cluster]) -> list[Di
     """For each type, the tree of its subtypes, which valleys part, and then of their stages."""
     pairs: dict[Cluster, Pair] = {}
 
-    def whole_of(parts: list[Cluster]) -> Cluster:
+    def whole_of(parts: list[Cluster], by_size: bool = False) -> Cluster:
         while len(parts) > 1:
             distances = squareform(pdist(profiles(comparer.cells, parts)))
+            if by_size:  # Ward's rule, by which a continuum is first cut near its middle.
+                errors = [1 / len(part) for part in parts]
+                distances /= np.sqrt(np.add.outer(errors, errors))
             np.fill_diagonal(distances, np.inf)
             nearest = [parts[i] for i in np.unravel_index(distances.argmin(), distances.shape)]
             a, b = sorted(nearest, key=len, reverse=True)
@@ -115,7 +118,8 @@ def divide_into_subtypes(comparer: Comparer, clusters: list[Cluster]) -> list[Di
         for own, family in zip(communities, families, strict=True)
         for subtype in family
     ]
-    subtypes = iter([whole_of(stages) for stages in join(comparer, pieces, comparer.as_stages)])
+    stages = join(comparer, pieces, comparer.as_stages)
+    subtypes = iter([whole_of(own, by_size=True) for own in stages])
     cuts = [True] * len(pairs)
     wholes = [whole_of(list(islice(subtypes, len(family)))) for family in families]
     cuts += map(comparer.is_continuum, comparer.gaps([*pairs.values()][len(cuts) :]))

@@ -9,6 +9,7 @@ import numpy as np
 from scipy import optimize, special
 
 from mmidax.cluster.contrasts import summarise
+from mmidax.cluster.criterion import FEW_CELLS
 from mmidax.cluster.discriminant import class_means, deal_genes, fit_discriminant, within_covariance
 from mmidax.cluster.joining import Comparer
 from mmidax.cluster.kmeans import k_means_of_rows
@@ -17,13 +18,14 @@ from mmidax.data.groups import Groups, to_groups, to_labels
 from mmidax.mmidas.leaves import links, tops
 from mmidax.mmidas.subtypes import Subtypes
 
-_JOIN, _KNOWN_SUBTYPE, _SUBTYPE, _OWN_STATE, _ANY_STATE = range(5)
+_JOIN, _KNOWN_SUBTYPE, _SUBTYPE, _STAGE, _FEW, _OWN_STATE, _ANY_STATE = range(7)
 """The kinds of border, from the best down."""
 _SLOPES = 0.01, 2.0
 _OWN_COUNTS = 0.25
 """How far a cell's own counts of a named gene are trusted over what its state predicts."""
-_FOLLOWS = 0.5
-"""A border that has this correlation with a shared programme is a treatment's, and no type's."""
+_FOLLOWS = 0.7
+"""With this correlation a shared programme explains half of a border, which is then a treatment's.
+Real types differ less in such programmes, as T and NK cells do in their ribosomes."""
 
 
 class Sample(NamedTuple):
@@ -40,12 +42,11 @@ class Sample(NamedTuple):
     named: np.ndarray | None
     """[cells, genes] the logs of genes that the user chose, which every border then follows."""
 
-    def follows_shared(self, sides: Groups) -> bool:
+    def follows(self, sides: Groups, axes: np.ndarray) -> bool:
+        """Whether one of the `axes` [cells, S] of the state explains the border between `sides`."""
         rows, n = np.concatenate(sides), [len(side) for side in sides]
-        states, side = (
-            (self.states * self.shared)[rows],
-            np.repeat([n[1], -n[0]], n) / np.sqrt(np.prod(n)),
-        )
+        states = (self.states * axes)[rows]
+        side = np.repeat([n[1], -n[0]], n) / np.sqrt(np.prod(n))
         return bool((np.abs(side @ states) / len(rows) > _FOLLOWS * states.std(0) + 1e-6).any())
 
 
@@ -90,7 +91,7 @@ def partitions(now: Partition, comparer: Comparer, cells: Sample) -> Iterator[Pa
 
 
 def _old_border(now: Partition, part: int, cells: Sample) -> _Border | None:
-    """Between the members of a joined type, or else between the subtypes that the fit found."""
+    """Between the members of a joined type, or else between the fit's subtypes or stages."""
     above, inside = links(now.subtypes, now.groups), now.groups[now.leaf] == part
     members = to_groups(np.where(inside, tops(above)[now.leaf], -1))
     if len(members) > 1:
@@ -98,17 +99,23 @@ def _old_border(now: Partition, part: int, cells: Sample) -> _Border | None:
         return _Border(
             (_JOIN, -gain), np.flatnonzero(np.isin(tops(above), tops(above)[now.leaf[moved]]))
         )
-    n_roots = len(above) - len(now.subtypes.cuts)
-    for leaf in n_roots + np.flatnonzero(~now.subtypes.cuts):
+    borders = []
+    for leaf, is_cut in enumerate(now.subtypes.cuts, len(above) - len(now.subtypes.cuts)):
         if now.groups[leaf] != part or above[leaf] == leaf:
             continue
         below = np.flatnonzero(tops(np.where(np.arange(len(above)) == leaf, leaf, above)) == leaf)
         sides = [
             np.flatnonzero(inside & (np.isin(now.leaf, below) == side)) for side in (True, False)
         ]
-        if all(map(len, sides)) and not cells.follows_shared(sides):
-            return _Border((_KNOWN_SUBTYPE, int(leaf)), below)
-    return None
+        if not all(map(len, sides)):
+            continue
+        # A cut has no valley to show that it is more than depth or noise.
+        if cells.follows(sides, ~cells.own if is_cut else cells.shared):
+            break  # The later borders would lie within one treatment.
+        # A handful of odd cells, such as doublets, is seldom what the user is after.
+        kind = _FEW if min(map(len, sides)) < FEW_CELLS else _STAGE if is_cut else _KNOWN_SUBTYPE
+        borders.append(_Border((kind, leaf), below))
+    return min(borders, key=lambda border: border.rank, default=None)
 
 
 def _new_border(now: Partition, part: int, comparer: Comparer, cells: Sample) -> _Border | None:
@@ -143,7 +150,7 @@ def _proposals(comparer: Comparer, cells: Sample) -> Iterator[tuple[int, float, 
     (division,) = divide_into_subtypes(comparer, summarise(comparer.cells, [cells.rows]))
     if division and not division.is_cut:
         sides = [cells.rows.searchsorted(side) for side in division.rows]
-        if not cells.follows_shared(sides):
+        if not cells.follows(sides, cells.shared):
             yield _SUBTYPE, division.distinctness, sides
     if cells.own.any():
         yield _OWN_STATE, *halves(cells.states * cells.own)

@@ -130,6 +130,30 @@ def test_a_group_that_took_in_doublets_is_not_chained_to_their_other_type(rng):
     assert not comparer.as_identities({pair.a, other}, pair)(gap, [])
 
 
+def test_a_type_that_took_in_a_state_needs_only_its_valley(rng):
+    kind = np.repeat(np.arange(2), 200)
+    values = sequenced(rng.normal(0, 1.2, 500) + shifts(rng, 2, share=0.3, size=2)[kind], rng)
+    comparer = Comparer(Expression.of(Counts.of(values)), Criterion(), rng, np.zeros((400, 1)))
+    pair = comparer.pair(*summarise(comparer.cells, to_groups(kind)))._replace(distinctness=0.7)
+    valley, ripple = Gap(8, 0.12, 7, 7), Gap(1, 0.9, 3, 3)
+    assert not comparer.as_identities({pair.a, pair.b}, pair)(valley, [])
+    assert comparer.as_identities({pair.b}, pair)(valley, [])
+    assert not comparer.as_identities({pair.b}, pair)(ripple, [])
+
+
+@pytest.mark.parametrize(("damaged", "stays"), [([0, 1, 2], True), ([0], False)])
+def test_damaged_cells_are_the_state_of_a_type_only_if_they_are_all_its_own(damaged, stays, rng):
+    kind = np.concatenate([np.repeat(np.arange(3), 200), rng.choice(damaged, 90)])
+    logs = rng.normal(0, 1.2, 500) + shifts(rng, 3, share=0.4, size=2)[kind]
+    logs[600:] -= 10 * (rng.random((90, 500)) < 0.4)
+    cells = Expression.of(Counts.of(sequenced(logs, rng)))
+    comparer = Comparer(cells, Criterion(), rng, np.zeros((690, 1)))
+    clusters = summarise(cells, np.split(np.arange(690), [200, 400, 600]))
+    pair = comparer.pair(clusters[0], clusters[3])._replace(distinctness=3)
+    gap = Gap(8, 0.2, 6, 6, alignment=0.7)
+    assert comparer.as_identities(set(clusters), pair)(gap, clusters) == stays
+
+
 def test_the_sides_of_a_response_are_joined_again_and_a_larger_group_is_left(rng):
     rows = rng.permutation(400)
 
