@@ -157,9 +157,8 @@ class Counts:
             found = rows[wanted] >= 0
             block = self.take(rows[wanted][found])
             offsets = block.indptr[np.append(0, np.cumsum(found))]
-            return sparse.csr_array(
-                (block.data, block.indices, offsets), (len(found), self.n_features)
-            )
+            shape = len(found), self.n_features
+            return sparse.csr_array((block.data, block.indices, offsets), shape)
 
         return replace(self, fetch=fetch, present=np.append(self.present, False)[rows], chosen=None)
 

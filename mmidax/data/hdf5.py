@@ -1,7 +1,6 @@
 """Compressed HDF5 arrays that several threads can read at once.
 
-h5py holds one lock while it decompresses. Here it only hands over the stored bytes, to ISA-L, which
-is several times as fast as zlib.
+h5py holds one lock while it decompresses. Here ISA-L does that, in half the time of zlib.
 """
 
 import math

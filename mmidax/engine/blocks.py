@@ -122,11 +122,9 @@ def on_cells(
     def send(leaf: Counts | np.ndarray, start: int) -> jax.Array:
         if not isinstance(leaf, Counts):
             return dealt(padded(leaf[start : start + size], size))
-        return (
-            held.block(leaf, start)
-            if held and held.holds(leaf)
-            else resident.sent(leaf, start, size)
-        )
+        if held and held.holds(leaf):
+            return held.block(leaf, start)
+        return resident.sent(leaf, start, size)
 
     def call(start: int) -> Any:
         n = min(size, n_cells - start)

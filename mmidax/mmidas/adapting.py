@@ -91,10 +91,11 @@ def _of_batch(network: Network, name: str, cells: Counts) -> tuple[np.ndarray, n
     if not (network.decodes_counts(name) and network.modalities[name].arm.has_programmes):
         return shift, shift
     shifted = variables._replace(shifts={name: shift[None]}, effects={name: 0 * shift[None]})
-    logits = replace(network, variables=shifted).logits({name: cells}, np.zeros(len(cells), "i4"))
+    network, batch = replace(network, variables=shifted), np.zeros(len(cells), "i4")
+    types = network.opinion({name: cells}, batch, lambda found: found.logits.argmax(1))
     decoder, imputer = variables.params[name]["decoder"], variables.confidence.imputers.get(name)
     shares = np.exp(decoder["profiles"][0] + decoder["bias0"][0])
     shares *= 1 if imputer is None else imputer.measured
-    depths = np.bincount(logits.argmax(1), values.sum(1, dtype=float), len(shares))
+    depths = np.bincount(types, values.sum(1, dtype=float), len(shares))
     expected = depths / (shares.sum(1) + 1e-12) @ shares
     return shift, np.log((values.sum(0, dtype=float) + 1) / (expected + 1))

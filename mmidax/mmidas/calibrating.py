@@ -142,7 +142,7 @@ class _Cells:
         values = {key: x[copies] for key, x in self.values.items()}
         values[name] = shallower(values[name], data.scale, rates, np.random.default_rng(0))
         batches = None if self.batches is None else self.batches[copies]
-        logits = self.network.logits(self._counts(values, copies), batches)
+        logits = self.network.opinion(self._counts(values, copies), batches, lambda x: x.logits)
 
         # With no label, a whole cell's type is its neighbours', and a part's is the whole cell's.
         voted = self._neighbours_types(name, rows, self.present[name] & ~held_out)

@@ -38,20 +38,13 @@ def view_agreement(
     copies = {}
     for name, values in sample.values.items():
         near = np.where(sample.present[name][partners], partners, cells[:, None])
-        view, augmenter = (
-            View(
-                values[cells].astype("f4"),
-                sample.present[name][cells, None],
-                values[near].astype("f4"),
-            ),
-            augmenters[name],
-        )
-        if augmenter is None:
+        present = sample.present[name][cells, None]
+        view = View(values[cells].astype("f4"), present, values[near].astype("f4"))
+        if (augmenter := augmenters[name]) is None:
             copies[name] = np.tile(view.values, (n_arms, 1))
         else:
-            copies[name] = np.concatenate(
-                np.asarray(jax.jit(objective.augment)(augmenter, keys, view))
-            )
+            by_arm = jax.jit(objective.augment)(augmenter, keys, view)
+            copies[name] = np.concatenate(np.asarray(by_arm))
         if np.array_equal(copies[name], copies[name].round().clip(0, 2**16 - 1)):
             copies[name] = copies[name].astype(values.dtype)  # A program for these exists already.
     batches = None if training_set.batches is None else np.tile(sample.batches[cells], n_arms)

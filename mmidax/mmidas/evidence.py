@@ -76,9 +76,8 @@ def type_layout(
         return network.inputs(name, measured.dense(rows[some]), theirs)
 
     subtypes = Subtypes.none(measured.n_features)
-    found = dict(
-        zip(clusters, divide_into_subtypes(comparer, list(clusters.values())), strict=True)
-    )
+    trees = divide_into_subtypes(comparer, list(clusters.values()))
+    found = dict(zip(clusters, trees, strict=True))
     divisions = [found.get(k) for k in range(n_types)]
     if any(divisions):
         some = thinned(np.arange(len(cells)), _CELLS_FOR_MOMENTS)

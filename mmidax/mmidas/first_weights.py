@@ -76,11 +76,7 @@ def _decoder(params: Tree, modality: Modality, cells: TypedCells, typed: np.ndar
         profiles[typed] = [cells.profile(rows) for rows in cells.types]
     if cells.normaliser is None:
         bias = np.log(overall)
-        start = {
-            "profiles": np.log(profiles) - bias,
-            "output_bias": bias,
-            "log_shape": 1.5,
-        }
+        start = {"profiles": np.log(profiles) - bias, "output_bias": bias, "log_shape": 1.5}
     if len(typed) and modality.arm.has_programmes:
         first = {name: np.array(x[0]) for name, x in params["decoder"].items()}
         with one_thread():

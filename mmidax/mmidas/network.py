@@ -105,10 +105,6 @@ class Network:
         parts = on_cells(_assign, cells, variables, allowed, static=self._of(data), then=shrunk)
         return joined(parts)
 
-    def logits(self, data: Mapping[str, Counts], batches: np.ndarray | None) -> np.ndarray:
-        """[cells, K] what the arms say together, before calibration."""
-        return self.opinion(data, batches, lambda found: found.logits)
-
     def opinion(
         self, data: Mapping[str, Any], batches: np.ndarray | None, part: Callable[[Opinion], Any]
     ) -> Any:
@@ -257,9 +253,8 @@ def _assign(
 def without_zeros(q: np.ndarray) -> sparse.csr_array:
     """NumPy finds the places several times faster in a flat mask than SciPy does in `q`."""
     places = np.flatnonzero(q != 0)
-    return sparse.csr_array(
-        (q.ravel()[places], np.divmod(places.astype("i4"), q.shape[1])), q.shape
-    )
+    coordinates = np.divmod(places.astype("i4"), q.shape[1])
+    return sparse.csr_array((q.ravel()[places], coordinates), q.shape)
 
 
 def some_members(

@@ -64,9 +64,8 @@ def _rest(place: np.ndarray, stronger: np.ndarray, depth: np.ndarray) -> np.ndar
 def _agree(first: np.ndarray, second: np.ndarray) -> bool:
     """Ranks show what all cells have, and roots what a few do. Neither trusts one odd cell."""
     ranks = (_standard(np.argsort(np.argsort(x))) for x in (first, second))
-    by_ranks = np.arctanh(0.999 * np.multiply(*ranks).mean()) * np.sqrt(
-        max(len(first) - 6, 0) / 1.06
-    )
+    precision = np.sqrt(max(len(first) - 6, 0) / 1.06)
+    by_ranks = np.arctanh(0.999 * np.multiply(*ranks).mean()) * precision
     a, b = (_standard(np.sign(x) * np.sqrt(np.abs(x))) for x in (first, second))
     significant = max(by_ranks, a @ b / (np.linalg.norm(a * b) + 1e-12)) > _SIGNIFICANCE
     return significant and (_standard(first) * _standard(second)).mean() > _LEAST_CORRELATION

@@ -97,10 +97,8 @@ class TrainingSet:
 
     def coupling_steps(self) -> int:
         """More types lengthen this stage, within a bound."""
-        training, growth = (
-            self.settings.training,
-            (self.start.labels.max() + 1) / _TYPES_PER_SCHEDULE,
-        )
+        training = self.settings.training
+        growth = (self.start.labels.max() + 1) / _TYPES_PER_SCHEDULE
         growth = np.clip(growth, 1, _MOST_GROWTH) if training.unit == "steps" else 1
         return round(self.steps(training.coupling) * float(growth))
 

@@ -163,16 +163,13 @@ class Expression:
         wanted = self.depth if depths is None else padded(depths[owners].repeat(_RUN), len(rows), 1)
         relative = (self.totals[rows] / wanted).astype(np.float32)
         items = list(zip(*(x.reshape(-1, _RUNS * _RUN) for x in (rows, relative)), strict=True))
-        sums, n_bytes = (
-            np.zeros((len(groups), 3, self.values.shape[1]), "f4"),
-            4096 * self.table.shape[1],
-        )
+        sums = np.zeros((len(groups), 3, self.values.shape[1]), "f4")
         found = on_items(
             _run_sums,
             items,
             self.table,
             static=(self.counts,),
-            item_bytes=lambda _: n_bytes,
+            item_bytes=lambda _: 4096 * self.table.shape[1],
             cpu_items=32,
         )
         for group, run in zip(owners, (run for runs in found for run in runs), strict=False):

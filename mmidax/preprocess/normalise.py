@@ -72,10 +72,8 @@ def survey_genes(sample: Counts, groups: np.ndarray) -> tuple[Genes, np.ndarray]
     means = streamed_sums(linear, groups, len(sizes)).sum(0) / n_measured
     if sample.scale == "counts":
         means *= LOG_TOTAL / means.sum()
-    detection = detections.sum(0) / n_measured
-    return Genes(
-        shared, np.flatnonzero(shared), means.astype("f4"), detection.astype("f4")
-    ), measured
+    detection = (detections.sum(0) / n_measured).astype("f4")
+    return Genes(shared, np.flatnonzero(shared), means.astype("f4"), detection), measured
 
 
 def normalised(measured: Counts, genes: Genes, found: np.ndarray | None = None) -> Counts:

@@ -22,14 +22,10 @@ def candidate_genes(counts: Counts, rows: np.ndarray, n_genes: int) -> np.ndarra
     values = in_counts(counts).take(thinned(rows[counts.present[rows]], _CELLS_FOR_GENES))
     if not counts.is_expression:
         variance = np.ma.masked_invalid(values.toarray()).var(0).filled(0)
-        return _highest(
-            np.sign(variance) if counts.scale == "units" else variance,
-            max(n_genes, _LEAST_CANDIDATES),
-        )
-    totals, weights = (
-        np.maximum(values.sum(axis=1), 1e-6),
-        np.full(values.shape[0], 1 / values.shape[0], "f4"),
-    )
+        scores = np.sign(variance) if counts.scale == "units" else variance
+        return _highest(scores, max(n_genes, _LEAST_CANDIDATES))
+    totals = np.maximum(values.sum(axis=1), 1e-6)
+    weights = np.full(len(totals), 1 / len(totals), "f4")
     logs = log_normalised(values, min(np.median(totals), DEEPEST))
     mean = weights @ logs
     variance = np.maximum(weights @ with_values(logs, logs.data**2) - mean**2, 0)
