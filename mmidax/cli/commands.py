@@ -369,7 +369,7 @@ def _describe(summary: dict[str, Any]) -> str:
     found = f"Found {counted_types(summary['n_types'])} in {summary['n_cells']:,} cells."
     if summary["n_types"] > 1:
         found += f" Supported as discrete: {summary['n_supported']}."
-    if summary["consensus"] >= 0:  # It is NaN when there is nothing to compare.
+    if summary["n_types"] > 1 and summary["consensus"] >= 0:  # NaN with nothing to compare.
         found += f" Overall agreement on held-out cells: {summary['consensus']:.0%}."
     return found
 
