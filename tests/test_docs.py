@@ -45,6 +45,7 @@ def test_the_guides_reader_sees_what_it_says(tmp_path, monkeypatch):
     assert labels["Progenitor"]["CD34+"] == labels["Progenitor"].sum() == labels.loc["CD34+"].sum()
     assert set(labels.loc["CD19+ B"].nlargest(2).index) == {"B", "Plasma"}
     assert set(labels["NK"].nlargest(2).index) == {"CD56+ NK", "CD8+ Cytotoxic T"}
+    assert set(labels["Monocyte"].nlargest(2).index) == {"CD14+ Monocyte", "Dendritic"}
     assert labels[labels.index.str.match(r"CD[48]\+")].sum().idxmax() == "T"
 
     suggested = names["suggested"].set_index("type")["name"]
@@ -56,7 +57,7 @@ def test_the_guides_reader_sees_what_it_says(tmp_path, monkeypatch):
 
     leading = names["programmes"].groupby("axis").head(3).groupby("axis")["feature"].agg(set)
     cytotoxic = {"CCL5", "GZMK", "NKG7"}
-    assert leading[1] >= {"STMN1", "HMGB2"} and leading[names["axis"]] == cytotoxic
+    assert leading[1] >= {"STMN1", "HMGB2"} and leading[2] == cytotoxic and names["axis"] == 2
     assert set(names["varying"].query("change > 0")["feature"]) >= cytotoxic
     technical = names["technical"].set_index("axis").rename(str).abs()
     assert technical.loc[str(names["axis"])].max() < 0.4 < technical.loc["1"].min()

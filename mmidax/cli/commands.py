@@ -23,7 +23,7 @@ def demo(*, out: Path = Path("mmidax-demo"), overwrite: bool = False) -> None:
     """Fit the 700 blood cells that come with scanpy, and write a report.
 
     Args:
-        out: The run folder. By default, mmidax-demo.
+        out: The folder for the results. By default, mmidax-demo.
         overwrite: Replace the run in the folder. Otherwise an earlier demo is only shown.
     """
     import scanpy
@@ -49,9 +49,9 @@ def fit(
     """Find types and states, and write a model, tables and a report.
 
     Args:
-        inputs: One or more of h5ad, zarr, h5mu, loom, CSV, TSV, a 10x h5 file or mtx folder.
-        out: The run folder.
-        resume: Go on with the run in the folder, if there is one.
+        inputs: One or more files (h5ad, h5mu, zarr, loom, 10x h5, CSV, TSV) or pipeline folders.
+        out: The folder for the results, which the other commands take as RUN.
+        resume: Continue the run in that folder, if there is one.
         overwrite: Replace the run in the folder.
     """
     leads = start_jax(hardware)
@@ -75,12 +75,12 @@ def inclust(
     reading: flags.Reading = READING,
     hardware: flags.Hardware = HARDWARE,
 ) -> None:
-    """Transfer labels, find new types or spatial domains, or learn a condition's effect.
+    """Fit inClust, to transfer labels, find spatial domains or learn a condition's effect.
 
     Args:
         inputs: The cells, in any format that fit reads. Several files get the column "file".
-        out: The run folder.
-        resume: Go on with the run in the folder, if there is one.
+        out: The folder for the results, which the other commands take as RUN.
+        resume: Continue the run in that folder, if there is one.
         overwrite: Replace the run in the folder.
     """
     leads = start_jax(hardware)
@@ -115,10 +115,10 @@ def predict(
         inputs: The cells, in any format that fit reads.
         out: The h5ad file to write. Or a folder, which also gets a report of the mapping.
         overwrite: Replace those files if they exist.
-        n_types: Give the coarser or finer level of the tree that has this many types.
+        n_types: Join or divide the model's types, along its tree, to give this many.
         modality: Use this modality alone, or say which one a single matrix is.
-        adapt: First learn the batches that the model has not seen. The saved model is unchanged.
-        batch_key: The column of batches to adapt to, if it is not the model's own.
+        adapt: First learn the effect of batches that are new. The saved model is unchanged.
+        batch_key: The column of batches to adapt to, if it is not the one that the fit used.
     """
     out, read = local_path(out), [*inputs, reading.obs]
     if is_folder := out.is_dir() or not out.suffix:
@@ -157,14 +157,14 @@ def extend(
     batch_key: str | None = None,
     reading: flags.Reading = READING,
 ) -> None:
-    """Add to a model the types of new cells that it lacks. The reference's cells are not needed.
+    """Find types in new cells that a model lacks, and add them to a copy of the model.
 
     Args:
         run: A run folder or a saved model, which stays as it is.
         inputs: The new cells, in any format that fit reads.
         out: A folder for the new model, the new cells' types and a report of them.
         overwrite: Replace those files if they exist.
-        batch_key: The column of the new cells' batches, if it is not the model's own.
+        batch_key: The column of the new cells' batches, if it is not the one that the fit used.
     """
     from mmidax.report.mapping import write_mapping
 
@@ -197,9 +197,9 @@ def edit(
     """Name, join or split a run's types, and write the result as a new run.
 
     Args:
-        run: The run folder, which stays as it is.
-        names: A table with the columns type, and name or split or both. One name for two types
-            joins them, and split is a number of parts. An empty field changes nothing.
+        run: The folder that fit wrote, which stays as it is.
+        names: A CSV table with the column type, and name or split or both. Two types with the
+            same name are joined. Under split, give a number of parts. Empty fields change nothing.
         out: The new run folder.
         overwrite: Replace the run in that folder.
         inputs: The fitted cells' expression, if it is not in the files that the fit read. A split
@@ -229,7 +229,7 @@ def report(
     """Write a run's report again, with further analyses.
 
     Args:
-        run: The run folder.
+        run: The folder that fit, inclust or edit wrote.
         inputs: The fitted cells' expression, if it is not in the files that the fit read. Repeat
             the flag for more files.
     """
@@ -262,7 +262,7 @@ def report(
 
 
 def simulate(*, out: Path, overwrite: bool = False, planting: flags.Planting = PLANTING) -> None:
-    """Write counts with planted types and a planted gradient.
+    """Write simulated counts, with known types and a gradient within them.
 
     Args:
         out: The h5ad file to write.
@@ -288,7 +288,7 @@ def generate(
     adapt: bool = False,
     reading: flags.Reading = READING,
 ) -> None:
-    """Predict how cells would look under other covariates, with a model from inclust.
+    """Predict how cells would look in another condition or batch, with a model from inclust.
 
     Args:
         run: A run folder or a saved model.
@@ -296,7 +296,7 @@ def generate(
         out: The h5ad file to write, of log-normalised values.
         changes: A covariate's new value, such as condition=stimulated. Repeat it for more.
         overwrite: Replace that file if it exists.
-        adapt: First learn the batches that the model has not seen. The saved model is unchanged.
+        adapt: First learn the effect of batches that are new. The saved model is unchanged.
     """
     from scipy import sparse
 
@@ -368,9 +368,9 @@ def _claim_folder(out: Path, overwrite: bool, inputs: Sequence[Path | None]) -> 
 def _describe(summary: dict[str, Any]) -> str:
     found = f"Found {counted_types(summary['n_types'])} in {summary['n_cells']:,} cells."
     if summary["n_types"] > 1:
-        found += f" Supported as discrete: {summary['n_supported']}."
-    if summary["n_types"] > 1 and summary["consensus"] >= 0:  # NaN with nothing to compare.
-        found += f" Overall agreement on held-out cells: {summary['consensus']:.0%}."
+        found += f" The evidence supports {summary['n_supported']} of them as discrete."
+        if (agreed := summary["consensus"]) >= 0:  # NaN with nothing to compare.
+            found += f"\nOverall agreement of the networks, on cells they never saw: {agreed:.0%}."
     return found
 
 

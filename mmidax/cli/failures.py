@@ -24,13 +24,13 @@ def explain(error: BaseException) -> int:
 
 def _message(error: BaseException) -> str:
     if isinstance(error, Stopped):
-        return "Stopped. Finished work is kept, and a fit goes on with --resume."
+        return "Stopped. Finished work is kept. To continue a fit, run it again with --resume."
     if isinstance(error, MmidaxError):
         return f"Error: {error}"
     if isinstance(error, OSError):
         return (
             f"Error: {error}. Check the path and its permissions, and that the disk has room. "
-            "A fit goes on with --resume."
+            "To continue a fit, run it again with --resume."
         )
     if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
         detail = str(error).partition("\n")[0] or type(error).__name__
