@@ -13,7 +13,7 @@ from mmidax.data.groups import to_labels
 from mmidax.data.survey import measure
 from mmidax.preprocess.expression import Expression
 from mmidax.preprocess.pca import one_thread
-from mmidax.preprocess.programmes import programme_genes
+from mmidax.preprocess.programmes import state_genes
 from mmidax.preprocess.variable_genes import candidate_genes
 
 
@@ -27,7 +27,7 @@ def main() -> None:
     for name in REAL_SETS:
         adata = anndata.read_h5ad(options.data / f"{name}.h5ad")
         measured, rows = measure(adata.X), np.arange(adata.n_obs)
-        programmes = np.any([*programme_genes(adata.var_names).values()], axis=0)
+        programmes = state_genes(adata.var_names)
         genes = candidate_genes(measured, rows, 2000)
         cells = Expression.of(measured.columns(genes), state_genes=programmes[genes])
         for value in options.values:

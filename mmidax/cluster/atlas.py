@@ -13,10 +13,10 @@ import numpy as np
 from mmidax.cluster.contrasts import Cluster, summarise
 from mmidax.cluster.criterion import CELLS_PER_LOOK, OUTLIER_SHARE, Criterion
 from mmidax.cluster.discovery import divide
-from mmidax.cluster.discriminant import class_means, fit_discriminant, within_covariance
+from mmidax.cluster.discriminant import fit_discriminant, within_covariance
 from mmidax.cluster.joining import Comparer, join
 from mmidax.data.counts import Counts
-from mmidax.data.groups import Groups, to_groups, to_labels
+from mmidax.data.groups import Groups, group_sizes, to_groups, to_labels
 from mmidax.engine import Progress
 from mmidax.engine.blocks import joined, on_cells
 from mmidax.engine.local import device_memory
@@ -142,7 +142,7 @@ class Atlas:
         self, clusters: list[Cluster], settled: np.ndarray, open_cells: np.ndarray
     ) -> Found:
         labels = to_labels([cluster.rows for cluster in clusters], len(self.usable))
-        sizes = np.bincount(labels + 1, minlength=len(clusters) + 1)[1:]
+        sizes = group_sizes(labels, len(clusters))
         # A settled type may have lost some of its cells to a fresh one. Its means stay.
         sums = np.array([c.sums * (n / len(c)) for c, n in zip(clusters, sizes, strict=True)], "f4")
         kept = sizes > 0
@@ -159,7 +159,7 @@ class Atlas:
         if self.batches is not None and sample.batches is not None:
             shifts = batch_shifts(x, types, sample.batches[some], self.batches.max() + 1)
             x -= shifts[sample.batches[some]]
-        return shifts, within_covariance(x, types, class_means(x, types, len(self.sample_types))[0])
+        return shifts, within_covariance(x, types)
 
     def _route(self, found: Found, progress: Progress) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """[all cells] an open one's nearest type, two measures of misfit, and its genes seen."""

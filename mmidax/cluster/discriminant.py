@@ -6,7 +6,7 @@ import numpy as np
 from scipy import linalg
 
 from mmidax.cluster.criterion import N_REDRAWS
-from mmidax.data.groups import Groups, group_sums, to_groups, to_labels
+from mmidax.data.groups import Groups, group_means, to_groups, to_labels
 from mmidax.preprocess.sampling import thinned
 
 _CELLS_FOR_COVARIANCE = 6000
@@ -23,16 +23,10 @@ class Discriminant(NamedTuple):
         return x @ self.kernel + self.bias
 
 
-def class_means(x: np.ndarray, labels: np.ndarray, n_classes: int) -> tuple[np.ndarray, np.ndarray]:
-    """[classes, features] and each class's size. Cells labelled -1 are left out."""
-    sizes = np.bincount(labels + 1, minlength=n_classes + 1)[1:]
-    sums = group_sums(x, labels + 1, n_classes + 1)[1:]
-    return (sums / np.maximum(sizes, 1)[:, None]).astype(np.float32), sizes
-
-
-def within_covariance(x: np.ndarray, labels: np.ndarray, means: np.ndarray) -> np.ndarray:
+def within_covariance(x: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """[features, features] about the means of the classes. Cells labelled -1 are left out."""
     some = thinned(np.flatnonzero(labels >= 0), _CELLS_FOR_COVARIANCE)
-    within = x[some] - means[labels[some]]
+    within = x[some] - group_means(x, labels, labels.max() + 1)[labels[some]]
     return within.T @ within / len(some)
 
 
@@ -56,8 +50,8 @@ def redrawn(points: np.ndarray, groups: Groups) -> Groups:
     """
     for _ in range(N_REDRAWS):
         labels = to_labels(groups, len(points))
-        means, sizes = class_means(points, labels, len(groups))
-        covariance = within_covariance(points, labels, means).astype(float)
+        means, sizes = group_means(points, labels, len(groups)), np.bincount(labels)
+        covariance = within_covariance(points, labels).astype(float)
         covariance += (1e-6 * np.trace(covariance) + 1e-12) * np.eye(len(covariance))
         kernel = np.linalg.solve(covariance, means.T)
         scores = points @ kernel - (means * kernel.T).sum(1) / 2 + np.log(sizes)
@@ -65,19 +59,19 @@ def redrawn(points: np.ndarray, groups: Groups) -> Groups:
     return groups
 
 
-def deal_genes(means: np.ndarray, n_hands: int) -> np.ndarray:
-    """[hands, genes] disjoint sets of genes, each with its share of every class's markers.
+def deal_genes(means: np.ndarray, n_arms: int) -> np.ndarray:
+    """[arms, genes] disjoint sets of genes, each with its share of every class's markers.
 
-    Only a feature that is most of what marks a class goes to every hand.
+    Only a feature that is most of what marks a class goes to every arm.
     """
     products = means @ means.T
     distances = np.diag(products) - 2 * products + np.diag(np.full(len(means), np.inf))
     marks = np.square(means - means[distances.argmin(1)]).T
     marks /= marks.sum(0) + 1e-12
-    held, hand_of = np.zeros((n_hands, len(means))), np.zeros(len(marks), int)
+    held, arm_of = np.zeros((n_arms, len(means))), np.zeros(len(marks), int)
     for turn, gene in enumerate(np.argsort(-marks.max(1), kind="stable")):
         needs = np.roll(held @ marks[gene], -turn)  # Ties go round.
-        hand_of[gene] = (needs.argmin() + turn) % n_hands
-        held[hand_of[gene]] += marks[gene]
-    hands = (hand_of == np.arange(n_hands)[:, None]) | (marks.max(1) > 0.4)
-    return hands | ~hands.any(1, keepdims=True)
+        arm_of[gene] = (needs.argmin() + turn) % n_arms
+        held[arm_of[gene]] += marks[gene]
+    dealt = (arm_of == np.arange(n_arms)[:, None]) | (marks.max(1) > 0.4)
+    return dealt | ~dealt.any(1, keepdims=True)

@@ -83,6 +83,13 @@ def newick(tree: np.ndarray, names: list[str], named: Mapping[frozenset[int], st
     return nodes[-1][0] + ";"
 
 
+def closest_pair(means: np.ndarray, sizes: np.ndarray) -> tuple[int, int, float]:
+    """Ward's rule: the two groups whose join adds least to the sum of squares, and how much."""
+    costs = squareform(pdist(means, "sqeuclidean")) / np.add.outer(1 / sizes, 1 / sizes)
+    np.fill_diagonal(costs, np.inf)
+    return *divmod(int(costs.argmin()), len(costs)), float(costs.min())
+
+
 class Division(NamedTuple):
     """A group of cells in two parts. Each part's own divisions follow."""
 
@@ -100,12 +107,9 @@ def divide_into_subtypes(comparer: Comparer, clusters: list[Cluster]) -> list[Di
 
     def whole_of(parts: list[Cluster], by_size: bool = False) -> Cluster:
         while len(parts) > 1:
-            distances = squareform(pdist(profiles(comparer.cells, parts)))
-            if by_size:  # Ward's rule, by which a continuum is first cut near its middle.
-                errors = [1 / len(part) for part in parts]
-                distances /= np.sqrt(np.add.outer(errors, errors))
-            np.fill_diagonal(distances, np.inf)
-            nearest = [parts[i] for i in np.unravel_index(distances.argmin(), distances.shape)]
+            # By size, a continuum is first cut near its middle.
+            sizes = np.array([len(part) if by_size else 1 for part in parts])
+            nearest = [parts[i] for i in closest_pair(profiles(comparer.cells, parts), sizes)[:2]]
             a, b = sorted(nearest, key=len, reverse=True)
             parts = [*(part for part in parts if part not in nearest), a + b]
             pairs[parts[-1]] = comparer.pair(a, b)

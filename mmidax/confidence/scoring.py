@@ -17,11 +17,11 @@ from mmidax.confidence.novelty import (
     standardised_measures,
 )
 from mmidax.confidence.simulation import deeper, doublets, shallower
-from mmidax.confidence.type_model import TypeModel, find_states, group_means
+from mmidax.confidence.type_model import TypeModel, find_states
 from mmidax.data.counts import padded
-from mmidax.data.scale import Scale
+from mmidax.data.groups import group_means
+from mmidax.data.scale import Scale, is_expression
 from mmidax.engine.blocks import joined, on_cells
-from mmidax.preprocess.normalise import is_expression
 
 _FOLDS = 3
 _SIMULATED = 400

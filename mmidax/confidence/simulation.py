@@ -4,10 +4,9 @@ import numpy as np
 from scipy import sparse
 
 from mmidax.data.counts import with_values
-from mmidax.data.scale import Scale
+from mmidax.data.scale import Scale, is_expression
 from mmidax.data.unlog import as_counts
 from mmidax.nn.normalise import log_normalised
-from mmidax.preprocess.normalise import is_expression
 
 
 def shallower(

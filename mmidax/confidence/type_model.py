@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from sklearn.utils.extmath import randomized_svd
 
-from mmidax.data.groups import group_sums
+from mmidax.data.groups import group_means
 from mmidax.nn.normalise import Normaliser
 from mmidax.preprocess.sampling import thinned
 
@@ -38,11 +38,6 @@ class TypeModel(NamedTuple):
         offsets = self.means - self.means.mean(0)
         _, lengths, axes = randomized_svd(offsets, TYPE_FACTORS, n_iter=2, random_state=0)
         return np.hstack([axes.T * lengths / np.sqrt(len(offsets)), self.states.T], dtype="f4")
-
-
-def group_means(x: np.ndarray, types: np.ndarray, n_types: int) -> np.ndarray:
-    sizes = np.maximum(np.bincount(types, minlength=n_types), 1).astype(np.float32)
-    return group_sums(x, types, n_types) / sizes[:, None]
 
 
 def find_states(x: np.ndarray, types: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ import numpy as np
 
 from mmidax.data.counts import Counts
 from mmidax.data.groups import to_groups
-from mmidax.preprocess.normalise import count_detections, is_expression, measured_genes
+from mmidax.preprocess.normalise import count_detections, measured_genes
 
 _RUNS, _RUN = 12, 32
 """A group is first judged on a few runs of its cells, which are quick to read from disk."""
@@ -19,7 +19,7 @@ def measured_by_group(
     """
     members = [rows[data.present[rows]] for rows in to_groups(groups)]
     measured = np.ones((len(members), data.shape[1]), bool)
-    if not is_expression(data.scale):
+    if not data.is_expression:
         return measured
     some = [_runs(rows) for rows in members]
     seen, sizes = _detections(data, some), np.array([len(rows) for rows in some])

@@ -31,6 +31,17 @@ def group_sums(x: Any, labels: np.ndarray, n_groups: int) -> Any:
     return sparse.csr_array(members, shape=(n_groups, len(labels))) @ x
 
 
+def group_sizes(labels: np.ndarray, n_groups: int) -> np.ndarray:
+    """Cells labelled -1 are left out, here and in `group_means`."""
+    return np.bincount(labels + 1, minlength=n_groups + 1)[1:]
+
+
+def group_means(x: np.ndarray, labels: np.ndarray, n_groups: int) -> np.ndarray:
+    """[groups, features] with zeros for a group that has no cell."""
+    sums = group_sums(x, labels + 1, n_groups + 1)[1:]
+    return (sums / np.maximum(group_sizes(labels, n_groups), 1)[:, None]).astype(np.float32)
+
+
 def streamed_sums(counts: Counts, labels: np.ndarray, n_groups: int) -> np.ndarray:
     """`group_sums` a block at a time. NaN counts as 0."""
 

@@ -10,11 +10,11 @@ from scipy import optimize, special
 
 from mmidax.cluster.contrasts import summarise
 from mmidax.cluster.criterion import FEW_CELLS
-from mmidax.cluster.discriminant import class_means, deal_genes, fit_discriminant, within_covariance
+from mmidax.cluster.discriminant import deal_genes, fit_discriminant, within_covariance
 from mmidax.cluster.joining import Comparer
 from mmidax.cluster.kmeans import k_means_of_rows
-from mmidax.cluster.tree import divide_into_subtypes
-from mmidax.data.groups import Groups, to_groups, to_labels
+from mmidax.cluster.tree import closest_pair, divide_into_subtypes
+from mmidax.data.groups import Groups, group_means, group_sizes, to_groups, to_labels
 from mmidax.mmidas.leaves import links, tops
 from mmidax.mmidas.subtypes import Subtypes
 
@@ -161,14 +161,10 @@ def _two_sides(points: np.ndarray, groups: Groups) -> tuple[float, Groups]:
     """Ward's joins until two remain: the sum of squares between them, and the larger first."""
     groups, means = list(groups), np.array([points[rows].mean(0) for rows in groups])
     while True:
-        sizes, products = np.array([len(rows) for rows in groups]), means @ means.T
-        distances = np.diag(products)[:, None] + np.diag(products) - 2 * products
-        costs = distances / np.add.outer(1 / sizes, 1 / sizes) + np.diag(
-            np.full(len(sizes), np.inf)
-        )
+        sizes = np.array([len(rows) for rows in groups])
+        a, b, cost = closest_pair(means, sizes)
         if len(groups) == 2:
-            return float(costs.min()), sorted(groups, key=len, reverse=True)
-        a, b = sorted(np.unravel_index(costs.argmin(), costs.shape))
+            return cost, sorted(groups, key=len, reverse=True)
         means[a] = np.average(means[[a, b]], 0, sizes[[a, b]])
         groups[a], means = np.append(groups[a], groups.pop(b)), np.delete(means, b, 0)
 
@@ -199,7 +195,7 @@ def agreement_within(x: np.ndarray, parts: np.ndarray, n_parts: int) -> np.ndarr
     matrix = np.zeros((n_parts, n_parts))
     for unseen in _folds(parts):
         choices = []
-        for genes in deal_genes(class_means(x[~unseen], parts[~unseen], n_parts)[0], 2):
+        for genes in deal_genes(group_means(x[~unseen], parts[~unseen], n_parts), 2):
             kernel, bias = _discriminant(x[~unseen][:, genes], parts[~unseen], n_parts)
             choices.append((x[unseen][:, genes] @ kernel + bias).argmax(1))
         np.add.at(matrix, tuple(choices), 1)
@@ -208,8 +204,8 @@ def agreement_within(x: np.ndarray, parts: np.ndarray, n_parts: int) -> np.ndarr
 
 def _discriminant(x: np.ndarray, labels: np.ndarray, n: int) -> tuple[np.ndarray, np.ndarray]:
     """With the classes as likely as they are frequent."""
-    means, sizes = class_means(x, labels, n)
-    kernel, bias = fit_discriminant(means, sizes, within_covariance(x, labels, means))
+    means, sizes = group_means(x, labels, n), group_sizes(labels, n)
+    kernel, bias = fit_discriminant(means, sizes, within_covariance(x, labels))
     return kernel, bias + np.log(sizes + 0.5).astype(np.float32)
 
 

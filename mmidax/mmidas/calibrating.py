@@ -19,14 +19,15 @@ from mmidax.confidence.flags import (
 from mmidax.confidence.model import Confidence
 from mmidax.confidence.scoring import Scorer, depths, fit_scorer
 from mmidax.confidence.simulation import shallower
-from mmidax.confidence.type_model import TypeModel, group_means
+from mmidax.confidence.type_model import TypeModel
 from mmidax.data.counts import Counts
+from mmidax.data.groups import group_means
+from mmidax.data.scale import is_expression
 from mmidax.data.unlog import as_counts
 from mmidax.mmidas.network import Network
 from mmidax.mmidas.training_set import TrainingSet
 from mmidax.nn.normalise import log_normalised
 from mmidax.preprocess.ambient import empty_droplets
-from mmidax.preprocess.normalise import is_expression
 from mmidax.preprocess.sampling import stratified_sample, thinned
 
 logger = logging.getLogger(__name__)

@@ -8,11 +8,11 @@ import numpy as np
 
 from mmidax.cluster.contrasts import Cluster, profiles, summarise
 from mmidax.cluster.criterion import N_RIVALS
-from mmidax.cluster.discriminant import class_means, within_covariance
+from mmidax.cluster.discriminant import within_covariance
 from mmidax.cluster.gaps import measure_gaps
 from mmidax.cluster.joining import Comparer
 from mmidax.cluster.tree import divide_into_subtypes, type_tree
-from mmidax.data.groups import to_groups, to_labels
+from mmidax.data.groups import group_sizes, to_groups, to_labels
 from mmidax.mmidas.network import Network
 from mmidax.mmidas.subtypes import Subtypes, fit_subtypes
 from mmidax.mmidas.training_set import TrainingSet
@@ -53,7 +53,7 @@ def type_layout(
     (name, measured), *_ = training_set.data.items()
     rng, types = np.random.default_rng(training_set.settings.seed), types.copy()
     types[~measured.present] = -1
-    sizes, known = np.bincount(types + 1, minlength=n_types + 1)[1:], np.unique(types[types >= 0])
+    sizes, known = group_sizes(types, n_types), np.unique(types[types >= 0])
     rows = some_of_each(types, training_set.settings.seed)
     groups = to_groups(types[rows])
     batches = None if training_set.batches is None else training_set.batches[rows]
@@ -81,8 +81,7 @@ def type_layout(
     divisions = [found.get(k) for k in range(n_types)]
     if any(divisions):
         some = thinned(np.arange(len(cells)), _CELLS_FOR_MOMENTS)
-        x, labels = inputs(some), to_labels(groups, len(cells))[some]
-        spread = within_covariance(x, labels, class_means(x, labels, len(groups))[0])
+        spread = within_covariance(inputs(some), to_labels(groups, len(cells))[some])
         subtypes = fit_subtypes(divisions, lambda part: inputs(part).mean(0), spread)
     return Layout(nearest, separation, valley, apart, type_tree(centres), subtypes, gaps)
 

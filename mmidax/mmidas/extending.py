@@ -33,12 +33,12 @@ from mmidax.mmidas.new_groups import NewGroup, new_groups, without_known
 from mmidax.mmidas.pruning import Agreement
 from mmidax.mmidas.query import Query
 from mmidax.mmidas.start import find_start
-from mmidax.mmidas.state_axes import TECHNICAL
+from mmidax.mmidas.state_axes import technical_genes
 from mmidax.mmidas.type_tables import Tables, with_branches
 from mmidax.preprocess.ambient import empty_droplets
 from mmidax.preprocess.expression import Expression
 from mmidax.preprocess.pca import one_thread
-from mmidax.preprocess.programmes import programme_genes
+from mmidax.preprocess.programmes import state_genes
 from mmidax.preprocess.residuals import TypedCells
 from mmidax.preprocess.sampling import thinned
 from mmidax.run.checks import require_cells
@@ -112,7 +112,7 @@ def search(
     settings = replace(model.settings, start=start, n_types=None, max_types=None)
     batches = None if batches is None else np.unique(batches, return_inverse=True)[1]
     batches = batches if batches is not None and batches.any() else None
-    of_states, unlabelled = _state_genes(names), np.full(len(whole), -1, np.int32)
+    of_states, unlabelled = state_genes(names), np.full(len(whole), -1, np.int32)
     with one_thread(), keeping_cells():
         found = find_start({"": whole}, unlabelled, settings, batches, of_states)
     members = to_groups(found.labels)
@@ -206,8 +206,7 @@ def _network(
         network = with_categories(model.network, cells, shares if of_counts else means, means)
         of_query = network.variables._replace(shifts=adapted.shifts, effects=adapted.effects)
         reader = replace(network, variables=of_query)
-        kinds = programme_genes(model.spaces[name].names)
-        technical = {kind: kinds[kind] for kind in TECHNICAL if kind in kinds}
+        technical = technical_genes(model.spaces[name].names)
         used = [model.network.variables.state_axes[name].programmes]
         used += [states["programmes"] for states in model.leaves.states.values()]
         n_taken = max(int(numbers.max()) for numbers in used) + 1
@@ -264,7 +263,7 @@ def _evidence(
     n_types, sizes = labels.max() + 1, np.bincount(labels)
     rows = np.flatnonzero(sizes[labels] >= rule.min_cells)
     counts = Counts.of(sample.counts[rows][:, sample.variable])
-    cells = Expression.of(counts, state_genes=_state_genes(genes)[sample.variable])
+    cells = Expression.of(counts, state_genes=state_genes(genes)[sample.variable])
     present, parts = np.unique(labels[rows], return_inverse=True)
     clusters = dict(zip(present.tolist(), summarise(cells, to_groups(parts)), strict=True))
     new = range(n_types - len(sample.new), n_types)
@@ -272,7 +271,3 @@ def _evidence(
     agreement, x = np.zeros((n_types, n_types)), cells.logged(np.arange(len(rows)))
     agreement[np.ix_(present, present)] = agreement_within(x - x.mean(0), parts, len(present))
     return gaps, agreement
-
-
-def _state_genes(names: list[str]) -> np.ndarray:
-    return np.any([*programme_genes(names).values()], axis=0)

@@ -6,13 +6,8 @@ from dataclasses import replace
 import jax
 import numpy as np
 
-from mmidax.cluster.discriminant import (
-    class_means,
-    deal_genes,
-    fit_discriminant,
-    within_covariance,
-)
-from mmidax.data.groups import to_groups
+from mmidax.cluster.discriminant import deal_genes, fit_discriminant, within_covariance
+from mmidax.data.groups import group_means, group_sizes, to_groups
 from mmidax.data.scale import Scale
 from mmidax.errors import InputError
 from mmidax.mmidas import objective
@@ -124,11 +119,11 @@ def _with_markers(
 ) -> tuple[Tree, Tree]:
     """Each arm begins as the discriminant of its own genes, in its own `labels` [arms, cells]."""
     everyone, n_categories = training_set.start.labels, params["markers"]["bias"].shape[1]
-    means, _ = class_means(x, everyone, n_categories)
-    covariance, arm_genes = within_covariance(x, everyone, means), deal_genes(means, len(labels))
+    arm_genes = deal_genes(group_means(x, everyone, n_categories), len(labels))
+    covariance = within_covariance(x, everyone)
     kernels, biases = [], []
     for genes, seen in zip(arm_genes, labels, strict=True):
-        means, sizes = class_means(x, seen, n_categories)
+        means, sizes = group_means(x, seen, n_categories), group_sizes(seen, n_categories)
         kernel, bias = fit_discriminant(means[:, genes], sizes, covariance[np.ix_(genes, genes)])
         drawn = np.log(np.maximum(sizes, 1)) * (1 - training_set.balance(np.arange(n_categories)))
         kernels.append(kernel)

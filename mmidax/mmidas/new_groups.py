@@ -28,7 +28,7 @@ from mmidax.confidence.profiles import MARKER_FOLD, Profiles
 from mmidax.data.groups import group_sums, to_groups, to_labels
 from mmidax.mmidas.all_genes import AllGenes
 from mmidax.mmidas.query import Query
-from mmidax.preprocess.programmes import programme_genes
+from mmidax.preprocess.programmes import state_genes
 from mmidax.preprocess.sampling import thinned
 
 logger = logging.getLogger(__name__)
@@ -81,7 +81,7 @@ def new_groups(
     )
     differences *= specificity(observed, expected) * (sizes >= FEWEST)
     differences /= differences.sum(1, keepdims=True) + 1e-12
-    of_states = np.any([*programme_genes(genes).values()], axis=0)
+    of_states = state_genes(genes)
     tested = np.argsort(-differences.max(0) * ~of_states)[: min(_TESTED_GENES, (~of_states).sum())]
     observed, expected = observed[:, tested], expected[:, tested]
     squares = group_sums(counts[:, tested].power(2), groups, len(members)).toarray()

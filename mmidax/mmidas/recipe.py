@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from mmidax.data.counts import Counts
+from mmidax.data.groups import group_sizes
 from mmidax.data.survey import measure
 from mmidax.engine import Checkpoints, Devices, Progress
 from mmidax.engine.local import using_devices
@@ -29,13 +30,13 @@ from mmidax.mmidas.parts import Parts
 from mmidax.mmidas.pruning import Agreement
 from mmidax.mmidas.settings import OPEN_CATEGORIES, Settings
 from mmidax.mmidas.start import Milestones, StartingPoint, find_start
-from mmidax.mmidas.state_axes import TECHNICAL
+from mmidax.mmidas.state_axes import technical_genes
 from mmidax.mmidas.trained_axes import trained_axes
 from mmidax.mmidas.training import Record, Stages
 from mmidax.mmidas.training_set import TrainingSet
 from mmidax.nn.layers import Tree
 from mmidax.preprocess.pca import one_thread
-from mmidax.preprocess.programmes import programme_genes
+from mmidax.preprocess.programmes import state_genes
 from mmidax.run.checks import MIN_CELLS, hash_arrays, quick_fingerprint, require_cells
 
 
@@ -57,7 +58,7 @@ class Fit(NamedTuple):
     generators: dict[str, Tree]
     """The GAN augmenters, if there are any."""
     flags: np.ndarray
-    """[types] "doublets", "dying" or empty."""
+    """[types] one of `FLAGS`, or an empty string."""
     all_genes: AllGenes | None
     """The types on every gene of the first modality, if that is expression."""
     all_columns: np.ndarray
@@ -100,8 +101,7 @@ def fit_arrays(
         batches = np.asarray(batches, np.int32)
         if batches.shape != given.shape or batches.min() < 0:
             raise InputError("The batches must be one number from 0 up for each cell.")
-    known = {} if genes is None else programme_genes(genes)
-    programmes = np.any([*known.values()], axis=0) if known else None
+    programmes = None if genes is None else state_genes(genes)
     choices = settings, parts.names(), hash_arrays([given, batches, programmes])
     fingerprint = quick_fingerprint(data, *choices) if checkpoint_folder else ""
     checkpoints = Checkpoints(checkpoint_folder, fingerprint)
@@ -147,7 +147,7 @@ def fit_arrays(
             with checkpoints:
                 network = stages.run(resuming=bool(saved))
         columns = next(iter(start.columns.values()))
-        technical = {name: known[name][columns] for name in TECHNICAL if name in known}
+        technical = {} if genes is None else technical_genes(np.asarray(genes)[columns])
         return _finish(
             network, training_set, first, augmenters, record, generators, progress, technical
         )
@@ -189,7 +189,7 @@ def _finish(
     assignment = network.assign(
         training_set.data, fixed=training_set.given, batches=training_set.batches
     )
-    sizes = np.bincount(assignment.category + 1, minlength=n_categories + 1)[1:]
+    sizes = group_sizes(assignment.category, n_categories)
     categories = np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes)]
     types = places(categories, n_categories)[assignment.category]
     start, trusted = training_set.start, types.copy()

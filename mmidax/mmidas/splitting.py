@@ -26,7 +26,7 @@ from mmidax.mmidas.type_states import TypeStates
 from mmidax.mmidas.type_tables import Tables, whole_numbers
 from mmidax.nn.normalise import log_normalised
 from mmidax.preprocess.expression import Expression
-from mmidax.preprocess.programmes import programme_genes
+from mmidax.preprocess.programmes import state_genes
 
 _CELLS_TO_SPLIT, _CELLS_OF_RIVALS, _CELLS_PER_GROUP = 4000, 40_000, (60, 2000)
 _SHARING_TYPES = 3
@@ -108,7 +108,7 @@ class Splitter(NamedTuple):
 
     def _comparer(self, rows: np.ndarray, types: np.ndarray, rng: np.random.Generator) -> Comparer:
         name, batches = self.inputs.name, self.inputs.batches
-        states = np.any([*programme_genes(self.model.spaces[name].names).values()], axis=0)
+        states = state_genes(self.model.spaces[name].names)
         cells = Expression.of(self.inputs.data[name].cells(rows), state_genes=states)
         if batches is not None:
             cells = replace(cells, batches=batches[rows], kinds=types)

@@ -4,13 +4,14 @@ The supported axes come first, each with few genes, and the technical ones last 
 varies in proportion to the expression that it explains, and an unsupported one hardly at all.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg
 
 from mmidax.mmidas.reproduction import reproduced
+from mmidax.preprocess.programmes import programme_genes
 from mmidax.preprocess.residuals import Axes, Residuals, TypedCells, map_type_axes
 
 TECHNICAL = ("mitochondrial", "ribosomal")
@@ -71,6 +72,10 @@ def fit_state_axes(
     types = map_type_axes(of_type, cells, branches, states.shape[1], every=2)
     _match_programmes(types)
     return StateAxes(*map(np.array, list(zip(*types, strict=True))[:3]))
+
+
+def technical_genes(names: Iterable[str]) -> dict[str, np.ndarray]:
+    return {kind: genes for kind, genes in programme_genes(names).items() if kind in TECHNICAL}
 
 
 def turned_states(states: np.ndarray, rows: np.ndarray, turns: np.ndarray) -> np.ndarray:

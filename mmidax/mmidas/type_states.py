@@ -13,12 +13,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mmidax.cluster.components import unit
-from mmidax.cluster.discriminant import class_means
-from mmidax.data.groups import to_groups
+from mmidax.data.groups import group_means, to_groups
 from mmidax.mmidas.leaves import Leaves
 from mmidax.mmidas.network import Network
 from mmidax.mmidas.state_axes import TECHNICAL, UNSUPPORTED, signs_of, spreads_of, turned_states
-from mmidax.nn.likelihoods import Gaussian
 from mmidax.nn.normalise import LOG_TOTAL, log_normalised
 
 _NEW_AXIS = 0.1
@@ -123,7 +121,7 @@ class TypeStates(NamedTuple):
         for rows in to_groups(category * (batches.max() + 1) + batches):
             rest[rows] -= rest[rows].mean(0)
         known, codes = np.unique(leaf, return_inverse=True)
-        return dict(zip(known.tolist(), class_means(rest, codes, len(known))[0], strict=True))
+        return dict(zip(known.tolist(), group_means(rest, codes, len(known)), strict=True))
 
     def _bridge(self, k: int, after: LeafStates) -> tuple[np.ndarray, np.ndarray]:
         """The turn and offset that best take a type's state to that of its leaves `after`."""
@@ -177,16 +175,11 @@ class TypeStates(NamedTuple):
             category = np.full(len(weights), self.categories[members.roots[m]])
             decoded = self.network.decode(self.name, category, np.asarray(states)[m])
             total += weights[:, [m]] * (self._additive(decoded) + members.corrections[m])
-        return np.log1p(total.clip(0)) if self._decodes_log_of_mean else total
+        return np.log1p(total.clip(0)) if self.network.decodes_counts(self.name) else total
 
     def _additive(self, values: np.ndarray) -> np.ndarray:
         """From the scale of `decode` to the one on which the likelihood takes its mean."""
-        return np.expm1(values) if self._decodes_log_of_mean else values
-
-    @property
-    def _decodes_log_of_mean(self) -> bool:
-        logged = self.network.variables.normalisers[self.name].total is not None
-        return logged and not isinstance(self.network.modalities[self.name].likelihood, Gaussian)
+        return np.expm1(values) if self.network.decodes_counts(self.name) else values
 
 
 class Members(NamedTuple):

@@ -47,8 +47,13 @@ def programme_genes(names: Iterable[str]) -> dict[str, np.ndarray]:
     return _matches(_PATTERNS, names)
 
 
+def state_genes(names: Iterable[str]) -> np.ndarray:
+    """[genes] true for those of any such programme, which are to make no type."""
+    return np.any([*programme_genes(names).values()], axis=0)
+
+
 def named_programmes(names: Iterable[str]) -> dict[str, np.ndarray]:
-    """The same with the known responses, under the names that a reader sees."""
+    """`programme_genes` with the known responses, under the names that a reader sees."""
     found = _matches(_PATTERNS | _RESPONSES, names)
     return {programme.replace("_", " "): genes for programme, genes in found.items()}
 

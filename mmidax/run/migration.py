@@ -11,10 +11,9 @@ import numpy as np
 from mmidax.cluster.criterion import Criterion
 from mmidax.cluster.tree import branches, count_classes, type_tree
 from mmidax.confidence.type_model import TYPE_FACTORS, TypeModel
-from mmidax.data.scale import Scale
+from mmidax.data.scale import Scale, is_expression
 from mmidax.nn.layers import Tree
 from mmidax.nn.normalise import Normaliser
-from mmidax.preprocess.normalise import is_expression
 
 _UNTESTED = -1
 _CLASS_DISTANCE = 0.8

@@ -9,14 +9,14 @@ from sklearn.datasets import make_moons
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.metrics import adjusted_rand_score
 
-from mmidax.cluster.discriminant import class_means, deal_genes, fit_discriminant, within_covariance
+from mmidax.cluster.discriminant import deal_genes, fit_discriminant, within_covariance
 from mmidax.cluster.graph_cut import cut_graph
 from mmidax.cluster.labelled import spread_labels
 from mmidax.cluster.louvain import louvain
 from mmidax.cluster.neighbours import nearest_neighbours, neighbours_within, shared_neighbour_graphs
 from mmidax.cluster.tree import count_classes, cut, resize, type_tree
 from mmidax.data.counts import Counts
-from mmidax.data.groups import to_groups, to_labels
+from mmidax.data.groups import group_means, to_groups, to_labels
 from mmidax.preprocess.expression import Expression
 
 
@@ -81,18 +81,18 @@ def test_neighbours_come_from_a_cells_own_batch_unless_its_type_is_scarce_there(
 def test_the_discriminant_is_scikit_learns_shrunk_one(rng):
     labels = np.arange(3000) % 3
     x = (rng.normal(size=(3000, 5)) @ rng.normal(size=(5, 5)) + np.eye(3, 5)[labels]).astype("f4")
-    means, sizes = class_means(x, labels, 3)
-    found = 2 * fit_discriminant(means, sizes, within_covariance(x, labels, means))(x)
+    means, sizes = group_means(x, labels, 3), np.bincount(labels)
+    found = 2 * fit_discriminant(means, sizes, within_covariance(x, labels))(x)
     expected = LinearDiscriminantAnalysis("lsqr", 0.5).fit(x, labels).decision_function(x)
     np.testing.assert_allclose(np.diff(found), np.diff(expected), atol=0.03)
 
 
-def test_each_hand_gets_half_of_every_types_markers_and_both_get_a_lone_one():
+def test_each_arm_gets_half_of_every_types_markers_and_both_get_a_lone_one():
     means = np.zeros((4, 30))
     means[1, :8], means[2, 8:14], means[3, 14] = 1, 1, 3
-    hands = deal_genes(means, 2)
-    assert np.flatnonzero(hands.all(0)).tolist() == [14] and hands.any(0).all()
-    assert hands[:, :8].sum(1).tolist() == [4, 4] and hands[:, 8:14].sum(1).tolist() == [3, 3]
+    dealt = deal_genes(means, 2)
+    assert np.flatnonzero(dealt.all(0)).tolist() == [14] and dealt.any(0).all()
+    assert dealt[:, :8].sum(1).tolist() == [4, 4] and dealt[:, 8:14].sum(1).tolist() == [3, 3]
 
 
 def test_cutting_the_tree_matches_scipy(rng):
