@@ -147,8 +147,9 @@ class TypeStates(NamedTuple):
         if len(members.roots) == 1:
             return np.ones((len(states), 1)), states[None]
         turns, offsets, spreads, _ = (x[members.leaves] for x in self.of_leaves)
-        roots = np.sqrt(members.shares)
-        steps = np.nan_to_num(states) @ np.linalg.pinv(roots[:, None] * offsets, rcond=1e-3)
+        roots, middle = np.sqrt(members.shares), members.shares @ offsets  # Off 0 after two joins.
+        apart = roots[:, None] * (offsets - middle)
+        steps = (np.nan_to_num(states) - middle) @ np.linalg.pinv(apart, rcond=1e-3)
         weights = (members.shares + steps * roots).clip(0)
         weights /= weights.sum(1, keepdims=True)
         # The likeliest state in each member, which leaves alone the axes that it does not have.

@@ -1,5 +1,6 @@
 """Renaming, joining and splitting, on a fit that was held to three of four planted types."""
 
+from itertools import combinations
 from pathlib import Path
 
 import anndata
@@ -7,6 +8,7 @@ import mudata
 import numpy as np
 import pandas as pd
 import pytest
+import scanpy
 from scipy.cluster import hierarchy
 from sklearn.metrics import adjusted_rand_score
 
@@ -161,6 +163,22 @@ def test_joined_and_split_types_decode_to_their_own_cells(model, adata):
     assert leading["feature"].isin(adata.var_names[:50]).all()  # What parts the two members.
 
 
+def test_types_joined_one_after_another_decode_as_if_joined_at_once(quick):
+    """Real types have more programmes than a state has axes, so a second join is not exact."""
+    cells = scanpy.datasets.pbmc68k_reduced().raw.to_adata()
+    model = mx.fit(cells, config=quick, devices=1)
+    found = types(model, cells).to_numpy()
+
+    def decoded(edited, names):
+        states = edited.predict(cells).obsm["X_mmidax_state"]
+        return edited.decode(["all"] * 3, [states[found == name].mean(0) for name in names])
+
+    for names in combinations(model.type_names[:5], 3):
+        at_once = model.rename(dict.fromkeys(names, "all"))
+        in_turn = model.rename(dict.fromkeys(names[:2], "all")).rename({names[2]: "all"})
+        assert np.abs(decoded(in_turn, names) - decoded(at_once, names)).mean(1).max() < 0.03
+
+
 def test_joining_the_halves_of_a_gradient_makes_it_whole(adata, quick):
     halves = adata.copy()
     halves.obs["label"] = adata.obs["truth"].map({0: "low", 1: "b", 2: "c", 3: "c"})
@@ -203,6 +221,23 @@ def test_a_split_follows_a_types_own_programme_and_not_the_treatment(adata, quic
     side = types(edited, cells)[first] == "0_1"
     assert abs(np.corrcoef(side, own[first])[0, 1]) > 0.6
     assert abs(np.corrcoef(side, treated[first])[0, 1]) < 0.25
+
+
+def test_a_split_takes_the_fits_stages_if_they_are_the_types_own(adata, quick):
+    rng, cells, first = np.random.default_rng(1), adata.copy(), adata.obs["truth"] == 0
+    own = rng.uniform(-1.7, 1.7, len(adata)) * first.to_numpy()
+    cells.X[:, 150:] = rng.poisson(np.exp(1 + np.outer(own, np.tile([0.6, -0.6], 25))))
+    model = mx.fit(cells, label_key="truth", config=quick, devices=1)
+    finest = model.predict(cells, n_types=model.summary["n_subtypes"])
+    cuts = finest.uns["mmidax"]["subtypes"].query("cut")
+    assert {"0", "1"} <= set(cuts["type"])
+    edited = model.split(cells, "0")
+    side = types(edited, cells)[first] == "0_1"
+    assert abs(np.corrcoef(side, own[first])[0, 1]) > 0.7
+    assert (side.groupby(finest.obs["mmidax_type"], observed=True).nunique() == 1).all()
+    assert edited.summary["n_subtypes"] == model.summary["n_subtypes"]
+    # The second type's stages lie along the gradient that all types share.
+    assert model.split(cells, "1").summary["n_subtypes"] > model.summary["n_subtypes"]
 
 
 def test_a_cell_without_the_first_modality_goes_to_the_larger_part(adata, quick):
