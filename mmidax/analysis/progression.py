@@ -111,7 +111,9 @@ def _memberships(
         if probabilities.shape[1] == len(types.categories):
             return types, sparse.csr_array(probabilities)
         # Subsetting an AnnData drops unused categories but keeps every probability column.
-        logger.warning("The types no longer match their probabilities, so cells are counted.")
+        logger.warning(
+            "Probabilities no longer match the types, as after subsetting, and are unused."
+        )
     types = types_of(adata, key, label_key)
     return types, sparse.eye_array(len(types.categories), format="csr")[types.codes]
 

@@ -142,7 +142,9 @@ def merge_taxonomy(
         )
     if outside := [name for name in names if name not in classes]:
         logger.warning(
-            "%d labels are not leaves and stay apart: %s", len(outside), examples(outside, 5)
+            "%d labels are no leaves of the taxonomy, and stay unmerged: %s",
+            len(outside),
+            examples(outside, 5),
         )
     merged = _join(tree, classes, n_joins=names.nunique() - n_classes)
     return pd.DataFrame(

@@ -178,7 +178,7 @@ def _joined(
 def _log_renaming(features: pd.Index, index: pd.Index) -> None:
     pairs = zip(map(str, index), features, strict=True)
     if changed := [f"{old} as {new}" for old, new in pairs if old != new]:
-        logger.info("Reading %s gene name(s) anew: %s", f"{len(changed):,}", examples(changed))
+        logger.info("Reading %s gene(s) by other names: %s", f"{len(changed):,}", examples(changed))
 
 
 def _check_names(part: Stored, features: pd.Index) -> None:

@@ -43,7 +43,7 @@ def timed(stage: str) -> Iterator[None]:
 
 
 class Progress:
-    """Shows the stage, figures such as types left and agreement, and the stage's time remaining.
+    """Shows the stage, figures such as the types left, and the stage's time remaining.
 
     Only the leading process shows anything.
     """
@@ -71,11 +71,11 @@ class Progress:
             self._bar.stop()
         self._bar = self._task = None
 
-    def stage(self, name: str, total_steps: int | None = None) -> None:
+    def stage(self, name: str, total_steps: int | None = None, **figures: float) -> None:
         """Begin a stage, of unknown length if `total_steps` is None."""
         self._timer.close()
         self._timer.enter_context(timed(name))
-        self._name, self._total, self._done = name, total_steps, 0
+        self._name, self._total, self._done, self._figures = name, total_steps, 0, figures
         if self._bar is None:
             self._log()
             return
@@ -91,7 +91,7 @@ class Progress:
         self._refresh()
 
     def show(self, **figures: float) -> None:
-        """Set figures, such as `types=40, agreement=0.93`. They stay until they are set again."""
+        """Set figures, such as `types=40`. They stay until they are reset or the stage ends."""
         self._figures |= figures
         self._refresh()
 
@@ -114,7 +114,8 @@ class Progress:
             logger.info("%s", f"{self._name}: {details}" if details else self._name)
 
     def _figure_text(self) -> str:
-        return ", ".join(f"{name} {round(float(x), 3):g}" for name, x in self._figures.items())
+        text = ", ".join(f"{name} {round(float(x), 3):g}" for name, x in self._figures.items())
+        return text.replace("_", " ")
 
 
 def _terminal_bar() -> Any:

@@ -74,9 +74,8 @@ def note_confounding(obs: pd.DataFrame, types: np.ndarray, batch_key: str | None
     column = max(shares, key=shares.__getitem__)
     if batch_key is None and shares[column] > _FOLLOWS:
         logger.warning(
-            "The types follow the column %r: they tell %.0f%% of it. If its groups should not "
-            "make types, fit with --batch-key %s.",
-            *(column, 100 * shares[column], column),
+            f"The types largely follow the column {column!r}. If its groups should not make "
+            f"types, fit with --batch-key {column}."
         )
     elif batch_key is not None and shares[column] > 1 - _FOLLOWS / 3:
         logger.warning(

@@ -181,4 +181,4 @@ def note_new_cells(novelty: np.ndarray, key: str, without_batch: bool) -> None:
             advice = f"For a new batch, use model.adapt or predict --adapt; {advice}"
         logger.warning("%s. %s.", said, advice)
     elif n_cells:
-        logger.info("%s. Among cells of known types, a few in a hundred do.", said)
+        logger.info("%s. Up to about 5%% is usual even if no type is new.", said)

@@ -113,8 +113,8 @@ def _check_panel(own: pd.Index, known: pd.Index, profiles: Profiles) -> None:
             "mark some of its types."
         )
     logger.info(
-        "Mapping by the %s genes that the input shares with the reference. Confidence falls as "
-        "far as they fail to tell types apart, and no doublets are sought.",
+        "Mapping by the %s genes that the input shares with the reference. Confidence is lower "
+        "where these cannot tell two types apart, and doublets are not scored.",
         f"{len(shared):,}",
     )
 

@@ -177,10 +177,9 @@ def _finish(
     progress: Progress,
     technical: Mapping[str, np.ndarray],
 ) -> Fit:
-    progress.stage("Calibrating")
+    progress.stage("Calibrating confidence")
     seed, n_categories = training_set.settings.seed, len(network.variables.active)
     held_out = held_out_agreement(network, training_set)
-    progress.show(agreement=held_out.overall)
     across_views = view_agreement(network, training_set, augmenters, jax.random.key(seed))
     spreads = {name: feature_spread(training_set, name) for name in training_set.data}
     network, flags = calibrated(network, training_set, technical.get("mitochondrial"))
@@ -195,12 +194,11 @@ def _finish(
     start, trusted = training_set.start, types.copy()
     given = training_set.given[start.rows]
     trusted[start.rows[(given >= 0) & (start.labels >= 0) & (start.labels != given)]] = -1
-    progress.stage("Testing the types")
+    progress.stage("Testing the types and their programmes")
     with one_thread(), ThreadPoolExecutor(1) as aside:  # The host is idle while the devices test.
         all_genes = aside.submit(fit_all_genes, whole, trusted, training_set.batches)
         axes = aside.submit(trained_axes, network, training_set, assignment, technical)
         layout = type_layout(network, training_set, types, len(categories))
-        progress.stage("Testing the programmes")
         state_axes = training_set.devices.broadcast(axes.result())
     network = replace(network, variables=network.variables._replace(state_axes=state_axes))
     return Fit(
@@ -237,7 +235,7 @@ def check_fit(data: Mapping[str, Counts], given: np.ndarray, settings: Settings)
     for name, other in data.items():
         if (n_shared := int((other.present & first.present).sum())) < MIN_CELLS:
             raise InputError(
-                f"Only {n_shared} cells have both {name!r} and {leader!r}, too few to couple "
+                f"Only {n_shared} cells have both {name!r} and {leader!r}, too few to compare "
                 "them. Name the cells alike in every modality, or fit one modality alone."
             )
     if given.max() >= 0 and given[first.present].max() < 0:

@@ -94,8 +94,8 @@ class Stages:
         inputs = self.devices.replicate(StepInputs(self.training_set.resident, draws))
         context = run.state.context._replace(active=active)
         run = run._replace(state=run.state._replace(context=context))
-        self.progress.stage(_STAGE_NAMES[record.stage], n_steps - record.steps_taken)
-        self.progress.show(types=active.sum())
+        n_left = n_steps - record.steps_taken
+        self.progress.stage(_STAGE_NAMES[record.stage], n_left, types=active.sum())
         while record.steps_taken < n_steps:
             if refining:
                 left = 1 - record.steps_taken / n_steps
@@ -105,8 +105,7 @@ class Stages:
             means = {name: float(values.mean()) for name, values in metrics.items()}
             record.history.append({"step": int(run.step), "stage": record.stage, **means})
             record.steps_taken += n
-            if not record.path:
-                self.progress.show(agreement=means["view_consensus"])
+            self.progress.show(agreement_in_training=means["view_consensus"])
             if self.checkpoints.due():
                 self._save(run)
         record.steps_taken = 0
@@ -135,7 +134,6 @@ class Stages:
                 "mean_consensus": float(scores.mean()) if len(scores) else np.nan,
             }
         )
-        self.progress.show(agreement=found.overall)
         return bool((active != before).any())
 
     def _network_of(self, run: Run) -> Network:

@@ -77,8 +77,9 @@ class RunFolder:
             return False
         if self.resume and (self._unfinished() or self._finished()):
             raise InputError(
-                f"The run in {self.path} was made with other data or settings. Resume with the "
-                "same input and settings, start again with --overwrite, or use another --out."
+                f"The run in {self.path} was made with other data or settings, or by another "
+                "version of mmidax. Resume with the same, start again with --overwrite, or use "
+                "another --out."
             )
         self._remove_checkpoints()
         self.checkpoints.mkdir()
