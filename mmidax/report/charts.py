@@ -12,7 +12,9 @@ Figure = dict[str, Any]
 
 BLUE, RED, GREY = "#2f6aa3", "#c2412d", "#9aa3ad"
 MOST_NAMES = 100
+_SIDES = (-0.18, BLUE), (0.18, RED)
 _LOW_TO_HIGH = [[0, BLUE], [0.5, "#e4e4e4"], [1, RED]]
+_NONE_TO_MUCH = [[0, "#fbe5dc"], [1, "#9c1c12"]]
 
 
 def numbers(values: ArrayLike) -> list[Any]:
@@ -34,7 +36,8 @@ def _shortened(names: Iterable[object]) -> list[str]:
 
 def _axis(title: str, names: Iterable[object] | None = None, **options: Any) -> dict[str, Any]:
     """An axis of numbers, or with `names` at 0, 1, 2, ... if they can be read."""
-    axis = {"title": {"text": texts([title])[0]}, "automargin": True, "zeroline": False}
+    heading = {"text": texts([title])[0], "standoff": 12}
+    axis = {"title": heading, "automargin": True, "zeroline": False}
     if names is not None:
         shown = _shortened(names)
         ticks = texts(shown) if len(shown) <= MOST_NAMES else []
@@ -70,15 +73,15 @@ def lines(
 
 
 def dots(
-    groups: Iterable[object], series: Mapping[str, ArrayLike], title: str, **axis: Any
+    labels: ArrayLike, series: Mapping[str, ArrayLike], title: str, groups: Any = None, **axis: Any
 ) -> Figure:
-    """A column for each group, with a dot for each of its values in each series."""
-    groups = np.array(list(map(str, groups)), dtype=object)
-    places, names = pd.factorize(groups)
+    """A dot for each label in each series, in a column of its own or in that of its group."""
+    labels = np.asarray(labels, str)
+    places, names = pd.factorize(labels if groups is None else groups)
     data = []
     for name, values in series.items():
         form, values = axis.get("tickformat", ".3g"), np.asarray(values, float)
-        hover = [f"{group}: {value:{form}}" for group, value in zip(groups, values, strict=True)]
+        hover = [f"{label}: {value:{form}}" for label, value in zip(labels, values, strict=True)]
         data.append(_points(places, values, hover, name=texts([name])[0], marker={"size": 8}))
     layout = {"xaxis": _axis("", names, showgrid=True), "yaxis": _axis(title, **axis)}
     return {"data": data, "layout": layout | _size(names, step=36)}
@@ -87,23 +90,17 @@ def dots(
 def sample_dots(sides: Mapping[str, pd.DataFrame], title: str) -> Figure:
     """Each side has shares [types, samples]. Its dots stand beside the other's, with their mean."""
     data = []
-    for (name, shares), offset, colour in zip(
-        sides.items(), (-0.18, 0.18), (BLUE, RED), strict=True
-    ):
+    for (name, shares), (offset, colour) in zip(sides.items(), _SIDES, strict=True):
         places, means = np.arange(len(shares)) + offset, shares.mean(axis=1)
         hover = [f"{label} in {sample}: {x:.1%}" for (label, sample), x in shares.stack().items()]
         dot = {"name": texts([name])[0], "marker": {"color": colour, "opacity": 0.6, "size": 7}}
-        data.append(
-            _points(places.repeat(shares.shape[1]), shares.to_numpy().ravel(), hover, **dot)
-        )
+        data.append(_points(places.repeat(shares.shape[1]), np.ravel(shares), hover, **dot))
         bar = {"symbol": "line-ew", "size": 14, "line": {"color": colour, "width": 2}}
         hover = [f"{label}, mean of {name}: {x:.1%}" for label, x in means.items()]
         data.append(_points(places, means, hover, marker=bar, showlegend=False))
     y = _axis(title, tickformat=".1%", rangemode="tozero")
-    return {
-        "data": data,
-        "layout": {"xaxis": _axis("", shares.index), "yaxis": y} | _size(shares.index, step=50),
-    }
+    layout = {"xaxis": _axis("Type", shares.index), "yaxis": y}
+    return {"data": data, "layout": layout | _size(shares.index, step=50)}
 
 
 def stacked_bars(shares: pd.DataFrame) -> Figure:
@@ -112,18 +109,18 @@ def stacked_bars(shares: pd.DataFrame) -> Figure:
         {"type": "bar", "y": numbers(column), "name": name, "hovertemplate": "%{y:.1%}"}
         for name, (_, column) in zip(texts(shares), shares.items(), strict=True)
     ]
-    axes = {"xaxis": _axis("Type", shares.index), "yaxis": _axis("Cells", tickformat=".0%")}
+    axes = {"xaxis": _axis("Type", shares.index), "yaxis": _axis("Share", tickformat=".0%")}
     return {"data": data, "layout": axes | {"barmode": "stack"} | _size(shares.index, step=36)}
 
 
-def heat_map(matrix: pd.DataFrame, x_title: str, y_title: str) -> Figure:
-    """Values from 0 to 1."""
-    rows, columns = texts(matrix.index), texts(matrix.columns)
-    trace = {"type": "heatmap", "z": numbers(matrix), "zmin": 0, "zmax": 1}
-    trace["text"] = [[f"{row} × {column}" for column in columns] for row in rows]
-    trace["hovertemplate"] = "%{text}: %{z:.2f}<extra></extra>"
-    trace |= {"colorscale": [[0, "#f7fafd"], [1, "#123f6d"]], "colorbar": {"thickness": 12}}
-    layout = {"xaxis": _axis(x_title, matrix.columns), "yaxis": _rows(y_title, matrix.index)}
+def heat_map(matrix: pd.DataFrame, n_cells: pd.Series) -> Figure:
+    """From `analysis.reference.information_matrix`, with the cells of each label and type."""
+    hover = [texts(f"{y} × {x}: {n_cells[y, x]:,} cells" for x in matrix) for y in matrix.index]
+    trace = {"type": "heatmap", "z": numbers(matrix), "zmin": 0, "zmax": 1, "text": hover}
+    trace["hovertemplate"] = "%{text}<br>Mutual information: %{z:.2f}<extra></extra>"
+    bar = {"thickness": 12, "title": {"text": "Mutual information", "side": "right"}}
+    trace |= {"colorscale": [[0, "#f7fafd"], [1, "#123f6d"]], "colorbar": bar}
+    layout = {"xaxis": _axis("Type", matrix), "yaxis": _rows("Reference label", matrix.index)}
     return {"data": [trace], "layout": layout | _size(matrix.columns, matrix.index)}
 
 
@@ -137,18 +134,14 @@ def dot_plot(dots: pd.DataFrame, types: pd.Index, features: pd.Index) -> Figure:
     marker = {
         "size": numbers((12 if len(features) > 60 else 16) * np.sqrt(dots["share"].fillna(1))),
         "color": numbers(dots["level"]),
-        "colorscale": [[0, "#fbe5dc"], [1, "#9c1c12"]]
-        if dots["share"].notna().any()
-        else _LOW_TO_HIGH,
+        "colorscale": _NONE_TO_MUCH if dots["share"].notna().any() else _LOW_TO_HIGH,
         "opacity": 1,
         "line": {"width": 0},
     }
     places = features.get_indexer(dots["feature"]), types.get_indexer(dots["type"])
     layout = {"xaxis": _axis("", features, tickangle=-90), "yaxis": _rows("Type", types)}
-    return {
-        "data": [_points(*places, hover, marker=marker)],
-        "layout": layout | _size(features, types),
-    }
+    trace = _points(*places, hover, marker=marker)
+    return {"data": [trace], "layout": layout | _size(features, types)}
 
 
 def volcano(genes: pd.DataFrame) -> Figure:

@@ -1,6 +1,8 @@
 """The sections that compare samples: between conditions, and along a progression."""
 
+import re
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -40,6 +42,8 @@ MOST_FINDINGS = 30_000
 FINDINGS_ON_THE_MAP = 10
 ALL_OR_NONE = 20
 _PAIR = ["type", "condition"]
+_IN_THE_TABLE = r"No .* types \(.* each side needs \d"
+"""A note that samples fell short, which the table of untested types gives in full."""
 
 
 def conditions_section(cells: AnnData, source: Cells | None, design: dict[str, Any]) -> Section:
@@ -55,28 +59,29 @@ def conditions_section(cells: AnnData, source: Cells | None, design: dict[str, A
             tables[name] = test()
         except Untestable as reason:
             study.note(str(reason))
+    sizes = pd.Series(study.conditions).value_counts(sort=False)
     text = (
         f"Each value of “{design['condition_key']}” is compared with “{study.reference}”"
         f"{', in pairs' * bool(shares['paired'].any())}. The unit of every test is the sample "
-        f"(“{design['sample_key']}”), never the cell. A type can change in number, in its cells, "
-        "or in both."
+        f"(“{design['sample_key']}”), never the cell. There are {len(study.names)} samples: "
+        f"{listed(f'{n} in “{name}”' for name, n in sizes.items())}. "
+        "A type can change in number, in its cells, or in both."
     )
     untested = _untested(tables) if len(tests) > 1 or source is not None else shares[:0]
     parts: list[Plot | Table] = [_overview(tables, untested)]
+    notes = study.notes
     if len(untested):
         parts.append(_shortfalls(study, untested))
+        notes = [note for note in notes if not re.match(_IN_THE_TABLE, note)]
     parts.append(_shares(study, shares))
     named: list[str] = []
     if (genes := tables.get("differential_expression")) is not None:
         changes = _changes(genes)
         parts += [*_volcanoes(genes), *_gene_tables(changes)]
-        ranks = pd.concat(
-            [rows.groupby(_PAIR).cumcount() for rows in (changes, changes.sort_index())]
-        )
-        named = list(
-            genes["feature"][ranks[ranks < FINDINGS_ON_THE_MAP].sort_values(kind="stable").index]
-        )
-    return Section("Conditions", parts, "\n".join([text, *study.notes]), tables, named)
+        orders = changes, changes.sort_index()  # The largest first, and the surest.
+        ranks = pd.concat(x.groupby(_PAIR).cumcount() for x in orders).sort_values(kind="stable")
+        named = list(genes["feature"][ranks.index[ranks < FINDINGS_ON_THE_MAP]])
+    return Section("Conditions", parts, "\n".join([text, *notes]), tables, named)
 
 
 def _genes(study: Study, source: Cells | None) -> pd.DataFrame:
@@ -97,11 +102,8 @@ def _shortfalls(study: Study, untested: pd.DataFrame) -> Table:
     names, conditions, enough, short = np.asarray(study.names), np.asarray(study.conditions), [], []
     for own, condition in zip(counts, untested["condition"], strict=True):
         sides = {name: conditions == name for name in (study.reference, condition)}
-        enough.append(
-            ", ".join(
-                f"{(own[x] >= MIN_CELLS).sum()} of {x.sum()} in {name}" for name, x in sides.items()
-            )
-        )
+        full = {name: own[side] >= MIN_CELLS for name, side in sides.items()}
+        enough.append(listed(f"{x.sum()} of {len(x)} in {name}" for name, x in full.items()))
         few = np.flatnonzero(np.isin(conditions, list(sides)) & (own < MIN_CELLS))
         short.append(listed((f"{names[i]} ({conditions[i]}): {own[i]}" for i in few), 24))
     columns: Columns = {
@@ -162,7 +164,9 @@ def _overview(tables: dict[str, pd.DataFrame], untested: pd.DataFrame) -> Table:
     return table(
         "What differs",
         first | columns,
-        f"A finding has q under {FALSE_DISCOVERY_RATE}, so about {FALSE_DISCOVERY_RATE:.0%} of "
+        "Nothing was found. "
+        * (not any(first["Finding"][0]))
+        + f"A finding has q under {FALSE_DISCOVERY_RATE}, so about {FALSE_DISCOVERY_RATE:.0%} of "
         "findings may be false. A share is the mean over samples. Shares sum to one, so more of "
         "one type lowers the others. A type that appears or vanishes may be another type's cells, "
         "changed enough to be set apart. The shift is how far the cells move along one axis of "
@@ -189,9 +193,8 @@ def _shares(study: Study, tests: pd.DataFrame) -> Plot:
         }
         figures[name] = charts.sample_dots(sides, "Share of a sample's cells")
     caption = "Each dot is a sample, and a line is their mean."
-    caption += f" These are the {MOST_TYPES} types that differ most surely." * (
-        len(shares) > MOST_TYPES
-    )
+    if len(shares) > MOST_TYPES:
+        caption += f" These are the {MOST_TYPES} types that differ most surely."
     return Plot("The share of each type", figures, caption)
 
 
@@ -212,32 +215,31 @@ def _volcanoes(genes: pd.DataFrame) -> list[Plot]:
 
 def _changes(genes: pd.DataFrame) -> pd.DataFrame:
     """The findings, and without replicates the first few changes. The largest come first."""
-    untested = (genes["note"] == NO_REPLICATES) & ~genes["ambient"]
-    kept = genes[untested | (genes["q_value"] < FALSE_DISCOVERY_RATE)]
-    kept = kept.iloc[np.lexsort([-kept["log2_fold_change"].abs(), kept["ambient"]])]
-    return kept[kept["q_value"].notna() | (kept.groupby(_PAIR).cumcount() < 20)]
+    untested, size = genes["note"] == NO_REPLICATES, genes["log2_fold_change"].abs()
+    # With no test to weed them out, genes with a handful of counts would have the largest folds.
+    sure = np.minimum(size, np.log2(genes["mean_count"])).where(untested)
+    first = sure.groupby([genes[name] for name in _PAIR]).rank(ascending=False) <= 20
+    kept = genes.assign(size=-size, ambient=genes["ambient"] & ~untested)
+    return kept[first | (genes["q_value"] < FALSE_DISCOVERY_RATE)].sort_values(["ambient", "size"])
 
 
 def _gene_tables(changes: pd.DataFrame) -> Iterator[Table]:
-    options: dict[str, Any] = {
-        "file": "report_tables/differential_expression.csv",
-        "in_panel": True,
-    }
+    gene_table = partial(table, file="report_tables/differential_expression.csv", in_panel=True)
     first = changes.groupby(_PAIR).cumcount().rank(method="first") <= MOST_FINDINGS
     tested = changes["q_value"].notna()
     if len(found := changes[first & tested]):
         caption = (
-            f"These are {len(found):,} of {counted(tested.sum(), 'finding')}, the largest changes "
-            "first. A log2 fold change of +1 is a doubling, and −1 a halving."
-        )
-        columns = _gene_columns(found) | {"q": (found["q_value"], ".2g")}
-        yield table("Genes that differ", columns, caption, **options)
+            f"The tests give {counted(tested.sum(), 'finding')}, and the largest changes come "
+            "first. A log2 fold change of +1 is a doubling, and −1 a halving. The mean count is "
+            "that of all the type's cells in a sample."
+        ) + f" The table holds {len(found):,}." * int(len(found) < tested.sum())
+        yield gene_table("Genes that differ", _gene_columns(found), caption)
     if len(found := changes[first & ~tested]):
         caption = (
             "The study has no replicates, so these are not findings. Any two samples differ in "
-            "some genes, whatever their condition, and most in those with few counts."
+            "some genes, whatever their condition. Genes with few counts are passed over."
         )
-        yield table("Largest changes, not tested", _gene_columns(found), caption, **options)
+        yield gene_table("Largest changes, not tested", _gene_columns(found), caption)
 
 
 def _gene_columns(genes: pd.DataFrame) -> Columns:
@@ -248,6 +250,7 @@ def _gene_columns(genes: pd.DataFrame) -> Columns:
         "Mean count": (genes["mean_count"], ",.0f"),
         "log2 fold change": (genes["log2_fold_change"], "+.2f"),
         "Could be ambient": (np.where(genes["ambient"], "yes", ""), ""),
+        "q": (genes["q_value"], ".2g"),
     }
 
 
@@ -267,16 +270,11 @@ def progression_section(cells: AnnData, donor_key: str, progression_key: str, ke
     }
     series = {"Early": changes["share_early"], "Late": changes["share_late"]}
     shares = charts.dots(changes["type"], series, "Mean share of a donor's cells", tickformat=".1%")
+    caption = "p is from Welch's t-test over donors, and q corrects it for testing every type."
+    figure = plot("Early and late shares", shares, "Losing one type raises the others' shares.")
     return Section(
         "Abundance",
-        [
-            plot("Early and late shares", shares, "Losing one type raises the others' shares."),
-            table(
-                "Tests",
-                columns,
-                "p is from Welch's t-test over donors, and q corrects it for testing every type.",
-            ),
-        ],
+        [figure, table("Tests", columns, caption)],
         f"This compares {groups['n_early']} early donors ({progression_key}: "
         f"{groups['early']}) with {groups['n_late']} late ones ({groups['late']}). At a false "
         f"discovery rate of {FALSE_DISCOVERY_RATE:.0%}, the share differs for "

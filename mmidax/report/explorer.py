@@ -20,7 +20,7 @@ MOST_SECTIONS = 50
 MOST_LABELS = 2_000
 _RESULTS = {
     "type": ("Type", ""),
-    "class": ("Class", "A class is a branch of the tree: a group of similar types."),
+    "class": ("Class", "A class is a group of similar types, and has a number of its own."),
     "confidence": ("Confidence", "Confidence is the chance that the cell's type is right."),
     "class_confidence": ("Class confidence", "This is the chance that the cell's class is right."),
     "novelty": ("Novelty", "A novelty above 0.5 marks a cell that is unlike every type."),
@@ -81,6 +81,8 @@ def _metadata(cells: AnnData, named: Sequence[str], key: str) -> Iterator[tuple[
     n_found = 0
     for name in names:
         values = cells.obs[name]
+        if name not in named and values.equals(cells.obs.get(str(name).partition(":")[2])):
+            continue  # A MuData repeats its columns, as "rna:donor".
         n_values = len(pd.factorize(values.astype(str) if values.dtype == object else values)[1])
         few = n_values <= min(MOST_LABELS, cells.n_obs // 2)
         if n_values > 1 and (few or pd.api.types.is_any_real_numeric_dtype(values)):

@@ -73,26 +73,28 @@ def reference_sections(
         cells = AnnData(obs=obs, obsm={f"X_{key}": cells.obsm[f"X_{key}"]})
         references.append(MERGED)
     scores = analysis.reference_scores(cells, references, label_key=label_key)
-    agreement = table(
-        "Agreement",
-        {
-            "Reference": (scores["reference"], ""),
-            "Labels": (scores["n_labels"], ",d"),
-            "Cells": (scores["n_cells"], ",d"),
-            "ARI": (scores["ari"], ".3f"),
-            "AMI": (scores["ami"], ".3f"),
-        },
+    columns: Columns = {
+        "Reference": (scores["reference"], ""),
+        "Labels": (scores["n_labels"], ",d"),
+        "Cells": (scores["n_cells"], ",d"),
+        "ARI": (scores["ari"], ".3f"),
+        "AMI": (scores["ami"], ".3f"),
+    }
+    match = table(
+        "How well the types match the labels",
+        columns,
         "The adjusted Rand index and adjusted mutual information are 1 for the same groups and 0 "
         "for chance. Both fall when one side is merely finer than the other.",
     )
+    n_cells = information.set_index(["reference", "type"])["n_cells"]
     matrix = plot(
         "Types against labels",
-        charts.heat_map(information_matrix(information), "Type", "Reference label"),
+        charts.heat_map(information_matrix(information), n_cells),
         "A dark square is a type and a label that hold the same cells. Several in a row are a "
         "label that the model splits; several in a column are labels that it joins.",
     )
     return [
-        Section("Reference", [agreement, matrix]),
+        Section("Reference", [match, matrix]),
         _clusterability_section(cells, [label_key, *references], source, key),
     ]
 
@@ -108,7 +110,7 @@ def _clusterability_section(
         n_folds=N_FOLDS,
         max_cells=CLUSTERABILITY_CELLS,
         key=key,
-    ).replace({"embedding": SPOKEN})
+    ).replace({"embedding": SPOKEN, "labels": {f"{key}_type": "the types"}})
     summary = analysis.clusterability_summary(scores)
     columns: Columns = {
         "Embedding": (summary["embedding"], ""),
@@ -119,30 +121,23 @@ def _clusterability_section(
         "Silhouette": (summary["silhouette"], ".2f"),
         "sd over groups": (summary["silhouette_sd"], ".2f"),
     }
-    return Section(
-        "Clusterability",
-        [
-            table(
-                "How distinct the groups are",
-                columns,
-                "Accuracy is how often a random forest recovers a held-out cell's group, averaged "
-                f"over groups ({N_FOLDS} folds of up to {CLUSTERABILITY_CELLS:,} cells). The "
-                "silhouette is near 1 for a compact, isolated group, and 0 or less for one that "
-                "overlaps another.",
-            ),
-            plot(
-                "Group by group",
-                charts.dots(
-                    scores["labels"] + ", on " + scores["embedding"],
-                    {"Accuracy": scores["accuracy"], "Silhouette": scores["silhouette"]},
-                    "Score",
-                ),
-                "A dot is a group.",
-            ),
-        ],
-        text="The model's embedding was trained to separate the model's types, so it flatters "
-        f"them. PCA ({N_PCS} components), which needs the input file, is the fairer comparison.",
+    caption = (
+        "Accuracy is how often a random forest recovers a held-out cell's group, averaged over "
+        f"groups ({N_FOLDS} folds of up to {CLUSTERABILITY_CELLS:,} cells). The silhouette is near "
+        "1 for a compact, isolated group, and 0 or less for one that overlaps another."
     )
+    series = {"Accuracy": scores["accuracy"], "Silhouette": scores["silhouette"]}
+    groups = scores["labels"] + ", on " + scores["embedding"]
+    figure = charts.dots(scores["label"], series, "Score", groups)
+    parts: list[Plot | Table] = [
+        table("How distinct the groups are", columns, caption),
+        plot("Group by group", figure, "A dot is a group. Point at it to see which."),
+    ]
+    text = (
+        "The model's embedding was trained to separate the model's types, so it flatters them. "
+        f"PCA ({N_PCS} components), which needs the input file, is the fairer comparison."
+    )
+    return Section("Clusterability", parts, text)
 
 
 def metadata_section(
@@ -158,18 +153,13 @@ def metadata_section(
             if scores["n_donors"].any()
             else "Donors were not held out, so what a donor's cells share may inflate the score."
         )
-        parts.append(
-            plot(
-                f"Predicting {name} from the state",
-                charts.dots(
-                    scores["type"],
-                    # R² has no lower limit, and one bad score would flatten all the others.
-                    {"Held-out score": scores["score"].clip(lower=-1), "Chance": scores["chance"]},
-                    scores["metric"].iloc[0],
-                ),
-                "A dot well above chance is a type whose state carries this information "
-                f"(random forest, {N_FOLDS} folds). {folds} A type has no dot if it has too few "
-                "cells or donors, or only one value.",
-            )
+        # R² has no lower limit, and one bad score would flatten all the others.
+        series = {"Held-out score": scores["score"].clip(lower=-1), "Chance": scores["chance"]}
+        caption = (
+            "A dot well above chance is a type whose state carries this information (random "
+            f"forest, {N_FOLDS} folds of up to {METADATA_CELLS} of its cells). {folds} A type has "
+            "no dot if it has too few cells or donors, or only one value."
         )
+        figure = charts.dots(scores["type"], series, scores["metric"].iloc[0])
+        parts.append(plot(f"Predicting {name} from the state", figure, caption))
     return Section("Metadata", parts)

@@ -8,16 +8,19 @@ import pandas as pd
 from anndata import AnnData
 
 from mmidax.analysis.annotations import batch_keys
-from mmidax.report.parts import counted, listed, spoken
+from mmidax.report.parts import counted, quoted, spoken
 
 WEAK_CONSENSUS = 0.8
 SHALLOW_VALLEY = 0.7
-_SCORES = {"novelty": "unlike every type", "doublet": "probably two cells"}
+_SCORES = {
+    "novelty": "unlike every type. About one ordinary cell in twenty gets such a score",
+    "doublet": "probably two cells",
+}
 _MODES = {
     "supervised": "Every cell came with a label, and keeps it.",
     "semi-supervised": "The given labels were transferred to the other cells.",
-    "guided": "The given labels were transferred, with clusters to spare for types that they lack.",
-    "unsupervised": "No cell came with a label, so the number of clusters is the one asked for.",
+    "guided": "The given labels were transferred, and new types were sought among the rest.",
+    "unsupervised": "No cell came with a label, so the number of types is the one asked for.",
 }
 
 Headline = tuple[dict[str, str], list[str]]
@@ -41,11 +44,11 @@ def headline(cells: AnnData, record: dict[str, Any], key: str) -> Headline:
         f"There is no {name} for {counted(n, 'cell')}." for name, n in lacking.items() if n
     ]
     covariates = json.loads(record.get("keys", "{}")).get("covariates")
-    if removed := listed(f"“{name}”" for name in covariates or batch_keys(cells, key)):
+    if removed := quoted(covariates or batch_keys(cells, key)):
         sentences.append(
             f"The fit took out the differences between the values of {removed}. "
-            "If these stand for a treatment or a disease, the map, the types and the state hide "
-            "its effect. The counts are unchanged, so a test of genes still finds it."
+            "If these stand for a treatment or a disease, the map, the types and the state can "
+            "hide its effect. The counts are unchanged, so a test of genes still finds it."
         )
     sentences += _cautions(record["types"])
     for name, meaning in _SCORES.items():
@@ -83,9 +86,9 @@ def _mmidas(record: dict[str, Any], modalities: list[str]) -> Headline:
         sentences.append(
             f"Separate networks each choose a cell's type, from {sources}. They agree "
             f"{consensus:.1%} of the time, on {counted(n, 'cell') if n else 'cells'} kept out of "
-            f"all training{' (where both were measured)' * (len(modalities) > 1)}. That shows the "
-            "types to be reproducible, not that they are biological. A type's consensus says the "
-            "same of that type alone, and is measured on other cells."
+            f"all training{' (where both were measured)' * (len(modalities) > 1)}. High agreement "
+            "shows the types to be reproducible, not that they are biological. A type's consensus "
+            "is a stricter test of that type alone, on other cells and before training ends."
         )
     return figures, sentences
 
@@ -104,7 +107,7 @@ def _inclust(record: dict[str, Any]) -> Headline:
     if mode == "semi-supervised" and summary["n_novel_cells"]:
         sentences.append(
             f"A novelty above 0.5, which {counted(summary['n_novel_cells'], 'cell')} got, means "
-            "that the label is only the nearest. A fit with --n-new gives new types clusters."
+            "that the label is only the nearest. A fit with --n-new looks for new types."
         )
     return figures, sentences
 
@@ -113,7 +116,7 @@ def _cautions(types: pd.DataFrame) -> list[str]:
     known = types.reindex(columns=["supported", "consensus", "valley", "flag", "confined_to"])
     doubts = {f"Consensus is under {WEAK_CONSENSUS:.0%}": known["consensus"] < WEAK_CONSENSUS}
     if "supported" in types:
-        doubts["Independent evidence of a discrete type is lacking"] = known["supported"].eq(False)
+        doubts["Support is lacking"] = known["supported"].eq(False)
     else:
         barely = f"The nearest type is barely apart (a valley above {SHALLOW_VALLEY})"
         doubts[barely] = known["valley"] > SHALLOW_VALLEY
@@ -124,7 +127,7 @@ def _cautions(types: pd.DataFrame) -> list[str]:
     for sample in filter(None, known["confined_to"].dropna().unique()):
         doubts[f"Nearly all cells are from {sample}"] = known["confined_to"] == sample
     return [
-        f"{doubt} for {counted(rows.sum(), 'type')}: {listed(types['type'][rows])}."
+        f"{doubt} for {counted(rows.sum(), 'type')}: {quoted(types['type'][rows])}."
         for doubt, rows in doubts.items()
         if rows.any()
     ]

@@ -24,6 +24,8 @@ def write_mapping(folder: Path, cells: AnnData, key: str) -> None:
         f"Of {counted(cells.n_obs, 'cell')}, {(confidence > 0.5).mean():.0%} have a type with a "
         f"confidence above 0.5, and {(confidence > 0.9).mean():.0%} above 0.9."
     )
+    if (cells.obs[f"{key}_novelty"] > 0.5).mean() > 0.5:
+        summary += " Most look new. If they are of another donor or platform, map with --adapt."
     page = template("mapping.html").render(summary=summary, tables=tables)
     with replacing(folder / REPORT) as temporary:
         temporary.write_text(page, "utf-8")
@@ -44,14 +46,17 @@ def _shares(obs: pd.DataFrame, types: pd.DataFrame, key: str) -> Table:
     }
     if list(usual.index) == list(sizes.index):  # Other levels of the tree have other names.
         columns["Share in the reference"] = usual, ".1%"
-    caption = "A cell is confident, or looks new, if that score is above 0.5."
+    caption = (
+        "Confidence is the chance that a cell's type is right, and a cell is confident above 0.5. "
+        "It looks new if its novelty is above 0.5, which marks a cell that is unlike every type."
+    )
     return table("Types", dict(columns), caption)
 
 
 def _new_groups(groups: pd.DataFrame) -> Table:
     columns = {
         "Cells": (groups["n_cells"], ","),
-        "Called": (groups["called"], ""),
+        "Most often given the type": (groups["called"], ""),
         "Markers": (groups["markers"], ""),
     }
     caption = (
@@ -65,7 +70,7 @@ def _added(types: pd.DataFrame) -> Table:
     columns = {
         "Type": (types["type"], ""),
         "Nearest": (types["nearest"], ""),
-        "Supported": (types["supported"].map({True: "yes", False: "no"}), ""),
+        "Supported": (types["supported"], ""),
         "Markers": (types["markers"], ""),
     }
     return table("Types that were added to the model", dict(columns))

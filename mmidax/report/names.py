@@ -53,7 +53,7 @@ def names_section(names: pd.DataFrame) -> Section:
     }
     caption = (
         "A score of 1 means that the list's genes are clearly highest in this type. Genes against "
-        "it are its negative markers. A type that no list fits gets no name. These are "
+        "it are its negative markers. A name needs a score above 0.5. These are "
         "suggestions: the types keep their own names in every other file."
     )
     found = table("Suggested names", columns, caption, in_panel=True)

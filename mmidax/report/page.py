@@ -97,9 +97,8 @@ def write_report(
     asked, labels = [], {}
     given: dict[str, Any] = {"source": source, "key": key}
     if marker_lists is not None:
-        labels = names.suggested_labels(
-            found := analysis.suggest_names(cells, marker_lists, **given)
-        )
+        found = analysis.suggest_names(cells, marker_lists, **given)
+        labels = names.suggested_labels(found)
         asked.append(names.names_section(names.relabelled(found, labels)))
     shown = names.relabelled_cells(cells, labels, key) if labels or root is not None else cells
     if root is not None:
@@ -135,9 +134,7 @@ def _as_in_the_data(genes: Sequence[str], source: Cells | None) -> list[str]:
     if not len(genes):
         return []
     if source is None:
-        raise InputError(
-            "Genes for the map need the expression. Give it as `source`, or with --input."
-        )
+        raise InputError("Genes for the map need the expression. Give `source` or --input.")
     found = match_genes(genes, [x for each in source.modalities.values() for x in each.features])
     if missing := [gene for gene in genes if gene not in found]:
         raise InputError(f"The data has no gene {examples(missing)}. Check the spelling.")

@@ -62,12 +62,17 @@ def plot(title: str, figure: dict[str, Any], caption: str) -> Plot:
 
 
 def table(title: str, columns: Columns, caption: str = "", **options: Any) -> Table:
-    cells = [[written(value, form) for value in values] for values, form in columns.values()]
-    numeric = [bool(form) for _, form in columns.values()]
-    return Table(title, list(columns), numeric, list(zip(*cells, strict=True)), caption, **options)
+    """A column that says nothing in any row is left out."""
+    cells = {name: [written(x, form) for x in values] for name, (values, form) in columns.items()}
+    cells = {name: texts for name, texts in cells.items() if set(texts) != {BLANK}}
+    numeric = [bool(columns[name][1]) for name in cells]
+    rows = list(zip(*cells.values(), strict=True))
+    return Table(title, list(cells), numeric, rows, caption, **options)
 
 
 def written(value: Any, form: str) -> str:
+    if pd.api.types.is_bool(value):
+        return "yes" if value else "no"
     return BLANK if pd.isna(value) or value == "" else format(value, form)
 
 
@@ -82,6 +87,10 @@ def counted(n: int, noun: str) -> str:
 def listed(names: Iterable[object], most: int = 10) -> str:
     texts = list(map(str, names))
     return ", ".join(texts[:most]) + " and others" * (len(texts) > most)
+
+
+def quoted(names: Iterable[object]) -> str:
+    return listed(f"“{name}”" for name in names)
 
 
 def first_names(frame: pd.DataFrame, rows: pd.DataFrame, n: int) -> list[str]:

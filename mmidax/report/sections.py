@@ -26,15 +26,15 @@ FEWEST_LINKS = 10
 # The heading, format and meaning of a column of the types' table. Any others come after these.
 _TYPE_COLUMNS = {
     "type": ("Type", "", ""),
-    "class": ("Class", "", "A class is a group of similar types."),
+    "class": ("Class", "", "A class is a group of similar types, and has a number of its own."),
     "n_cells": ("Cells", ",.0f", ""),
     "supported": (
         "Supported",
         "",
-        "A type is supported if a deep gap and decisive markers part it from its neighbours, and "
-        "its consensus is not low. Against a much smaller neighbour, a shallow gap is enough.",
+        "A type is supported if a deep valley and decisive markers part it from its neighbours, "
+        "and its consensus is not low. Against a much smaller neighbour, a shallow valley will do.",
     ),
-    "failed": ("Fails on", "", "Fails on names the first of these tests that a type failed."),
+    "failed": ("Fails on", "", "“Fails on” names the first test that a type failed."),
     "flag": ("Flag", "", "A flag marks a group that may be no cell type, such as doublets."),
     "confined_to": ("Nearly all from", "", "A type that only one sample has may be its artefact."),
     "consensus": (
@@ -61,39 +61,32 @@ _TYPE_COLUMNS = {
 
 
 def types_section(record: dict[str, Any], markers: pd.DataFrame) -> Section:
-    types, columns, meanings = record["types"], {}, []
-    in_order = (
-        pd.Index(_TYPE_COLUMNS).union(types.columns, sort=False).difference(["markers"], False)
-    )
+    types, columns = record["types"], {}
+    unused = ["markers"]
+    if not record["summary"].get("n_labelled", True):  # Without labels, every type would be new.
+        unused += ["new", "n_labelled"]
+    in_order = pd.Index(_TYPE_COLUMNS).union(types.columns, sort=False).difference(unused, False)
     for name, values in types.filter(in_order).items():
         form = ",d" if pd.api.types.is_integer_dtype(values) else ".3g"
         default = str(name).removeprefix("n_").replace("_", " ").capitalize(), form, ""
-        heading, form, meaning = _TYPE_COLUMNS.get(str(name), default)
-        if pd.api.types.infer_dtype(values) == "boolean":
-            values = values.map({True: "yes", False: "no"})
+        heading, form, _ = _TYPE_COLUMNS.get(str(name), default)
         numeric = name != "type" and pd.api.types.is_any_real_numeric_dtype(values)
-        if (values.notna() & (values.astype(str) != "")).any():
-            columns[heading] = values, form if numeric else ""
-            meanings.append(meaning)
+        columns[heading] = values, form if numeric else ""
     names, low = types[["type"]], record.get("low_features", markers[:0])
     for modality, rows in markers.groupby("modality", sort=False, observed=True):
         suffix = f" in {spoken(modality)}" if markers["modality"].nunique() > 1 else ""
-        lists = {
-            "High" if modality in set(low["modality"]) else "Markers": (
-                rows[rows["comparison"] == "rest"],
-                5,
-            ),
-            "Low": (low[low["modality"] == modality], 3),
-            "Higher than the nearest": (rows[rows["comparison"] == "nearest"], 3),
-        }
-        for heading, (chosen, n) in lists.items():
-            if len(chosen):
-                columns[heading + suffix] = (first_names(chosen, names, n), "")
-    caption = " ".join(filter(None, meanings))
-    found = table("Evidence for each type", columns, caption)
+        high = "High" if modality in set(low["modality"]) else "Markers"
+        for heading, chosen, n in [
+            (high, rows[rows["comparison"] == "rest"], 5),
+            ("Low", low[low["modality"] == modality], 3),
+            ("Higher than the nearest", rows[rows["comparison"] == "nearest"], 3),
+        ]:
+            columns[heading + suffix] = first_names(chosen, names, n), ""
+    found = table("Evidence for each type", columns, file="markers.csv", in_panel=True)
+    meanings = [text for name, _, text in _TYPE_COLUMNS.values() if text and name in found.header]
     searched = [first_names(genes, names, len(genes)) for genes in (markers, low)]
     rows = [(*row, *more) for row, *more in zip(found.rows, *searched, strict=True)]
-    return Section("Types", [found._replace(rows=rows, file="markers.csv", in_panel=True)])
+    return Section("Types", [found._replace(rows=rows, caption=" ".join(meanings))])
 
 
 def marker_tables(markers: pd.DataFrame, record: dict[str, Any]) -> list[Table]:
@@ -103,15 +96,13 @@ def marker_tables(markers: pd.DataFrame, record: dict[str, Any]) -> list[Table]:
         best = pd.concat([best[~best["modality"].isin(low["modality"]) | (best["rank"] <= 5)], low])
     tables = []
     for modality, rows in best.groupby("modality", sort=False, observed=True):
-        is_expression = rows["share_in"].notna().any()
         columns: Columns = {
             "Type": (rows["type"], ""),
-            "Gene" if is_expression else "Feature": (rows["feature"], ""),
+            "Gene" if rows["share_in"].notna().any() else "Feature": (rows["feature"], ""),
             "Difference (sd)": (rows["effect_size"], "+.1f"),
+            "Seen in this type": (rows["share_in"], ".0%"),
+            "In other cells": (rows["share_out"], ".0%"),
         }
-        if is_expression:
-            columns["Seen in this type"] = rows["share_in"], ".0%"
-            columns["In other cells"] = rows["share_out"], ".0%"
         title = "Markers" + f" in {spoken(modality)}" * (best["modality"].nunique() > 1)
         caption = "How much higher or lower it is than in all other cells, in standard deviations."
         tables.append(table(title, columns, caption, in_panel=True))
@@ -159,7 +150,7 @@ def paths_section(record: dict[str, Any]) -> Section:
         "Type": (links["type"], ""),
         "Runs into": (links["other"], ""),
         "Links": (links["n_links"], ",d"),
-        "Of the smaller type's": (links["shared"], ".1%"),
+        "Share of the smaller type's links": (links["shared"], ".1%"),
     }
     caption = (
         "Each cell is linked to its nearest neighbours. Two types that share many of the smaller "
@@ -204,6 +195,6 @@ def fit_section(record: dict[str, Any]) -> Section:
         if name in history
     }
     if figures:
-        caption = "The curves should level off. A jump is normal between stages."
+        caption = "The curves should level off. Small rises are noise, or a new stage of training."
         parts.append(Plot("Training", figures, caption))
     return Section("The fit", parts)

@@ -11,7 +11,6 @@ from mmidax.report.parts import Columns, Section, Table, first_names, listed, ta
 from mmidax.report.summaries import GENES_OF_A_PROGRAMME
 
 NOTABLE_CORRELATION = 0.3
-_MOST_PROGRAMMES = 200
 _AXIS = ["type", "axis"]
 _SCORES = {
     "depth": "sequencing depth",
@@ -23,7 +22,8 @@ _SCORES = {
 _PROGRAMME = (
     "A programme is a set of genes that rise and fall together among the cells of one type. It is "
     "listed only if two separate halves of the genes agree on it, in cells that did not help to "
-    "find it. It is named after a known process, or else after its first genes."
+    "find it. It is named after a known process, or else after the genes that rise most "
+    "along it, over all the types that share it."
 )
 _CONFIRMED = (
     "The main axis is the direction in which the type's cells vary most. A gene is listed only if "
@@ -93,7 +93,6 @@ def state_section(record: dict[str, Any], batch_key: str) -> Section:
         return Section("State", [states], text)
     types = genes.drop_duplicates(_AXIS).groupby("programme", sort=False)["type"].unique()
     shared = types[types.map(len) > 1].sort_values(key=lambda x: -x.map(len), kind="stable")
-    shared = shared.head(_MOST_PROGRAMMES)
     columns: Columns = {"Programme": (shared.index, ""), "Types": (shared.map(listed), "")}
     caption = "The same genes vary within each of these types."
     recurring = [table("Programmes that several types share", columns, caption)] * (len(shared) > 0)

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import time
 
 import numpy as np
 import pandas as pd
@@ -27,6 +28,10 @@ MAP = "document.getElementById('map')"
 FRONT = f"{MAP}.data.at(-1)"
 WIDTH = f"(([a, b]) => b - a)({MAP}._fullLayout.xaxis.range)"
 MIDDLE = "e => (b => [b.x + b.width / 2, b.y + b.height / 2])(e.getBoundingClientRect())"
+TOUCH_SCREENS = [
+    {"viewport": {"width": width, "height": height}, "has_touch": True, "is_mobile": True}
+    for width, height in [(820, 1180), (390, 844)]
+]
 
 pytestmark = pytest.mark.skipif(BROWSER is None, reason="no Chromium on PATH")
 
@@ -43,8 +48,13 @@ def is_own(request):
 
 
 @pytest.fixture
-def visit(browser):
-    page, faults = browser.new_page(viewport={"width": 1400, "height": 1000}, offline=True), []
+def device():
+    return {"viewport": {"width": 1400, "height": 1000}}
+
+
+@pytest.fixture
+def visit(browser, device):
+    page, faults = browser.new_page(**device, offline=True), []
     page.set_default_timeout(60_000)
     page.on("console", lambda message: message.type == "error" and faults.append(message.text))
     page.on("pageerror", lambda error: faults.append(error.stack))
@@ -80,6 +90,24 @@ def zoom_in(page):
     area.drag_to(area, **corners, force=True)
     page.wait_for_function(f"{WIDTH} < {whole / 2}")
     return whole
+
+
+def finger(page):
+    """Makes strokes through points. The browser goes by their stamps, however late they come."""
+    session, clock = page.context.new_cdp_session(page), [time.time()]
+
+    def touch(*strokes):
+        clock[0] += 2
+        for stroke in strokes:
+            kinds = ["touchStart", *["touchMove"] * (len(stroke) - 1), "touchEnd"]
+            for kind, places in zip(kinds, [*([point] for point in stroke), []], strict=True):
+                # A stroke rests before it ends, or the page would glide on.
+                clock[0] += 0.3 if len(stroke) > 1 and not places else 0.05
+                points = [{"x": x, "y": y} for x, y in places]
+                event = {"type": kind, "touchPoints": points, "timestamp": clock[0]}
+                session.send("Input.dispatchTouchEvent", event)
+
+    return touch
 
 
 def figure(page, title):
@@ -339,6 +367,48 @@ def test_a_slow_double_click_shows_the_whole_map_and_chooses_nothing(visit, stud
     expect(page.locator("#highlight")).not_to_be_checked()
 
 
+@pytest.mark.parametrize("device", TOUCH_SCREENS, ids=["tablet", "phone"])
+def test_a_finger_chooses_zooms_goes_back_and_scrolls(visit, study):
+    cells, path, _ = study
+    page = visit(path)
+    touch, whole = finger(page), page.evaluate(WIDTH)
+    page.locator("#map").evaluate("map => map.scrollIntoView({block: 'center'})")
+    touch([pixel_of(page, 0)[:2]])
+    expect(page.locator("#highlight")).to_be_checked()
+    cell = page.locator("#tooltip").text_content().split("\n")[0]
+    assert page.input_value("#type")[0] == cells.obs["mmidax_type"][cell]
+    assert page.evaluate("document.documentElement.scrollWidth") == page.viewport_size["width"]
+    x, y = page.locator("#map").evaluate(MIDDLE)
+    swipe = [(x - 10 * i, y - 10 * i) for i in range(6)]
+    touch([page.locator("#map [data-val=zoom]").evaluate(MIDDLE)], swipe)
+    page.wait_for_function(f"{WIDTH} < {whole / 2}")
+    touch([(x, y)], [(x, y)])
+    page.wait_for_function(f"{WIDTH} > {0.8 * whole}")
+    for plot in (page.locator("#map"), drawn(page, "Volcano plots")):
+        plot.evaluate("plot => plot.scrollIntoView({block: 'center'})")
+        (x, y), top = plot.evaluate(MIDDLE), page.evaluate("scrollY")
+        touch([(x, y - 20 * i) for i in range(6)])
+        page.wait_for_function(f"scrollY > {top}")
+        assert plot.evaluate("plot => plot._fullLayout.xaxis.autorange")
+
+
+@pytest.mark.parametrize("device", TOUCH_SCREENS[1:], ids=["phone"])
+def test_on_a_phone_long_labels_neither_overlap_nor_shrink_the_map(visit, fitted, tmp_path):
+    names = [f"{i}: FCGR3A monocyte (suggested)" for i in range(9)]
+    page = visit(write(tmp_path, fitted(names, n_cells=450)[0])[0])
+    edges = (
+        "all => all.map(e => (b => [b.left, b.top, b.right, b.bottom])(e.getBoundingClientRect()))"
+    )
+    [frame], labels, dots = (
+        np.array(page.locator(f"#map {kind}").evaluate_all(edges))
+        for kind in (".plot-container", ".annotation .bg", ".point")
+    )
+    overlaps = (labels[:, None, :2] < labels[:, 2:]).all(axis=2)
+    assert len(labels) > 2 and (overlaps & overlaps.T).sum() == len(labels)
+    assert frame[0] <= labels[:, 0].min() and labels[:, 2].max() <= frame[2]
+    assert np.ptp(dots[:, :2], axis=0).max() > 0.55 * (frame[2] - frame[0])
+
+
 def test_an_axis_colours_only_the_type_that_it_belongs_to(visit, study):
     cells, path, _ = study
     page = visit(path)
@@ -360,7 +430,8 @@ def test_three_paired_conditions_that_the_fit_took_out(visit, study):
     page, named = visit(path), {"0", "1: B cell (suggested)", "2"}
     text = page.inner_text("main")
     assert "in pairs" in text and "therefore hide that difference" in text
-    assert not re.search("batch|technical", text, re.IGNORECASE)
+    assert not re.search("batch|technical|each side needs", text, re.IGNORECASE)
+    assert "9 samples: 3 in “control”, 3 in “high”, 3 in “low”" in text
     assert set(rows_of(page, "What differs")["Type"]) == named
     assert set(rows_of(page, "Evidence for each type")["Nearest"]) == named
     assert all(set(table["type"]) <= {"0", "1", "2"} for table in tables.values())
@@ -434,7 +505,7 @@ def test_two_general_genes_make_no_cell_cycle(visit, fitted, tmp_path, genes, fo
     counts[:, : len(genes)] = np.random.default_rng(0).poisson(rates, (400, len(genes)))
     cells.X, cells.var_names = counts, [*genes, *cells.var_names[len(genes) :]]
     shown = rows_of(visit(write(tmp_path, cells)[0]), "Genes that follow the state")
-    assert shown["Also follows"].str.contains("cell cycle").any() == follows
+    assert ("cell cycle" in shown.filter(["Also follows"]).to_csv()) == follows
 
 
 def test_the_labels_of_small_types_in_a_row_lie_on_none_of_them(visit, fitted, tmp_path):
@@ -483,6 +554,8 @@ def test_two_modalities_with_long_names_and_cells_that_lack_one(visit, fitted, t
     types = rows_of(page, "Evidence for each type")
     assert types["High in electrophysiology"][0].startswith(names[0])
     assert types["Low in electrophysiology"][0].startswith(names[1])
+    page.locator("#panel table").nth(1).get_by_role("button", name=names[0]).click()
+    expect(page.locator("#map .cbtitle")).to_have_text(names[0])
     page.select_option("#type", index=5)
     page.locator("#panel table").nth(1).get_by_role("button", name=ephys.var_names[6]).click()
     expect(page.locator("#map .cbtitle")).to_have_text(f"{ephys.var_names[6]} (electrophysiology)")

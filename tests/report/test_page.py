@@ -18,6 +18,7 @@ from mmidax.errors import InputError
 from mmidax.report import genes as genes_module
 from mmidax.report import page as page_module
 from mmidax.report import write_report
+from mmidax.report.mapping import write_mapping
 from mmidax.report.summaries import summaries
 
 
@@ -39,6 +40,11 @@ class Page(HTMLParser):
         if self.lasttag not in ("script", "style"):
             self.texts.append(data)
 
+    def table(self, title):
+        [table] = [each for each in self.data["tables"] if each["title"] == title]
+        header = table["header"]
+        return pd.DataFrame([row[: len(header)] for row in table["rows"]], columns=header)
+
     def expression(self, i):
         gene = self.genes["genes"][i]
         levels = np.frombuffer(zlib.decompress(base64.b64decode(gene["levels"])), np.uint8)
@@ -49,9 +55,9 @@ def test_every_section_shows_names_as_they_are(full_report):
     page = Page(full_report.path)
     assert not page.tags & {"b", "i", "u"}
     assert {*full_report.names, "93.7%", "PCA", "merged reference", "Abundance"} <= set(page.texts)
-    assert {"_set $a$", "<u>first", "<u>case", "Volcano plots", "Also follows"} <= set(page.texts)
+    assert {"_set $a$", "<u>first", "<u>case", "Volcano plots", "Axis"} <= set(page.texts)
     assert {"3 of 4", "Later column", "0.125", "doublets"} <= set(page.texts)
-    assert "Independent evidence of a discrete type is lacking for 1 type: __proto__." in page.texts
+    assert "Support is lacking for 1 type: “__proto__”." in page.texts
     assert not re.search("<[biu]>", json.dumps(page.data["plots"]))
 
 
@@ -141,6 +147,54 @@ def test_conditions_without_replicates_are_marked_and_said_once(fitted, tmp_path
     assert any("given without p-values" in text for text in texts)
 
 
+def test_without_replicates_a_response_of_every_type_is_among_the_largest_changes(fitted, tmp_path):
+    """In one type, thirty genes go from no count to a few, and so have larger folds than that."""
+    cells, _ = fitted(["a", "b"], n_cells=400)
+    cells.obs["mmidax_type"] = np.repeat(["a", "b"], 200)
+    treated, counts, rng = np.arange(400) % 2 == 1, cells.X.toarray(), np.random.default_rng(0)
+    counts[:, 0] = rng.poisson(np.where(treated, 40, 1))
+    counts[:, 1:31] = rng.poisson(0.2, (400, 30))
+    counts[:200:2, 1:31] = 0
+    cells.X, cells.obs["group"] = counts, np.where(treated, "treated", "control")
+    markers, path = analysis.markers(cells, cells.obs["mmidax_type"]), tmp_path / "report.html"
+    write_report(path, cells, markers, condition_key="group", sample_key="group")
+    shown = Page(path).table("Largest changes, not tested")
+    assert set(shown["Type"][shown["Gene"] == cells.var_names[0]]) == {"a", "b"}
+    assert not {"q", "Could be ambient"} & set(shown)
+
+
+def test_what_says_nothing_or_repeats_is_left_out(fitted, tmp_path):
+    cells, _ = fitted(["a", "b"])
+    record = cells.uns["mmidax"]
+    record["summary"] |= {"mode": "unsupervised", "n_labelled": 0}
+    record["types"] = record["types"].assign(new=True, n_labelled=0, flag="")
+    cells.obs["rna:donor"], cells.obs["rna:stage"] = cells.obs["donor"], -cells.obs["stage"]
+    write_report(tmp_path / "r.html", cells, analysis.markers(cells, cells.obs["mmidax_type"]))
+    page = Page(tmp_path / "r.html")
+    assert not {"New", "Labelled", "Flag"} & set(page.table("Evidence for each type"))
+    assert not [text for text in page.texts if "A flag" in text]
+    offered = {column["name"] for column in page.data["columns"]}
+    assert {"donor", "rna:stage"} <= offered and "rna:donor" not in offered
+
+
+def test_a_point_of_the_comparison_with_labels_says_which_cells_it_is(full_report):
+    traces = [trace for plots in Page(full_report.path).data["plots"] for trace in plots[0]["data"]]
+    counts = full_report.cells.obs.value_counts(["cell_type", "mmidax_type"])
+    label = next(label for label, name in counts[counts > 0].index if name == "__proto__")
+    [squares] = [trace["text"] for trace in traces if trace.get("type") == "heatmap"]
+    assert f"{label} × __proto__: {counts[label, '__proto__']} cells" in np.ravel(squares)
+    [dots] = [trace["text"] for trace in traces if trace.get("name") == "Accuracy"]
+    assert {label, "__proto__"} <= {text.rpartition(": ")[0] for text in dots}
+
+
+def test_a_mapping_in_which_most_cells_look_new_says_what_to_do(fitted, tmp_path):
+    cells, _ = fitted(["a", "b"])
+    for novelty in (0.1, 0.9):
+        cells.obs["mmidax_novelty"], cells.obs["mmidax_confidence"] = novelty, 1 - novelty
+        write_mapping(tmp_path, cells, "mmidax")
+        assert ("--adapt" in (tmp_path / "report.html").read_text("utf-8")) == (novelty > 0.5)
+
+
 def test_a_run_that_kept_only_its_markers_profiles(fitted, tmp_path):
     adata, _ = fitted(["1", "2", "3"], n_cells=60)
     adata.obs.loc["cell_0", "mmidax_type"] = np.nan
@@ -154,7 +208,7 @@ def test_a_run_that_kept_only_its_markers_profiles(fitted, tmp_path):
     write_report(tmp_path / "report.html", cells, markers)
     page = Page(tmp_path / "report.html")
     assert "1 empty cell got no type." in page.texts
-    assert "Consensus is under 80% for 1 type: 3." in page.texts
+    assert "Consensus is under 80% for 1 type: “3”." in page.texts
     assert ", ".join(markers["feature"][:5]) in page.texts
     name, values = page.expression(0)
     means = profiles[profiles["feature"] == name].set_index("type")["mean"]

@@ -4,14 +4,16 @@
 const byId = (id) => document.getElementById(id);
 
 const PALETTE = ["#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd", "#8c564b", "#e377c2",
-  "#5c6670", "#bcbd22", "#17becf"];
+  "#7f7f7f", "#bcbd22", "#17becf", "#aec7e8", "#ffbb78", "#98df8a", "#ff9896", "#c5b0d5", "#c49c94",
+  "#f7b6d2", "#393b79", "#dbdb8d", "#9edae5"];
 const MISSING = "#d5dae0", BLANK = "–";
 const PLOT_CONFIG = {
   displaylogo: false,
+  displayModeBar: true,
   modeBarButtons: [["toImage", "zoom2d", "pan2d", "resetScale2d"]],
 };
 const PLOT_LAYOUT = {
-  colorway: Array.from({ length: 20 }, (_, code) => colourOf(code)),
+  colorway: PALETTE,
   font: { family: "system-ui, sans-serif", color: "#1f2933" },
   hovermode: "closest",
   margin: { l: 10, r: 10, t: 28, b: 10 },
@@ -42,6 +44,17 @@ function grouped(items, keyOf) {
 
 function swatch(code) {
   return element("span", { className: "swatch", style: `background: ${colourOf(code)}` });
+}
+
+/** Plotly takes every touch for a drag. Kept from it, a finger scrolls, and its taps become clicks. */
+function letFingersScroll() {
+  let hasTool = false; // A plot's button to zoom or pan gives it the next touch.
+  addEventListener("click", ({ target }) => (hasTool = target.closest("[data-attr=dragmode]")), true);
+  addEventListener("touchstart", (event) => {
+    if (!hasTool) event.stopPropagation();
+    hasTool = false;
+    byId("tooltip").hidden = true;
+  }, true);
 }
 
 /** Plotly reads tags in its texts. */

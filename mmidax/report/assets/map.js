@@ -5,6 +5,7 @@ const DOUBLE_CLICK_MS = 400;
 const SEQUENTIAL = [[0, "#d9dee4"], [0.35, "#f3a45c"], [0.7, "#c2412d"], [1, "#4f0d2b"]];
 const DIVERGING = [[0, "#1d5c9c"], [0.5, "#e4e4e4"], [1, "#b3261e"]];
 const OWN_AXES = "Each type has its own axes, so only the chosen type is coloured.";
+const SCALES = "Counts are shown as normalised logs, and other measurements as they were given.";
 
 /** The map of cells. `page` is the state that it shares with the panel and the tree. */
 function cellMap(page) {
@@ -63,13 +64,14 @@ function cellMap(page) {
     const groups = grouped(isFew ? all : all.filter(isLit), ({ cell }) => values[cell]);
     groups.delete(-1);
     if (!groups.size) return [];
-    const span = (a) => all.reduce((most, p) => Math.max(most, p[a]), -Infinity) -
-      all.reduce((least, p) => Math.min(least, p[a]), Infinity);
-    const pixel = Math.max(span("x") / map.clientWidth, span("y") / map.clientHeight) * 1.15 || 1;
-    const reach = 24 * pixel;
-    const near = (some, at, most) => some.slice(0, most).filter(({ x, y }) =>
-      Math.abs(x - at.x) < reach && Math.abs(y - at.y) < reach / 2).length * Math.max(some.length / most, 1);
-    return [...groups].map(([code, own]) => {
+    const [across, up] = ["x", "y"].map((a) => {
+      const sorted = Float64Array.from(all, (point) => point[a]).sort();
+      return { span: sorted.at(-1) - sorted[0], middle: (sorted.at(-1) + sorted[0]) / 2 };
+    });
+    const pixel = Math.max(across.span / map.clientWidth, up.span / map.clientHeight) * 1.15 || 1;
+    const near = (some, at, most, half = 24) => some.slice(0, most).filter(({ x, y }) =>
+      Math.abs(x - at.x) < half * pixel && Math.abs(y - at.y) < 12 * pixel).length * Math.max(some.length / most, 1);
+    return [...groups].sort(([, a], [, b]) => isLit(b[0]) - isLit(a[0]) || b.length - a.length).flatMap(([code, own]) => {
       const scored = own.slice(0, 30).map((point) => {
         const mine = near(own, point, 300), purity = Math.min(mine / near(all, point, 1500), 1);
         return { ...point, mine, score: mine * purity ** 4 };
@@ -77,15 +79,24 @@ function cellMap(page) {
       // A label that would hide its cells, or another label, points at them from the emptiest side.
       const [best] = scored, text = shortened(labels[code]), half = 3.6 * text.length + 4;
       const wouldHide = isLit(best) || own.length < 30 || best.mine > 0.5 * own.length;
-      const label = ({ x, y }, ax, ay) => ({ x, y, ax, ay, half, at: { x: x + ax * pixel, y: y - ay * pixel } });
-      const covered = ({ at }) => near(isLit(best) ? own : all, at, 1500);
-      const inside = scored.filter(({ score }) => score > best.score / 2).map((point) => label(point, 0, 0));
-      const outside = [28, 48].flatMap((far) => [[0, -far], [0, far], [-far - half, 0], [far + half, 0]])
-        .map((offset) => label(best, ...offset)).sort((a, b) => covered(a) - covered(b));
-      const options = [...(wouldHide ? [] : inside), ...outside];
-      placed.push(options.find(({ at }) => placed.every((other) =>
-        Math.abs(at.x - other.at.x) / pixel > half + other.half || Math.abs(at.y - other.at.y) / pixel > 18)) ?? options[0]);
-      const { x, y, ax, ay } = placed.at(-1);
+      const others = all.filter(({ cell }) => values[cell] !== code);
+      const ranked = (places, kept) => places.map(([{ x, y }, ax, ay]) => {
+        const at = { x: x + ax * pixel, y: y - ay * pixel };
+        return { x, y, ax, ay, half, at, covered: near(kept, at, 1500, Math.max(half, 24)) };
+      }).sort((a, b) => a.covered - b.covered);
+      const inside = scored.filter(({ score }) => !wouldHide && score > best.score / 2).map((point) => [point, 0, 0]);
+      const outside = [28, 48].flatMap((far) => [[0, -far], [0, far], ...[0, -far, far].flatMap((ay) =>
+        [-1, 1].map((side) => [side * (half + (ay ? 0 : far)), ay]))]).map((offset) => [best, ...offset]);
+      const options = [...ranked(inside, others), ...ranked(outside, isLit(best) ? own : all)];
+      const isApart = (at, other) =>
+        Math.abs(at.x - other.at.x) / pixel > half + other.half || Math.abs(at.y - other.at.y) / pixel > 20;
+      const fits = ({ at, covered }) => covered < all.length / 20 && placed.every((other) => isApart(at, other)) &&
+        Math.abs(at.x - across.middle) / pixel + half < map.clientWidth / 2;
+      // A label with no room, as on a phone, is left to the legend.
+      const place = options.find(fits) ?? (isLit(best) && options[0]);
+      if (!place) return [];
+      placed.push(place);
+      const { x, y, ax, ay } = place;
       const arrow = { showarrow: ax !== 0 || ay !== 0, ax, ay, standoff: 6, arrowwidth: 1, arrowhead: 0 };
       return { x, y, text: escaped(text), ...arrow, bgcolor: "rgba(255, 255, 255, 0.75)", borderpad: 1 };
     });
@@ -101,7 +112,7 @@ function cellMap(page) {
     inLegend = page.column;
     const total = view.axes ? data.sizes[page.type] : data.nCells;
     byId("map-note").value = [
-      { State: OWN_AXES, Results: data.meanings[name], Genes: "Counts are shown as normalised logs." }[group],
+      { State: OWN_AXES, Results: data.meanings[name], Genes: SCALES }[group],
       all.length < total && `${rounded(all.length)} of ${rounded(total)} cells are drawn.`,
       page.highlight && !all.some(isChosen) && "The chosen type has no cell in this view.",
     ].filter(Boolean).join(" ");
@@ -154,14 +165,15 @@ function cellMap(page) {
     await image.decode();
     const canvas = element("canvas", {}), pen = canvas.getContext("2d"), font = "13px system-ui";
     pen.font = font;
-    const step = 40 + Math.max(0, ...labels.map((label) => pen.measureText(shortened(label)).width));
+    const step = 40 + Math.max(...[page.column.name, ...labels].map((label) => pen.measureText(shortened(label)).width));
     const across = width + step * Math.ceil(labels.length / perColumn);
     Object.assign(canvas, { width: 2 * across, height: 2 * height });
     pen.scale(2, 2);
     Object.assign(pen, { font, fillStyle: "#fff" }).fillRect(0, 0, across, height);
     pen.drawImage(image, 0, 0, width, height);
+    if (labels.length) Object.assign(pen, { fillStyle: "#1f2933" }).fillText(shortened(page.column.name), width, 15);
     labels.forEach((label, code) => {
-      const x = width + step * Math.floor(code / perColumn), y = 30 + 19 * (code % perColumn);
+      const x = width + step * Math.floor(code / perColumn), y = 38 + 19 * (code % perColumn);
       Object.assign(pen, { fillStyle: colourOf(code) }).fillRect(x, y - 10, 11, 11);
       Object.assign(pen, { fillStyle: "#1f2933" }).fillText(shortened(label), x + 16, y);
     });
@@ -174,8 +186,9 @@ function cellMap(page) {
       return `${title(column)}: ${(column.labels ? column.labels[value] : rounded(value)) ?? "none"}`;
     });
     tooltip.textContent = [data.cells[cell], ...lines].join("\n");
-    tooltip.style = `left: ${event.clientX + 14}px; top: ${event.clientY + 14}px`;
     tooltip.hidden = false;
+    const left = Math.max(0, Math.min(event.clientX + 14, document.body.clientWidth - tooltip.offsetWidth));
+    tooltip.style = `left: ${left}px; top: ${event.clientY + 14}px`;
   }
 
   function listen() {

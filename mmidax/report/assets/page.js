@@ -86,6 +86,7 @@ async function main() {
   byId("colour").onchange = ({ target }) => page.colour(target.selectedIndex);
   byId("type").onchange = ({ target }) => page.choose(target.selectedIndex);
   byId("highlight").onchange = byId("view").onchange = byId("gene").oninput = () => update();
+  letFingersScroll();
   onhashchange = page.remember;
   onkeydown = (event) => {
     if (!["Enter", " "].includes(event.key) || !event.target.matches("tr, #tree *")) return;

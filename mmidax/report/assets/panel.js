@@ -17,12 +17,12 @@ function drawPanel(page) {
     // A protein that bears its gene's name is on the map as "CD4 (protein)".
     const modality = (/ in (.+)$/.exec(heading) ?? / in (.+)$/.exec(title))?.[1];
     const onMap = (gene) => (page.genes.has(`${gene} (${modality})`) ? `${gene} (${modality})` : gene);
-    return text.split(", ").flatMap((gene, i, all) => [" ", element("span", { className: "whole" },
+    return (page.genes.has(onMap(text)) ? [text] : text.split(", ")).flatMap((gene, i, all) => [" ", element("span", { className: "whole" },
       link(gene, () => page.showGene(onMap(gene))), i + 1 < all.length ? "," : "")]);
   }
 
   function facts({ header, title }, row) {
-    return element("dl", { className: header.includes("Axis") ? "programme" : "" }, ...header.flatMap((heading, i) => (!i || row[i] === BLANK || heading.startsWith("Markers") ? [] :
+    return element("dl", { className: header.includes("Axis") ? "programme" : "" }, ...header.flatMap((heading, i) => (!i || row[i] === BLANK || /^(Markers|High|Low)\b/.test(heading) ? [] :
       element("div", {}, element("dt", {}, heading), element("dd", {}, ...linked(row[i], heading, title))))));
   }
 
