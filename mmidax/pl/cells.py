@@ -32,7 +32,7 @@ def embedding(
     """A UMAP of `X_mmidax`, coloured by type, with the larger types' names on their cells."""
     cells = embedding_map(adata, key=key, seed=seed).sample(frac=1, random_state=seed)
     n_types = len(cells["type"].cat.categories)
-    ax = panel(ax, *((8, 6) if n_types <= 30 else (12, 10)))
+    ax = panel(ax, *((8, 6) if n_types <= 30 else (12, 10)), margin=0)
     ax.scatter(
         cells["x"],
         cells["y"],
@@ -89,11 +89,12 @@ def spatial(
     types, places = types_of(adata, key), embedding_of(adata, spatial_key)
     rows = np.flatnonzero((types.codes >= 0) & (True if cells is None else np.asarray(cells)))
     rows = at_most(rows, SPOTS_PER_MAP, np.random.default_rng(0))
-    colours, ax = type_colours(len(types.categories)), panel(ax, 6, 6)
+    colours, ax = type_colours(len(types.categories)), panel(ax, 6, 6, margin=1.2)
     size = np.clip(110_000 / max(len(rows), 1), 1, 40)
     x, y = places[rows, :2].T
     ax.scatter(x, y, c=colours[types.codes[rows]], s=size, linewidths=0, rasterized=True)
-    legend(ax, [Patch(color=colour) for colour in colours[:30]], types.categories[:30])
+    shown = types.categories.isin(largest(types, MOST_TYPES))
+    legend(ax, [Patch(color=colour) for colour in colours[shown]], types.categories[shown])
     ax.set_aspect("equal")
     ax.yaxis.set_inverted(True)  # As in an image.
     ax.set_axis_off()
@@ -133,7 +134,7 @@ def states(
     across = min(len(clouds), 5 if len(clouds) <= 20 else 10)
     down = -(-len(clouds) // across)
     side = min(12 / across, 2.0)
-    ax = panel(ax, side * across, 1.2 * side * down)
+    ax = panel(ax, side * across, 1.2 * side * down, margin=0)
     # One axes for all tiles: a hundred separate axes take seconds to lay out.
     points = []
     for index, (name, cloud) in enumerate(clouds.items()):
@@ -162,9 +163,14 @@ def _two_axes(values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 
 def _leading_genes(genes: pd.DataFrame) -> dict[Any, str]:
-    """By type and axis, the two genes that rise most along it."""
-    rising = genes[genes["loading"] > 0].groupby(["type", "axis"]).head(2).astype({"feature": str})
-    return (rising.groupby(["type", "axis"])["feature"].agg(", ".join) + " →").to_dict()
+    """By type and axis, the two genes that lead it, and the direction in which they rise."""
+    labels = {}
+    for axis, own in genes.groupby(["type", "axis"]):
+        rises = own["loading"].to_numpy() > 0
+        first, *second = own["feature"][rises == rises[0]].astype(str)[:2]
+        names = ", ".join([first, *second]) if len(first) < 13 else first
+        labels[axis] = f"{names} →" if rises[0] else f"← {names}"
+    return labels
 
 
 def pseudotime(table: pd.DataFrame, *, ax: Axes | None = None) -> Axes:

@@ -73,7 +73,8 @@ def connectivity(table: pd.DataFrame, *, n_pairs: int = 30, ax: Axes | None = No
     """The pairs of types in `analysis.connectivity` that share most links."""
     pairs = table.nlargest(n_pairs, "shared")
     ax = style.rows(ax, pairs["type"].astype(str) + " – " + pairs["other"].astype(str), 5)
-    ax.barh(range(len(pairs)), pairs["shared"], color=BLUE)
+    bars = ax.barh(range(len(pairs)), pairs["shared"], color=BLUE)
+    ax.bar_label(bars, pairs["n_links"].map("{:,}".format), padding=3, fontsize=8)
     ax.xaxis.set_major_formatter(PercentFormatter(1))
-    ax.set_xlabel("Share of the smaller type's links")
+    ax.set_xlabel("Share of the smaller type's links, and their number")
     return ax

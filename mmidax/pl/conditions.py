@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.patches import Patch
 from matplotlib.ticker import PercentFormatter
 
 from mmidax.analysis.annotations import FALSE_DISCOVERY_RATE
@@ -57,7 +58,8 @@ def state_shift(
     ax = style.columns(ax, table["type"], 2.8)
     colours = np.where(table["q_value"] < FALSE_DISCOVERY_RATE, RED, GREY).tolist()
     ax.bar(range(len(table)), table["shift"].abs(), color=colours)
-    ax.set(ylabel="Shift of the state (sd)")
+    style.legend(ax, [Patch(color=RED)], [f"q < {FALSE_DISCOVERY_RATE}"])
+    ax.set(ylabel="Size of the state's shift (sd)")
     return ax
 
 
@@ -90,11 +92,8 @@ def _shares(
     top = 1.15 * max(before.max(), after.max())
     ax.set_yticks([0, 0.001, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1][:: 1 if top < 0.3 else 2])
     ax.yaxis.set_major_formatter(lambda y, _: f"{100 * y:g}%")
-    keys = [
-        ax.scatter([], [], c="white", edgecolors=GREY),
-        ax.scatter([], [], c=GREY),
-        ax.scatter([], [], c=RED),
-    ]
+    looks = [("white", GREY), (GREY, GREY), (RED, RED)]
+    keys = [ax.scatter([], [], c=face, edgecolors=edge) for face, edge in looks]
     style.legend(ax, keys, [*names, f"q < {FALSE_DISCOVERY_RATE}"])
     ax.set(ylim=(-0.001 * top, top), ylabel="Mean share of a sample's cells")
     return ax

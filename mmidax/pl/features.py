@@ -12,8 +12,7 @@ from mmidax.errors import InputError
 from mmidax.pl import style
 from mmidax.pl.style import BLUE, GREY, INK, RED
 
-_NAMES = 2.6
-"""Inches for the name of a programme, which may be three genes."""
+_MEASURES = {"depth": "sequencing depth", "cell_cycle": "cell cycle"}
 
 
 def markers(
@@ -49,7 +48,7 @@ def markers(
     style.colour_bar(ax, dots, "Relative mean")
     if table["share"].notna().any():
         keys = [Line2D([], [], ls="", marker="o", ms=(area * s) ** 0.5, c=GREY) for s in (0.25, 1)]
-        style.legend(ax, keys, ["25%", "100%"], "Expressing")
+        style.legend(ax, keys, ["25%", "100%"], "Seen in")
     return ax
 
 
@@ -72,11 +71,11 @@ def programmes(
         )
         shown = (strength > 0).sum(axis=1).sort_values(ascending=False, kind="stable").index[:40]
         matrix = strength.loc[shown] ** 0.5
-        return _by_type(ax, matrix, "Strength", _NAMES)
+        return _by_type(ax, matrix, "Strength")
     features = table.groupby("axis").head(n_features)["feature"].unique()
     matrix = table.pivot_table("loading", ["axis", "programme"], "feature", fill_value=0)[features]
     matrix.index = pd.Index([f"{axis}: {name}" for axis, name in matrix.index])
-    ax = style.panel(ax, style.extent(len(features)), 0.3 * len(matrix), _NAMES)
+    ax = style.panel(ax, style.extent(len(features)), 0.3 * len(matrix))
     style.heat_map(ax, matrix, "Loading", matrix.abs().max(axis=None), signed=True)
     ax.set_title(style.plain(type_name))
     return ax
@@ -105,11 +104,11 @@ def traversal(
     matrix = table[table["feature"].isin(features)].pivot_table(
         "variation", "feature", "type", aggfunc="max", observed=True
     )
-    return _by_type(ax, matrix.loc[features], "Variation (sd)")
+    return _by_type(ax, matrix.loc[features], "Size of the change (sd)")
 
 
-def _by_type(ax: Axes | None, matrix: pd.DataFrame, label: str, left: float = 1.4) -> Axes:
-    ax = style.panel(ax, style.extent(matrix.shape[1], least=2), max(0.2 * len(matrix), 1), left)
+def _by_type(ax: Axes | None, matrix: pd.DataFrame, label: str) -> Axes:
+    ax = style.panel(ax, style.extent(matrix.shape[1], least=2), max(0.2 * len(matrix), 1))
     ax.set_xlabel("Type")
     return style.heat_map(ax, matrix, label, matrix.max(axis=None) or 1.0)
 
@@ -126,7 +125,7 @@ def gene_set_variation(table: pd.DataFrame, *, n_sets: int = 25, ax: Axes | None
         ax.axvline(table["background"].median(), c=GREY, ls="--"),
     ]
     style.legend(ax, keys, ["One type", "Median over types", "All genes"])
-    ax.set(xlim=(0, None), xlabel="Median variation (sd)")
+    ax.set(xlim=(0, None), xlabel="Median change (sd)")
     return ax
 
 
@@ -137,16 +136,16 @@ def decode(table: pd.DataFrame, *, n_features: int = 8, ax: Axes | None = None) 
     ax = style.panel(ax, 5, 3.2)
     lines = [ax.plot(curves.index, curves[name], ".-")[0] for name in features]
     style.legend(ax, lines, features)
-    ax.set(xlabel="State", ylabel="Decoded expression", title=style.plain(table["type"].iloc[0]))
+    ax.set(xlabel="State", ylabel="Predicted expression", title=style.plain(table["type"].iloc[0]))
     return ax
 
 
 def quality(table: pd.DataFrame, *, axis: int | str = "main", ax: Axes | None = None) -> Axes:
     """How far one axis of each type's state follows each measure of `analysis.quality`."""
     rows = style.first_types(table[table["axis"] == str(axis)]).set_index("type")
-    matrix = rows.drop(columns=["axis", "n_cells"]).dropna(axis=1, how="all").abs().T
+    matrix = rows.drop(columns=["axis", "n_cells"]).dropna(axis=1, how="all").T
     if matrix.empty:
         raise InputError(f"The table has no figures for the axis {axis!r}.")
     ax = style.panel(ax, style.extent(matrix.shape[1]), 2)
     ax.set_xlabel("Type")
-    return style.heat_map(ax, matrix.set_axis(matrix.index.str.replace("_", " ")), "|Correlation|")
+    return style.heat_map(ax, matrix.rename(_MEASURES), "Correlation", signed=True)

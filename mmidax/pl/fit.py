@@ -6,7 +6,7 @@ from matplotlib import pyplot as plt
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter, StrMethodFormatter
+from matplotlib.ticker import PercentFormatter, StrMethodFormatter
 from scipy.cluster import hierarchy
 
 from mmidax.analysis import metadata
@@ -58,19 +58,22 @@ def consensus_matrix(adata: Annotated, *, key: str = "mmidax", ax: Axes | None =
     record = fit_record(adata, key)
     names, order = record["types"]["type"].astype(str), tree_order(record)
     counts = pd.DataFrame(record["consensus_matrix"], names, names).loc[order, order]
-    side, shares = style.extent(len(order)), counts.div(counts.sum(axis=1).clip(1), axis=0)
+    sizes, side = counts.sum(axis=1), style.extent(len(order))
+    # With several pairs of networks, each cell is counted once for each pair.
+    n_cells = sizes * record["summary"].get("n_held_out", sizes.sum()) / max(sizes.sum(), 1)
+    shares = counts.div(sizes, axis=0).rename(lambda name: f"{name} ({n_cells[name]:,.0f})")
     ax = style.heat_map(style.panel(ax, side, side), shares, "Share of the row")
-    ax.set(xlabel="Type by the second network", ylabel="Type by the first network")
+    ax.set(xlabel="Type by the second network", ylabel="Type by the first (its held-out cells)")
     return ax
 
 
 def pruning(adata: Annotated, *, key: str = "mmidax") -> Figure:
     """The number of types and their consensus at each check."""
     path = fit_record(adata, key)["pruning"]
-    figure, (left, right) = plt.subplots(1, 2, figsize=(10, 2.8), layout="constrained")
+    figure, (left, right) = plt.subplots(1, 2, figsize=(10, 2.8), sharex=True, layout="constrained")
     style.tidy(left).plot(path["step"], path["n_types"], ".-", c=INK, ds="steps-post")
     left.set(xlabel="Training step", ylabel="Types", ylim=(0, 1.1 * max([1, *path["n_types"]])))
-    left.yaxis.set_major_locator(MaxNLocator(integer=True))
+    left.locator_params(integer=True, nbins=5)
     style.tidy(right).set(xlabel="Training step", ylabel="Consensus", ylim=(0, 1.03))
     lines = [
         right.plot(path["step"], path[column], ".-", c=colour)[0]
@@ -86,8 +89,7 @@ def training(adata: Annotated, *, key: str = "mmidax") -> Figure:
     drawn = [name for name in LOSS_TERMS if name in history and history[name].notna().any()]
     stages = np.asarray(history.get("stage", np.zeros(len(history))))
     starts = history["step"].to_numpy()[1:][stages[1:] != stages[:-1]]
-    figure = plt.figure(figsize=(11, 4.4))
-    figure.subplots_adjust(left=0.06, right=0.98, top=0.93, hspace=0.6, wspace=0.32)
+    figure = plt.figure(figsize=(12, 4.4), layout="constrained")
     for index, name in enumerate(drawn, start=1):
         ax = style.tidy(figure.add_subplot(2, 4, index))
         ax.plot(history["step"], history[name], c=BLUE, lw=1.2, marker="." * (len(history) < 30))

@@ -9,7 +9,7 @@ from matplotlib import pyplot as plt
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.cm import ScalarMappable
-from matplotlib.colors import hsv_to_rgb
+from matplotlib.colors import hsv_to_rgb, to_rgb
 
 from mmidax.analysis.annotations import largest
 from mmidax.errors import InputError
@@ -46,13 +46,12 @@ def rows_of(table: pd.DataFrame, type_name: str) -> pd.DataFrame:
 
 
 def type_colours(n: int) -> np.ndarray:
-    """RGB rows [n, 3]. Beyond ten, hues step by the golden angle so that neighbours differ."""
-    if n <= 10:
-        return colormaps["tab10"](np.arange(n))[:, :3]
-    index = np.arange(n)
-    saturation = np.array([0.85, 0.55, 0.9])[index % 3]
-    value = np.array([0.82, 0.75, 0.58])[index % 3]
-    return hsv_to_rgb(np.stack([(0.58 + index * 0.381966) % 1, saturation, value], axis=1))
+    """RGB rows [n, 3]. Beyond the report's twenty, hues step by the golden angle."""
+    shades = colormaps["tab20"](np.r_[0:20:2, 1:20:2])[:, :3]
+    shades[17] = to_rgb("#393b79")  # A light grey would look like a missing value.
+    index = np.arange(20, n)
+    rest = index * 0.381966 % 1, np.take([0.8, 0.5, 0.9], index % 3), 0.85 - 0.14 * (index % 3)
+    return np.vstack([shades, hsv_to_rgb(np.column_stack(rest))])[:n]
 
 
 def extent(n: int, least: float = 3.0) -> float:
@@ -60,12 +59,10 @@ def extent(n: int, least: float = 3.0) -> float:
     return float(np.clip(0.28 * n, least, MAX_WIDTH))
 
 
-def panel(ax: Axes | None, width: float, height: float, left: float = 1.4) -> Axes:
-    """The caller's axes, or new ones whose drawing area has this size and margin in inches."""
+def panel(ax: Axes | None, width: float, height: float, margin: float = 2.2) -> Axes:
+    """The caller's axes, or new ones of about this size in inches, with a margin for labels."""
     if ax is None:
-        figure, ax = plt.subplots(figsize=(left + width + 1, height + 1.8))
-        across, up = figure.get_size_inches()
-        ax.set_position((left / across, 1.3 / up, width / across, height / up))
+        _, ax = plt.subplots(figsize=(width + 1.5 * margin, height + margin), layout="constrained")
     return tidy(ax)
 
 
@@ -112,6 +109,7 @@ def legend(ax: Axes, handles: Sequence, names: Iterable[object], title: str | No
         loc="upper left",
         bbox_to_anchor=(1.01, 1),
         frameon=False,
+        ncols=-(-len(handles) // 30),
         fontsize=9,
         title_fontsize=9,
     )
@@ -133,6 +131,7 @@ def heat_map(
 ) -> Axes:
     """Values from 0 to `top`, or from -`top` if they are `signed`, under the matrix's names."""
     colours, low = ("RdBu_r", -top) if signed else ("Blues", 0)
+    ax.set_facecolor(GREY)  # What is not known must not look like zero.
     image = ax.imshow(matrix, colours, vmin=low, vmax=top, aspect="auto", interpolation="none")
     name_ticks(ax.xaxis, matrix.columns)
     name_ticks(ax.yaxis, matrix.index)

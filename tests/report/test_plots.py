@@ -1,14 +1,17 @@
+import re
 import warnings
 from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 from matplotlib import pyplot as plt
+from matplotlib.colors import to_hex
 from matplotlib.text import Text
 from scipy.cluster import hierarchy
 
 from mmidax import analysis, pl
-from mmidax.pl.style import plain
+from mmidax.pl.style import plain, type_colours
+from mmidax.report.parts import asset
 
 
 def names(axis):
@@ -22,8 +25,12 @@ def test_tree_and_consensus_follow_the_order_of_the_leaves(fitted):
     _, ax = plt.subplots()
     assert pl.tree(cells, ax=ax) is ax
     assert names(ax.xaxis) == ["abcde"[leaf] for leaf in order]
+    sizes = record["consensus_matrix"].sum(axis=1)
+    record["summary"]["n_held_out"] = sizes.sum()
+    record["consensus_matrix"] *= 4  # As from four pairs of networks.
     matrix = pl.consensus_matrix(cells)
-    assert names(matrix.yaxis) == names(ax.xaxis)
+    assert names(matrix.xaxis) == names(ax.xaxis)
+    assert names(matrix.yaxis) == [f"{'abcde'[leaf]} ({sizes[leaf]:.0f})" for leaf in order]
     shares = record["consensus_matrix"] / record["consensus_matrix"].sum(axis=1, keepdims=True)
     np.testing.assert_allclose(matrix.images[0].get_array(), shares[order][:, order])
 
@@ -46,10 +53,11 @@ def test_the_axes_of_each_types_state_are_named_by_their_genes(fitted, programme
     table = programmes(
         ("a", 1, "interferon", ["ISG15", "MX1", "IFI6"]), ("b", 2, "x", ["$A$", "B"])
     )
+    table.loc[table["type"] == "b", "loading"] *= -1
     model = SimpleNamespace(programme_table=lambda only_supported: table, spaces={"rna": None})
     ax = pl.states(cells, model)
     noise = "axis {} (may be noise)".format
-    expected = ["a", "ISG15, MX1 →", noise(2), "b", noise(1), r"\$A\$, B →"]
+    expected = ["a", "ISG15, MX1 →", noise(2), "b", noise(1), r"← \$A\$, B"]
     assert [text.get_text() for text in ax.texts] == expected
     own = cells.obsm["X_mmidax_state"][cells.obs["mmidax_type"] == "a"]
     drawn = ax.collections[0].get_offsets()[: len(own)]
@@ -90,10 +98,26 @@ def test_the_tables_of_a_study_are_drawn(full_report):
     np.testing.assert_allclose([b.get_height() for b in bars], tables["state_shift"]["shift"].abs())
     assert names(pl.pseudotime(tables["pseudotime"]).yaxis)[0] == full_report.names[0]
     quality = analysis.quality(cells)
-    depth = quality.query("axis == '2'")["depth"].abs()
+    depth = quality.query("axis == '2'")["depth"]
     np.testing.assert_allclose(pl.quality(quality, axis=2).images[0].get_array()[0], depth)
     links = pd.DataFrame({"type": ["a", "b"], "other": "c", "shared": [0.1, 0.2]})
-    assert names(pl.connectivity(links).yaxis) == ["b – c", "a – c"]
+    ax = pl.connectivity(links.assign(n_links=[1200, 3]))
+    assert names(ax.yaxis) == ["b – c", "a – c"]
+    assert [text.get_text() for text in ax.texts] == ["3", "1,200"]
+
+
+def test_long_names_and_legends_lie_within_the_figure(fitted):
+    cells, _ = fitted([f"FCGR3A monocyte of the blood {i}" for i in range(3)])
+    cells.obs["sample"] = [f"Long-standing diabetes {donor}" for donor in cells.obs["donor"]]
+    drawn = [pl.composition(cells, "sample"), pl.consensus_matrix(cells), pl.tree(cells)]
+    for figure in [pl.training(cells), *(ax.figure for ax in drawn)]:
+        figure.canvas.draw()
+        corners = figure.get_tightbbox().get_points()
+        assert corners[0].min() > -0.02 and (corners[1] < figure.get_size_inches() + 0.02).all()
+
+
+def test_the_first_twenty_types_have_the_reports_colours():
+    assert re.findall(r"#\w{6}", asset("common.js"))[:20] == list(map(to_hex, type_colours(20)))
 
 
 def test_every_plot_of_a_fit_draws_names_as_they_are(full_report):
