@@ -127,7 +127,7 @@ def test_two_similar_types_that_never_share_a_batch_stay_two(seed):
     assert adjusted_rand_score(adata.obs["truth"], to_labels(groups, len(adata))) > 0.9
 
 
-@pytest.mark.seeds(6)
+@pytest.mark.seeds(6, xfails={3: "One sibling has no marker of its own, and passes for a copy."})
 def test_four_siblings_that_were_sorted_into_a_batch_each_stay_four(seed):
     adata = batched(120 * np.eye(4, dtype=int), seed)
     groups = first_types(adata)
