@@ -20,7 +20,7 @@ LOSS_TERMS = {
     "distance": "Distance between the two networks",
     "entropy": "Uncertainty of the type",
     "agreement": "Penalty for different types",
-    "labels": "Loss on labels",
+    "labels": "Departure from the first types or labels",
     "view_consensus": "Agreement on noisy copies of cells",
 }
 

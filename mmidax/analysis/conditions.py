@@ -105,8 +105,9 @@ def compare_states(
         if (conditions.groupby(labels_of(adata, name), observed=True).nunique() < 2).mean() > 0.5:
             study.note(
                 f"The fit took out {name!r}, and with it the difference between the conditions. "
-                "The map and the state therefore hide that difference, so a state that does not "
-                "shift is no evidence against an effect. The tests of shares and genes still hold."
+                "The map and the state therefore hide what all types share of it, so a state that "
+                "does not shift is no evidence against an effect. The tests of shares and genes "
+                "still hold."
             )
     states = states_of(adata, key, modality)
     has_state = np.isfinite(states).all(axis=1)

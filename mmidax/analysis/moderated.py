@@ -78,6 +78,8 @@ def count_effects(
     n_priors = np.clip(len(means) // _COLUMNS_OF_A_PRIOR, 1, _MOST_PRIORS)
     for alike in np.array_split(np.argsort(means), n_priors):
         fits = _count_fits(design, counts[alike], sizes[alike])
+        if len(design) == design.shape[1]:  # Nothing shows a spread, and a wide one inflates folds.
+            fits = fits[:1] * len(fits)
         results[:, alike] = _averaged(fits, 1 / means[alike], borrow)
     return Effects(*results)
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from anndata import AnnData
-from scipy import sparse
+from scipy import sparse, stats
 
 from mmidax.analysis.annotations import (
     FALSE_DISCOVERY_RATE,
@@ -117,8 +117,8 @@ def differential_expression(
     Returns a row for each `type`, `condition` and `feature`, the surest first within a type, with
     `mean_count`, `log2_fold_change`, `standard_error`, `p_value`, `q_value`, `n_samples` and
     `paired`. The q-value holds both within one type and over all types. `ambient` is true where
-    RNA from other types could explain a finding. `note` says why a row has no p-value: the study
-    has no replicates, or one side did not measure the gene.
+    RNA from other types could explain a finding or, without replicates, a clear change. `note` says
+    why a row has no p-value: the study has no replicates, or one side did not measure the gene.
     """
     study = read_study(
         adata, condition_key, sample_key, reference, pair_key, covariates, label_key, key
@@ -181,13 +181,16 @@ def _genes(
     rates = others @ np.linalg.pinv(others) @ np.log((counts[:, genes] + 0.5) / sizes[:, None])
     clumps = _clump_sizes(sums, genes, np.exp(rates) * (sizes / n_cells)[:, None]).T
     effect, error, p = count_effects(comparison.design, counts.T[genes] / clumps, sizes / clumps)
+    z, is_clear = effect / error, np.True_
+    if comparison.heading["note"]:  # No q-value will pick out the changes that need explaining.
+        z, is_clear = np.sign(effect) * stats.norm.isf(p / 2), p < FALSE_DISCOVERY_RATE / len(p)
     tested = comparison.table(
         feature=features[genes],
         mean_count=(counts[:, genes] / sizes[:, None]).mean(axis=0),
         log2_fold_change=effect / np.log(2),
         standard_error=error / np.log(2),
         p_value=p,
-        ambient=totals.ambient(comparison, genes, effect / error),
+        ambient=totals.ambient(comparison, genes, z) & is_clear,
     ).sort_values("p_value", kind="stable")
     if not len(untested := features[is_expressed & lacking]):
         return tested

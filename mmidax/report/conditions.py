@@ -219,7 +219,7 @@ def _changes(genes: pd.DataFrame) -> pd.DataFrame:
     # With no test to weed them out, genes with a handful of counts would have the largest folds.
     sure = np.minimum(size, np.log2(genes["mean_count"])).where(untested)
     first = sure.groupby([genes[name] for name in _PAIR]).rank(ascending=False) <= 20
-    kept = genes.assign(size=-size, ambient=genes["ambient"] & ~untested)
+    kept = genes.assign(size=-size)
     return kept[first | (genes["q_value"] < FALSE_DISCOVERY_RATE)].sort_values(["ambient", "size"])
 
 

@@ -95,7 +95,7 @@ def test_genes_that_one_side_never_measured_get_no_p_value(treated, caplog):
     assert analysis.state_shift(study(counts, donors, "T", states), **COLUMNS).p_value.isna().all()
 
 
-def test_ambient_rna_is_marked_and_left_out_of_the_headline():
+def with_ambient_rna():
     """Each type has 30 markers. In truth only g100 changes, in the type b."""
     donors, types = np.repeat(range(6), 240), np.resize(list("abc"), 1440)
     rates = rates_of(donors, rng := np.random.default_rng(0), spread=0.05)
@@ -104,8 +104,30 @@ def test_ambient_rna_is_marked_and_left_out_of_the_headline():
     rates[:, 100] = np.where((donors >= 3) & (types == "b"), 8, 2)
     soup = rates.sum(axis=1, keepdims=True) * rates.sum(axis=0) / rates.sum()
     counts = rng.poisson(rates + np.where(donors >= 3, 0.15, 0)[:, None] * (soup - rates))
-    cells = study(counts, donors, types)
-    table = found(analysis.differential_expression(cells, **COLUMNS))
+    return study(counts, donors, types)
+
+
+def test_without_replicates_only_the_other_types_markers_are_ambient():
+    table = analysis.differential_expression(with_ambient_rna(), condition_key="group")
+    gene, own = table["feature"].str[1:].astype(int), table["type"].map("abc".index).astype(int)
+    foreign = (gene < 90) & (gene // 30 != own)
+    assert table["ambient"][foreign].mean() > 0.7 and table["ambient"][gene >= 90].mean() < 0.05
+    assert not table.query("type == 'b' and feature == 'g100'")["ambient"].item()
+
+
+def test_without_replicates_an_effect_is_the_ratio_of_the_counts():
+    """A side with no count is given an eighth of one."""
+    donors, rates = np.repeat([0, 1], 200), np.full((2, 200), 4.0)
+    rates[:, :2] = [[0, 0.1], [0.3, 0.8]]
+    counts = np.random.default_rng(0).poisson(rates[donors])
+    table = genes(counts, donors).set_index("feature")
+    expected = np.log2((counts[200:, :2].sum(0) + 0.125) / (counts[:200, :2].sum(0) + 0.125))
+    np.testing.assert_allclose(table["log2_fold_change"][["g0", "g1"]], expected, atol=0.3)
+    assert not table["ambient"].any()
+
+
+def test_ambient_rna_is_marked_and_left_out_of_the_headline():
+    table = found(analysis.differential_expression(cells := with_ambient_rna(), **COLUMNS))
     assert table["ambient"].sum() > 100
     unmarked = table.query("not ambient")
     assert (

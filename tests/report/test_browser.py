@@ -429,7 +429,7 @@ def test_three_paired_conditions_that_the_fit_took_out(visit, study):
     cells, path, tables = study
     page, named = visit(path), {"0", "1: B cell (suggested)", "2"}
     text = page.inner_text("main")
-    assert "in pairs" in text and "therefore hide that difference" in text
+    assert "in pairs" in text and "therefore hide what all types share of it" in text
     assert not re.search("batch|technical|each side needs", text, re.IGNORECASE)
     assert "9 samples: 3 in “control”, 3 in “high”, 3 in “low”" in text
     assert set(rows_of(page, "What differs")["Type"]) == named

@@ -160,7 +160,8 @@ def test_without_replicates_a_response_of_every_type_is_among_the_largest_change
     write_report(path, cells, markers, condition_key="group", sample_key="group")
     shown = Page(path).table("Largest changes, not tested")
     assert set(shown["Type"][shown["Gene"] == cells.var_names[0]]) == {"a", "b"}
-    assert not {"q", "Could be ambient"} & set(shown)
+    assert "q" not in shown
+    assert "yes" not in set(shown["Could be ambient"][shown["Gene"] == cells.var_names[0]])
 
 
 def test_what_says_nothing_or_repeats_is_left_out(fitted, tmp_path):
