@@ -181,7 +181,7 @@ def _genes(
     rates = others @ np.linalg.pinv(others) @ np.log((counts[:, genes] + 0.5) / sizes[:, None])
     clumps = _clump_sizes(sums, genes, np.exp(rates) * (sizes / n_cells)[:, None]).T
     effect, error, p = count_effects(comparison.design, counts.T[genes] / clumps, sizes / clumps)
-    z, is_clear = effect / error, np.True_
+    z, is_clear = effect / error, np.ones(len(genes), bool)
     if comparison.heading["note"]:  # No q-value will pick out the changes that need explaining.
         z, is_clear = np.sign(effect) * stats.norm.isf(p / 2), p < FALSE_DISCOVERY_RATE / len(p)
     tested = comparison.table(
