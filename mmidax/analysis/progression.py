@@ -106,16 +106,16 @@ def _memberships(
     adata: Annotated, label_key: str | None, key: str
 ) -> tuple[pd.Categorical, sparse.csr_array]:
     """The cells' types, and each cell's weight on each [cells, types]."""
-    if label_key is None and (probabilities := adata.obsm.get(f"{key}_probabilities")) is not None:
-        types = as_labels(read_column(adata.obs, f"{key}_type"))
-        if probabilities.shape[1] == len(types.categories):
-            return types, sparse.csr_array(probabilities)
-        # Subsetting an AnnData drops unused categories but keeps every probability column.
-        logger.warning(
-            "Probabilities no longer match the types, as after subsetting, and are unused."
-        )
     types = types_of(adata, key, label_key)
-    return types, sparse.eye_array(len(types.categories), format="csr")[types.codes]
+    weights = sparse.eye_array(len(types.categories), format="csr")
+    if label_key is None and f"{key}_probabilities" in adata.obsm:
+        # The columns have no names, and the types may since have been reordered, joined or dropped.
+        probabilities = sparse.csr_array(adata.obsm[f"{key}_probabilities"])
+        owners = pd.crosstab(probabilities.argmax(axis=1), types).idxmax(axis=1)
+        if owners.nunique() == len(names := types.categories):
+            return types, probabilities[:, owners.index] @ weights[names.get_indexer(owners)]
+        logger.warning("Some types have no probabilities, so all are unused and cells are counted.")
+    return types, weights[types.codes]
 
 
 def _outer_thirds(stage: pd.Series, name: str) -> tuple[list[object], list[object]]:

@@ -93,3 +93,23 @@ def test_beta_cells_are_lost_in_diabetes(shared):
     stages = np.random.default_rng(0).permutation(np.repeat([0, 1, 2], 4))
     cells.obs["progression"] = stages[cells.obs["donor"].cat.codes]
     assert abundance(cells, **columns)["q_value"].min() > 0.05
+
+
+@pytest.mark.parametrize(
+    "names", [{"x": "x", "b": "b", "lost": "lost"}, {"x": "kept", "b": "kept", "lost": "gone"}]
+)
+def test_probabilities_follow_types_that_were_reordered_or_joined(cells, names):
+    expected = pd.DataFrame(cells.obsm["mmidax_probabilities"], columns=["x", "b", "lost"])
+    expected = expected.groupby(cells.obs["donor"].to_numpy()).mean().T.groupby(names).sum().T
+    cells.obs["mmidax_type"] = cells.obs["mmidax_type"].astype(object).map(names)
+    table = donor_shares(cells, **COLUMNS).astype({"type": str})
+    found = table.pivot_table("share", "donor", "type")
+    np.testing.assert_allclose(found[expected.columns], expected, rtol=1e-5)
+
+
+def test_a_type_that_was_made_by_hand_is_counted(cells, caplog):
+    cells.obs["mmidax_type"] = cells.obs["mmidax_type"].astype(object).replace("b", "x")
+    cells.obs.loc[cells.obs_names[1::10], "mmidax_type"] = "mine"
+    expected = pd.crosstab(cells.obs["donor"], cells.obs["mmidax_type"], normalize="index")
+    np.testing.assert_allclose(donor_shares(cells, **COLUMNS)["share"], expected.to_numpy().ravel())
+    assert "are unused" in caplog.text
