@@ -50,7 +50,8 @@ class Totals:
             comparison.sides @ counts[comparison.samples]
             for counts in (self.observed, self.expected)
         )
-        absent, clear = observed == 0, expected >= _CLEARLY_EXPECTED
+        # A gene of a third condition alone says nothing about these two.
+        absent, clear = observed == 0, (expected >= _CLEARLY_EXPECTED) & observed.any(axis=0)
         nearly = clear & ~absent & (observed <= 3)
         filled = (absent & clear).sum(axis=1) > _SWITCHED_OFF + nearly.sum(axis=1)
         return absent[filled].any(axis=0)

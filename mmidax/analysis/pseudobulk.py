@@ -181,9 +181,10 @@ def _genes(
     rates = others @ np.linalg.pinv(others) @ np.log((counts[:, genes] + 0.5) / sizes[:, None])
     clumps = _clump_sizes(sums, genes, np.exp(rates) * (sizes / n_cells)[:, None]).T
     effect, error, p = count_effects(comparison.design, counts.T[genes] / clumps, sizes / clumps)
-    z, is_clear = effect / error, np.ones(len(genes), bool)
-    if comparison.heading["note"]:  # No q-value will pick out the changes that need explaining.
-        z, is_clear = np.sign(effect) * stats.norm.isf(p / 2), p < FALSE_DISCOVERY_RATE / len(p)
+    # Not the effect over its error, which is small for a gene that one side lacks, however clear.
+    z = np.sign(effect) * stats.norm.isf(p.clip(1e-300) / 2)
+    # Without replicates, no q-value will pick out the changes that need explaining.
+    is_clear = (p < FALSE_DISCOVERY_RATE / len(p)) | (not comparison.heading["note"])
     tested = comparison.table(
         feature=features[genes],
         mean_count=(counts[:, genes] / sizes[:, None]).mean(axis=0),

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from anndata import AnnData
+from anndata import AnnData, read_h5ad
 
 from mmidax import analysis
 from mmidax.data.cells import open_cells
@@ -93,6 +93,28 @@ def test_genes_that_one_side_never_measured_get_no_p_value(treated, caplog):
     }
     states = rng.normal(size=(600, 2)) + 3 * (donors[:, None] >= 3)
     assert analysis.state_shift(study(counts, donors, "T", states), **COLUMNS).p_value.isna().all()
+
+
+def test_genes_that_only_a_third_condition_has_do_not_hide_one_that_is_switched_on():
+    donors, rng = np.repeat(range(9), 100), np.random.default_rng(0)
+    rates = rates_of(donors, rng)
+    rates[:, :10] = 2 * (donors[:, None] >= 6)
+    rates[:, 10] = 2 * (donors // 3 == 1)
+    cells = study(rng.poisson(rates), donors)
+    cells.obs["group"] = np.array(["control", "transgenic", "infected"])[donors // 3]
+    table = analysis.differential_expression(cells, **COLUMNS).query("condition == 'transgenic'")
+    assert list(found(table)["feature"]) == ["g10"]
+
+
+def test_genes_that_interferon_switches_on_in_b_cells_are_not_ambient(shared):
+    cells = read_h5ad(shared / "data" / "kang2018_ifnb.h5ad")
+    dealt = np.random.default_rng(0).integers(3, size=cells.n_obs).astype(str)
+    cells.obs["sample"] = cells.obs["condition"].astype(str) + dealt
+    table = analysis.differential_expression(
+        cells, condition_key="condition", sample_key="sample", label_key="cell_type"
+    )
+    own = found(table).query("type == 'B'").set_index("feature").loc[["RSAD2", "OASL"]]
+    assert (own["log2_fold_change"] > 5).all() and not own["ambient"].any()
 
 
 def with_ambient_rna():
