@@ -109,6 +109,12 @@ def compare_states(
                 "does not shift is no evidence against an effect. The tests of shares and genes "
                 "still hold."
             )
+    parts = pd.crosstab(study.types, adata.obs.get(f"{key}_type", study.types), normalize="index")
+    if "group" in adata.uns.get(key, {}).get("types", ()) or parts.max(axis=1).min() < 0.9:
+        study.note(
+            "Some labels hold several of the model's types. Each of those has axes of its own, so "
+            "their shifts can cancel. Join them with model.rename, which gives them one state."
+        )
     states = states_of(adata, key, modality)
     has_state = np.isfinite(states).all(axis=1)
     comparisons = study.comparisons(study.cell_counts(has_state), "test of the state")

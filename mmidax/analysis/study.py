@@ -57,8 +57,8 @@ class Study:
     conditions: pd.Categorical
     """[samples]"""
     reference: str
-    pairs: np.ndarray | None
-    """[samples] the donor, or whatever else several conditions share."""
+    pairs: np.ndarray
+    """[samples] the donor or whatever else several conditions share, or else the sample."""
     covariates: pd.DataFrame
     """[samples, covariates]"""
     names: pd.Categorical
@@ -92,15 +92,16 @@ class Study:
         for condition in self.conditions.categories.drop(self.reference):
             sides = np.array([self.conditions == name for name in (self.reference, condition)])
             replicated, reasons = (sides & large).sum(axis=1).min() >= MIN_SAMPLES, {}
+            # Patients may be seen twice, and healthy donors once.
+            paired = replicated and any(np.isin(*(self.pairs[side] for side in sides)))
             for code, (name, own) in enumerate(zip(names, np.atleast_2d(sizes), strict=True)):
                 try:
-                    samples, design = self._design(condition, own >= MIN_CELLS, replicated)
+                    samples, design = self._design(condition, own >= MIN_CELLS, replicated, paired)
                 except Untestable as reason:
                     reasons[name] = reason
                     continue
                 heading = {"type": name, "condition": condition, "reference": self.reference}
-                heading |= {"n_samples": len(samples)}
-                heading |= {"paired": replicated and self.pairs is not None}
+                heading |= {"n_samples": len(samples), "paired": paired}
                 heading |= {"note": "" if replicated else NO_REPLICATES}
                 made.append(Comparison(code, samples, design, heading))
             if not replicated and len(reasons) < len(names):
@@ -123,22 +124,22 @@ class Study:
         return made
 
     def _design(
-        self, condition: str, usable: np.ndarray, replicated: bool
+        self, condition: str, usable: np.ndarray, replicated: bool, paired: bool
     ) -> tuple[np.ndarray, np.ndarray]:
         sides = [usable & (self.conditions == name) for name in (self.reference, condition)]
-        pairs, fewest = (self.pairs, MIN_SAMPLES) if replicated else (None, 1)
-        if pairs is not None:
+        pairs, fewest = self.pairs, MIN_SAMPLES if replicated else 1
+        if paired:
             complete = np.isin(pairs, np.intersect1d(*(pairs[side] for side in sides)))
             sides = [side & complete for side in sides]
         if min(side.sum() for side in sides) < fewest:
             raise Untestable(
                 f"there are {sides[0].sum()} of {self.reference!r} and {sides[1].sum()} of "
-                f"{condition!r}{'' if pairs is None else ' in complete pairs'}, and each "
+                f"{condition!r}{' in complete pairs' if paired else ''}, and each "
                 f"side needs {fewest}"
             )
         samples = np.flatnonzero(sides[0] | sides[1])
         terms = [_encoded(column.iloc[samples]) for _, column in self.covariates.items()]
-        if pairs is not None:
+        if paired:
             terms.append(pd.get_dummies(pairs[samples]).to_numpy(float))
         matrix = np.ones((len(samples), 1))
         for column in (column for term in terms if replicated for column in term.T):
@@ -196,24 +197,22 @@ def read_study(
         )
         sample_key, names = donor_key, as_labels(adata.obs[donor_key].where(codes >= 0))
         codes, first = group_cells(names, by_cell)
-    conditions, pairs = by_cell[first].remove_unused_categories(), None
+    conditions, pairs = by_cell[first].remove_unused_categories(), names[first]
     columns = {name: _by_sample(adata, name, codes, first).array for name in covariates}
     if pair_key is not None:
         pairs = as_labels(_by_sample(adata, pair_key, codes, first))
         notes += doubts(pair_key, pairs)
     elif len(np.unique(names.codes[first])) < len(first):
-        pairs = names[first]
         notes.append(
             f"Some values of {sample_key!r} occur in several conditions, so the tests are paired "
             "by them. If they are different donors with the same name, give each its own name."
         )
-    if pairs is not None:
+    if pair_key is not None or len(pairs.unique()) < len(pairs):
         notes += _incomplete(pairs.codes, conditions, pair_key or sample_key)
     for name, column in columns.items():
         notes += doubts(name, as_labels(pd.Series(column)))
     reference = _reference(conditions.categories, reference, condition_key)
-    pair_codes = None if pairs is None else pairs.codes
-    design = pair_codes, pd.DataFrame(columns), names[first]
+    design = pairs.codes, pd.DataFrame(columns), names[first]
     study = Study(types, codes, conditions, reference, *design)
     sizes = study.cell_counts().sum(axis=0)
     if (small := sizes < MIN_CELLS).any():

@@ -112,7 +112,7 @@ def _shortfalls(study: Study, untested: pd.DataFrame) -> Table:
         f"Samples with {MIN_CELLS} cells": (enough, ""),
         "Samples that fall short, and their cells": (short, ""),
     }
-    pairs = ", in complete pairs" * (study.pairs is not None)
+    pairs = ", in complete pairs" * bool(untested["paired"].any())
     rule = (
         f"A type's cells are compared in the samples that have at least {MIN_CELLS} of them, and "
         f"each condition needs {MIN_SAMPLES} such samples{pairs}. So a large type is not tested if "

@@ -1,7 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from anndata import AnnData
+from anndata import AnnData, concat
 from scipy import sparse, special, stats
 
 from mmidax import analysis
@@ -190,3 +190,27 @@ def test_libraries_of_one_donor_are_not_independent(cells, test, caplog):
     cells.obs = cells.obs.rename(columns={"donor": "who"}).drop(columns="age")
     notes = test(cells, **COLUMNS | {"sample_key": "library"}).attrs["notes"]
     assert "share their value of 'who'" in notes[0]
+
+
+@pytest.mark.parametrize("test", TESTS)
+def test_donors_that_two_conditions_share_do_not_pair_a_third(cells, test):
+    """Patients are seen before and after a treatment, and healthy donors once."""
+    after = cells[cells.obs["group"] == "case"].copy()
+    after.obs["group"], after.obs_names = "after", after.obs_names + "b"
+    three = concat([cells, after])
+    table = test(three, **COLUMNS, reference="control").query("condition == 'case'")
+    pd.testing.assert_frame_equal(table.reset_index(drop=True), test(cells, **COLUMNS))
+    paired = test(three, **COLUMNS, reference="case").groupby("condition")["paired"].all()
+    assert paired.to_dict() == {"after": True, "control": False}
+
+
+def test_a_shift_of_a_label_that_holds_several_types_comes_with_a_warning(cells):
+    cells.obs["copy"], cells.obs["all"] = cells.obs["mmidax_type"] + "s", "cells"
+
+    def warns(**options):
+        notes = analysis.state_shift(cells, **COLUMNS, **options).attrs["notes"]
+        return any("axes of its own" in note for note in notes)
+
+    assert warns(label_key="all") and not warns(label_key="copy") and not warns()
+    cells.uns["mmidax"] = {"types": pd.DataFrame({"type": list("wxyz"), "group": list("aabc")})}
+    assert warns()
