@@ -16,6 +16,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from mmidax.analysis.annotations import Annotated, labels_of, largest, states_by_type
+from mmidax.analysis.samples import DONOR
 from mmidax.analysis.sampling import at_most, deal_folds
 from mmidax.data.labels import read_column, read_labels
 from mmidax.errors import InputError
@@ -25,7 +26,6 @@ logger = logging.getLogger(__name__)
 MIN_CELLS = 20
 MIN_DONORS = 3
 MOST_LABELS = 20
-USUAL_DONOR_COLUMNS = ("donor", "donor_id")
 
 
 def composition(types: pd.Categorical, labels: pd.Categorical) -> pd.DataFrame:
@@ -51,7 +51,7 @@ def state_against_metadata(
 
     Numbers are scored by R² and anything else by balanced accuracy, over the pooled held-out
     predictions for up to `max_cells` cells a type. Folds hold out whole donors, from `donor_key`
-    or else a column named `donor` or `donor_id`, since a donor's other cells would leak its value.
+    or else a column named like `donor` or `patient`, as a donor's other cells would leak its value.
 
     Returns a row a type: `metric`, `score`, `chance`, `n_cells` and `n_donors` (0 if donors were
     not held out). The score is NaN with under 20 cells, under 3 donors or a single value.
@@ -97,7 +97,7 @@ def _target(adata: Annotated, name: str) -> tuple[np.ndarray, bool]:
 
 
 def _donors(adata: Annotated, donor_key: str | None, metadata_key: str) -> np.ndarray | None:
-    donor_key = donor_key or next((name for name in USUAL_DONOR_COLUMNS if name in adata.obs), None)
+    donor_key = donor_key or next((name for name in adata.obs if DONOR.fullmatch(str(name))), None)
     # The identity of a donor that was never seen cannot be predicted.
     if donor_key is None or donor_key == metadata_key:
         return None

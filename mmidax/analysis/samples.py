@@ -11,7 +11,7 @@ from mmidax.data.labels import UNLABELLED
 from mmidax.data.names import examples
 from mmidax.errors import InputError
 
-_DONOR = re.compile(
+DONOR = re.compile(
     r"(donor|patient|subject|individual|ind|participant|person|animal|mouse|rat)"
     r"[\W_]?(id|name|code|number|no)?",
     re.IGNORECASE,
@@ -82,11 +82,11 @@ def repeats(
         sizes = pd.crosstab(values.codes[known], conditions.codes[known]).to_numpy()
         if len(sizes) < 2 or sizes.max() < 2 or not is_shared(column, codes, first):
             continue
-        if _DONOR.fullmatch(str(name)) and known.all():
+        if DONOR.fullmatch(str(name)) and known.all():
             return str(name), []
         is_nested = len(conditions.categories) < len(sizes) == np.count_nonzero(sizes)
         is_measure = pd.api.types.is_numeric_dtype(column) and 2 * len(sizes) > known.sum()
         is_crossed = len(sizes) > 2 and sizes.min() > 1
-        if _DONOR.fullmatch(str(name)) or is_crossed or (is_nested and not is_measure):
+        if DONOR.fullmatch(str(name)) or is_crossed or (is_nested and not is_measure):
             suspects.append(str(name))
     return None, suspects

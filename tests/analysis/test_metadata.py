@@ -40,7 +40,9 @@ def test_planted_metadata_is_recovered_on_held_out_donors(cells, method):
     assert classes["chance"] == 0.5
 
 
-def test_a_shuffled_score_leaks_only_when_donors_are_split(cells):
+@pytest.mark.parametrize("column", ["donor", "donor_id", "Patient ID"])
+def test_a_shuffled_score_leaks_only_when_donors_are_split(cells, column):
+    cells = AnnData(obs=cells.obs.rename(columns={"donor": column}), obsm=dict(cells.obsm))
     assert scored(cells, "shuffled")["score"]["common"] < 0.1
     assert scored(cells, "shuffled", hold_out_donors=False)["score"]["common"] > 0.6
 
