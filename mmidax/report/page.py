@@ -154,11 +154,14 @@ def _page(
     named: list[str],
     key: str,
 ) -> str:
+    sizes = types_of(cells, key).value_counts()
     if is_other_level(cells, key):
-        sizes = types_of(cells, key).value_counts().rename_axis("type").reset_index(name="n_cells")
-        record = record | {"types": sizes, "tree": [], "programmes": None}
+        record |= {"types": pd.DataFrame({"type": sizes.index}), "tree": [], "programmes": None}
+    # The fit's own numbers are of other cells, if these are a query or a subset.
+    n_cells = sizes.reindex(record["types"]["type"].astype(str), fill_value=0).to_numpy()
+    record["types"] = record["types"].assign(n_cells=n_cells)
     # The map shows the first modality's state, which may have no programme.
-    record = record | {"programmes": programmes_of(record, next(iter(markers["modality"]), None))}
+    record["programmes"] = programmes_of(record, next(iter(markers["modality"]), None))
     shown = [
         sections.types_section(record, markers),
         *asked,

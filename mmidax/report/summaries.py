@@ -38,10 +38,7 @@ def summaries(
     """
     record, types = dict(fit_record(cells, key)), types_of(cells, key)
     source = source and expression_of(cells, source, None)
-    jobs: dict[str, Callable[[], Any]] = {}
-    # The map of a run is of no use for some of its cells, or for them in another order.
-    if "umap" in record and not _is_of(record["umap"], cells):
-        del record["umap"]
+    jobs: dict[str, Callable[[], Any]] = {"umap": partial(_map, cells, key)}
     model = None if is_other_level(cells, key) else model  # It knows only its own types.
     if has_programmes(model):
         jobs["programmes"] = partial(model.programme_table, only_supported=True)
@@ -60,11 +57,9 @@ def summaries(
         if has_state:
             record.pop("quality", None)  # The cells at hand have the last word.
             jobs["quality"] = partial(analysis.quality, cells, **given)
-    jobs = {
-        name: job
-        for name, job in ({"umap": partial(_map, cells, key)} | jobs).items()
-        if name not in record
-    }
+    # What a run kept is of no use for some of its cells, or for them in another order.
+    if "umap" not in record or _is_of(record["umap"], cells):
+        jobs = {name: job for name, job in jobs.items() if name not in record}
     # Side by side, so that the host works on one while the devices find another's neighbours.
     record.update(zip(jobs, in_order(lambda job: job(), jobs.values()), strict=True))
     if source is not None and ("genes" not in record["umap"] or genes):

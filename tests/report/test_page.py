@@ -231,6 +231,21 @@ def test_cells_of_a_finer_level_are_not_shown_with_the_fits_own_types(fitted, tm
     assert not page.data["tree"]
 
 
+def test_other_cells_than_the_fits_are_shown_with_their_own_numbers(fitted, tmp_path):
+    cells, model = fitted(["a", "b", "c"])
+    markers = analysis.markers(cells, cells.obs["mmidax_type"])
+    fresh = cells[:90].copy()
+    cells.uns["mmidax"] = summaries(cells, markers, open_cells(cells), model, "mmidax")
+    pages = []
+    for some in (fresh, cells[:90].copy()):
+        write_report(tmp_path / "report.html", some, markers, model=model)
+        pages.append(Page(tmp_path / "report.html"))
+    sizes = fresh.obs["mmidax_type"].value_counts(sort=False)
+    assert list(pages[0].table("Evidence for each type")["Cells"]) == list(map(str, sizes))
+    assert any(f"of {sizes.min()} to {sizes.max()} cells" in text for text in pages[0].texts)
+    assert pages[1].data == pages[0].data
+
+
 def test_one_type(fitted, tmp_path):
     cells, model = fitted(["only"], n_cells=40)
     markers = analysis.markers(cells, cells.obs["mmidax_type"])
