@@ -16,6 +16,8 @@ from mmidax.errors import InputError
 
 logger = logging.getLogger(__name__)
 
+MOST_GENES = 50
+"""Of each sign. Programs list the best first, and their many weak genes would outvote those."""
 # Headings are matched in lower case, with only their letters and digits.
 _NAME_HEADINGS = ["cellname", "celltypename", "celltype", "type", "label", "annotation"]
 _NAME_HEADINGS += ["cluster", "population", "group", "geneset", "set", "name"]
@@ -66,7 +68,7 @@ def read_marker_lists(given: GeneSets | pd.DataFrame, features: pd.Index) -> dic
                 )
         absent += [gene for gene in signs if gene not in features]
         positive, negative = (
-            [gene for gene in signs if gene in features and signs[gene] == sign]
+            [gene for gene in signs if gene in features and signs[gene] == sign][:MOST_GENES]
             for sign in (True, False)
         )
         lists[str(name)] = MarkerList(positive, negative, sum(signs.values()))
@@ -75,6 +77,8 @@ def read_marker_lists(given: GeneSets | pd.DataFrame, features: pd.Index) -> dic
             f"The marker lists ({examples(absent, 5)}) share no gene with the data "
             f"({examples(features, 5)}). Use lists of the same species and naming."
         )
+    if long := [name for name, own in lists.items() if own.n_listed > MOST_GENES]:
+        logger.warning("Only the first %d markers of %s are used.", MOST_GENES, examples(long, 10))
     if absent:
         logger.warning("The data lacks %d of the markers: %s", len(absent), examples(absent, 10))
     if few := [

@@ -1,7 +1,8 @@
 import numpy as np
 import pandas as pd
 import pytest
-from anndata import AnnData
+import scanpy as sc
+from anndata import AnnData, read_h5ad
 
 from mmidax import analysis
 from mmidax.analysis.marker_lists import read_marker_lists
@@ -118,3 +119,16 @@ def test_an_effect_whose_sign_is_not_clear_is_refused(effect, tmp_path):
     (tmp_path / "m.tsv").write_text(f"cluster\tgene\tavg_log2FC\nB\tCD19\t2.5\nB\tCD3D\t{effect}\n")
     with pytest.raises(InputError, match="sign is not clear"):
         read_marker_lists(tmp_path / "m.tsv", pd.Index(GENES))
+
+
+def test_a_table_of_all_significant_genes_names_other_cells_rightly(shared):
+    """Their weak genes once outvoted the strong, and the shortest lists named the wrong types."""
+    cells = read_h5ad(shared / "data" / "pbmc3k.h5ad")
+    cells.obs["mmidax_type"] = cells.obs["cell_type"]
+    known, others = cells[::2].copy(), cells[1::2].copy()
+    sc.pp.normalize_total(known, target_sum=1e4)
+    sc.pp.log1p(known)
+    sc.tl.rank_genes_groups(known, "cell_type")
+    table = sc.get.rank_genes_groups_df(known, None, pval_cutoff=0.01)
+    names = analysis.suggest_names(others, table)
+    assert list(names["name"]) == list(names["type"])
