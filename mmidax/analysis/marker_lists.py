@@ -55,7 +55,7 @@ def read_marker_lists(given: GeneSets | pd.DataFrame, features: pd.Index) -> dic
         given = read_gmt(path) if is_gmt else _from_table(open_delimited(path).text(), spellings)
     if not given:
         raise InputError("The marker lists are empty. Give names, each with its genes.")
-    lists, absent = {}, []
+    lists, absent, long = {}, [], []
     for name, genes in given.items():
         signs: dict[str, bool] = {}
         for entry in _split(genes) if isinstance(genes, str) else map(str, genes):
@@ -68,16 +68,19 @@ def read_marker_lists(given: GeneSets | pd.DataFrame, features: pd.Index) -> dic
                 )
         absent += [gene for gene in signs if gene not in features]
         positive, negative = (
-            [gene for gene in signs if gene in features and signs[gene] == sign][:MOST_GENES]
+            [gene for gene in signs if gene in features and signs[gene] == sign]
             for sign in (True, False)
         )
+        if max(len(positive), len(negative)) > MOST_GENES and not _is_alphabetical(positive):
+            positive, negative = positive[:MOST_GENES], negative[:MOST_GENES]
+            long.append(name)
         lists[str(name)] = MarkerList(positive, negative, sum(signs.values()))
     if not any(own.positive or own.negative for own in lists.values()):
         raise InputError(
             f"The marker lists ({examples(absent, 5)}) share no gene with the data "
             f"({examples(features, 5)}). Use lists of the same species and naming."
         )
-    if long := [name for name, own in lists.items() if own.n_listed > MOST_GENES]:
+    if long:
         logger.warning("Only the first %d markers of %s are used.", MOST_GENES, examples(long, 10))
     if absent:
         logger.warning("The data lacks %d of the markers: %s", len(absent), examples(absent, 10))
@@ -86,6 +89,12 @@ def read_marker_lists(given: GeneSets | pd.DataFrame, features: pd.Index) -> dic
     ]:
         logger.warning("Too few positive markers are left of %s to name a type.", examples(few, 10))
     return {name: own for name, own in lists.items() if own.positive or own.negative}
+
+
+def _is_alphabetical(genes: list[str]) -> bool:
+    """Then the first are not the best. Programs differ in where they sort digits and dashes."""
+    initials = [gene[0].upper() for gene in genes]
+    return initials == sorted(initials)
 
 
 def _from_table(table: pd.DataFrame, known: Mapping[str, str]) -> dict[str, list[str]]:

@@ -32,7 +32,7 @@ def suggest_names(
     type lies between the lowest types and the highest, and by how clear that difference is. A
     list's score is the mean over the better half of its genes, since few lists hold in full.
     Negative markers, known by a column of signs or fold changes or by a final "-", count against.
-    Only a list's first 50 genes of each sign are used, so put the best first.
+    Unless a list is alphabetical, only its first 50 genes of each sign are used.
 
     Returns a row a type: the `closest` list and its `score`; `name`, which is that list if the
     score exceeds 0.5 and is empty otherwise; the list's `genes_high` and `genes_low`, and the

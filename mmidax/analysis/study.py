@@ -242,7 +242,9 @@ def _incomplete(pairs: np.ndarray, conditions: pd.Categorical, name: str) -> Ite
             f"replicates. Give {name!r} as the column of samples, or, if it is a batch, as a "
             "covariate."
         )
-    if n_alone := int((counts.sum(axis=1) == 1).sum()):
+    if (n_alone := int((counts.sum(axis=1) == 1).sum())) == len(counts):
+        raise InputError(f"No value of {name!r} is in two conditions, so it pairs no samples.")
+    if n_alone:
         yield (
             f"{n_alone} of {len(counts)} values of {name!r} have one condition only, and are left "
             "out of the paired tests."

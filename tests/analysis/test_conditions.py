@@ -127,6 +127,7 @@ def test_each_condition_is_compared_with_the_reference_even_one_named_none(cells
         ({"covariates": ["site"]}, "covariates alone tell"),
         ({"covariates": ["barcode"]}, "one value for each sample"),
         ({"pair_key": "site"}, "not independent replicates"),
+        ({"pair_key": "donor"}, "pairs no samples"),
         ({"reference": "ctrl"}, "Choose among 'case', 'control'"),
     ],
 )

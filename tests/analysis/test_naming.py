@@ -132,3 +132,10 @@ def test_a_table_of_all_significant_genes_names_other_cells_rightly(shared):
     table = sc.get.rank_genes_groups_df(known, None, pval_cutoff=0.01)
     names = analysis.suggest_names(others, table)
     assert list(names["name"]) == list(names["type"])
+
+
+def test_a_long_list_is_cut_only_if_its_order_can_be_a_ranking(caplog):
+    genes = [f"{letter}{i}" for letter in "ABC" for i in range(30)]
+    lists = read_marker_lists({"sorted": genes, "ranked": genes[::-1]}, pd.Index(genes))
+    assert lists["sorted"].positive == genes and lists["ranked"].positive == genes[::-1][:50]
+    assert "'ranked'" in caplog.text and "'sorted'" not in caplog.text
