@@ -51,11 +51,11 @@ def in_parts(
 
 
 def on_input_scale(values: np.ndarray, space: FeatureSpace, modality: Modality) -> np.ndarray:
-    """From the model's natural logs to the total and base of an input that was logged."""
-    if modality.counts.scale != "log":
-        return values
+    """From the model's natural logs to the input's total and base, or to 10,000 for counts."""
+    scale = modality.counts.scale
     total = LOG_TOTAL if space.scale == "counts" else space.log_total
-    if total and modality.log_total and abs(modality.log_total / total - 1) >= 0.01:
-        values = at_depth(values, modality.log_total / total)
+    wanted = LOG_TOTAL if scale == "counts" else modality.log_total
+    if total and wanted and abs(wanted / total - 1) >= 0.01:
+        values = at_depth(values, wanted / total)
     base = modality.log_base if modality.certain else space.log_base or modality.log_base
-    return values / np.float32(np.log(base or np.e))
+    return values / np.float32(np.log(base)) if base and scale == "log" else values

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 
 import anndata
@@ -132,6 +133,11 @@ def test_generation_keeps_the_scale_of_a_logged_input(guided, planted):
     logs = anndata.AnnData(logged(counts, 1e6) / np.log(2), counts.obs, counts.var)
     expected = np.log2(1 + 100 * np.expm1(guided.generate(counts, {"age": 60}).X))
     np.testing.assert_allclose(guided.generate(logs, {"age": 60}).X, expected, atol=0.01)
+
+
+def test_counts_are_generated_per_10_000_by_a_model_of_other_logs(guided, cells):
+    of_logs = replace(guided, space=replace(guided.space, scale="log", log_total=1e6))
+    np.testing.assert_allclose(of_logs.generate(cells, {}).X, logged(cells), atol=1e-4)
 
 
 @pytest.mark.parametrize(
