@@ -15,10 +15,9 @@ from mmidax.data.modality import Modality
 from mmidax.data.names import examples
 from mmidax.data.scale import Scale, StoredScale, is_expression
 from mmidax.data.stored import Preference
+from mmidax.data.unlog import as_counts
 from mmidax.errors import InputError
 from mmidax.nn.normalise import LOG_TOTAL, at_depth, log_normalised
-
-logger = logging.getLogger(__name__)
 
 MIN_OVERLAP = 0.3
 """The smallest share of a model's features that a query must have."""
@@ -111,10 +110,11 @@ class FeatureSpace:
         selected = query.columns(columns)
         if not query.is_expression:
             raise self._other_scale(modality, "--layer to choose counts or log-normalised values")
-        if self.scale == "counts":
-            return (
-                selected if query.scale == "counts" else selected.transformed(lambda x: x.expm1())
-            )
+        if self.scale == query.scale == "counts":
+            return selected
+        if self.scale == "counts":  # A state is read at the cell's own depth, which the logs hide.
+            most = max(modality.log_total or 0, 2 * LOG_TOTAL)
+            return query.transformed(partial(as_counts, scale="log", most=most)).columns(columns)
         if query.scale == "counts" and self.log_total:
             return query.transformed(partial(log_normalised, total=self.log_total)).columns(columns)
         if query.scale == "counts":
@@ -143,7 +143,7 @@ class FeatureSpace:
                 f"{examples(modality.features)}. {remedy}"
             )
         level = logging.INFO if panel or found.mean() >= _GOOD_OVERLAP else logging.WARNING
-        logger.log(level, "%s%s", overlap, f"; it lacks {missing}" if missing else ".")
+        modality.say_once(level, overlap + (f"; it lacks {missing}" if missing else "."))
 
     def _other_scale(self, modality: Modality, remedy: str) -> InputError:
         return InputError(

@@ -69,6 +69,13 @@ class Modality:
     """[cells] how many genes were NaN, and read as 0, in the outer join of gene panels."""
     ids: KnownGenes = field(default_factory=dict)
     """Each feature's id by its name, where the input gives both."""
+    said: set[str] = field(default_factory=set)
+
+    def say_once(self, level: int, message: str) -> None:
+        """Adapting, extending and predicting all put the same open cells on a model's features."""
+        if message not in self.said:
+            self.said.add(message)
+            logger.log(level, message)
 
 
 def read_modality(parts: Sequence[Stored], choices: Choices, *, is_rna: bool = True) -> Modality:

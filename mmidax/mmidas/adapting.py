@@ -11,7 +11,6 @@ from mmidax.confidence.platforms import (
     measure_platform,
     types_on_new_platform,
 )
-from mmidax.confidence.profiles import Profiles
 from mmidax.data.counts import Counts
 from mmidax.mmidas.all_genes import AllGenes, Measured
 from mmidax.mmidas.network import Network, some_members
@@ -54,14 +53,15 @@ def with_new_batches(
                 continue
             members = some_members(batches[cells], n_new, data[name], _CELLS_PER_BATCH)
             for i, rows in (pair for pair in enumerate(members) if len(pair[1])):
+                from_last = 0 * rows
                 if known is not None and query.measured and is_first:
-                    kept, platform = _platform(known.profiles, query.measured[p], rows)
+                    kept, from_last, platform = _platform(known, query.measured[p], rows)
                     foreign[i], batches[cells[rows[~kept]]] = platform is None, -1
                     for table, values in zip(platforms, platform or (), strict=False):
                         table[i, query.measured[p].genes] = values
-                    rows = rows[kept]
+                    rows, from_last = rows[kept], from_last[kept]
                 if not foreign[i]:
-                    added[:, i] = _of_batch(reader, name, data[name].cells(rows))
+                    added[:, i] = _of_batch(reader, name, data[name].cells(rows), from_last)
         shifts[name] = np.vstack([variables.shifts.get(name, added[0])[:n_kept], added[0]])
         if modality.arm.has_programmes:
             effects[name] = np.vstack([variables.effects.get(name, added[1])[:n_kept], added[1]])
@@ -73,18 +73,24 @@ def with_new_batches(
 
 
 def _platform(
-    profiles: Profiles, part: Measured, rows: np.ndarray
-) -> tuple[np.ndarray, Platform | None]:
-    """[rows] true for the cells of known types, and their platform if they are enough."""
-    profiles, counts = profiles.genes(part.genes), part.counts.take(rows)
+    known: AllGenes, part: Measured, rows: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, Platform | None]:
+    """[rows] true for the cells of known types, and their platform if they are enough.
+
+    Between them is [rows] a cell's type, counted from the end, if that is an added one, or else 0.
+    """
+    profiles, counts = known.profiles.genes(part.genes), part.counts.take(rows)
     types = types_on_new_platform(profiles, counts)
-    kept = keeps_markers(profiles, counts, types)
+    kept, from_last = keeps_markers(profiles, counts, types), types - len(profiles.sizes)
+    from_last[from_last < -known.n_added] = 0
     if kept.mean() < _FEWEST_KNOWN:
-        return kept, None
-    return kept, measure_platform(profiles, counts[kept], types[kept])
+        return kept, from_last, None
+    return kept, from_last, measure_platform(profiles, counts[kept], types[kept])
 
 
-def _of_batch(network: Network, name: str, cells: Counts) -> tuple[np.ndarray, np.ndarray]:
+def _of_batch(
+    network: Network, name: str, cells: Counts, from_last: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """[features] its shift of the arms' input, and its effect on the decoder's output."""
     values, variables = cells.dense(np.arange(len(cells))), network.variables
     shift = new_shift(network.inputs(name, values, None), variables.confidence.types[name].means)
@@ -93,6 +99,7 @@ def _of_batch(network: Network, name: str, cells: Counts) -> tuple[np.ndarray, n
     shifted = variables._replace(shifts={name: shift[None]}, effects={name: 0 * shift[None]})
     network, batch = replace(network, variables=shifted), np.zeros(len(cells), "i4")
     types = network.opinion({name: cells}, batch, lambda found: found.logits.argmax(1))
+    types = np.where(from_last, len(variables.active) + from_last, types)  # No arm chooses those.
     decoder, imputer = variables.params[name]["decoder"], variables.confidence.imputers.get(name)
     shares = np.exp(decoder["profiles"][0] + decoder["bias0"][0])
     shares *= 1 if imputer is None else imputer.measured

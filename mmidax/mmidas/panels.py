@@ -1,7 +1,7 @@
 """Cells that lack some genes, in a query or in one batch of a fit."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import jax
@@ -23,8 +23,9 @@ class Coverage(NamedTuple):
 
     found: np.ndarray
     """[features] true for those that it names."""
-    stretched: bool = False
+    stretched: bool
     """Whether its logs were normalised over the genes that it has, and so are too high."""
+    say: Callable[[int, str], None]
 
 
 class Part(NamedTuple):
@@ -55,10 +56,10 @@ def by_features(
                 rescale = own.scale == "counts" or coverage[name].stretched
                 imputers[name] = Imputer.of(confidence.types[name], mask, rescale)
             if n_zero := (coverage[name].found & ~mask).sum():
-                logger.warning(
-                    "%s of the model's %s genes are zero in all of %s cells, and are taken as "
-                    "not measured there.",
-                    *(f"{n:,}" for n in (n_zero, len(mask), len(rows))),
+                coverage[name].say(
+                    logging.WARNING,
+                    f"{n_zero:,} of the model's {len(mask):,} genes are zero in all of "
+                    f"{len(rows):,} cells, and are taken as not measured there.",
                 )
         some = {name: own.cells(rows) for name, own in data.items()}
         yield Part(rows, some, network.with_confidence(confidence._replace(imputers=imputers)))

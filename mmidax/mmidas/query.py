@@ -19,8 +19,6 @@ from mmidax.mmidas.panels import Coverage, Part, assign_parts, by_features
 from mmidax.mmidas.recipe import places
 from mmidax.preprocess.normalise import count_detections
 
-logger = logging.getLogger(__name__)
-
 _BY_CHANCE = 0.05
 """The share of names that another species or kind of name can have in common."""
 _LEAST_FOLD, _STANDARD_ERRORS = 1.25, 4
@@ -57,7 +55,7 @@ def open_query(
     any_genes = known is not None and len(offered) == 1
     few = any_genes and coverage[first].found.mean() < MIN_OVERLAP
     if known is not None and few:
-        _check_panel(offered[first].features, pd.Index(list(names)), known.profiles)
+        _check_panel(offered[first], pd.Index(list(names)), known.profiles)
     data = {name: spaces[name].align(own, checked=few) for name, own in offered.items()}
     parts, measured = list(by_features(network, data, coverage, groups)), list[Measured]()
     if known is None:
@@ -97,8 +95,8 @@ def assign_query(
     return found if calls is None else overruled(found, calls, categories)
 
 
-def _check_panel(own: pd.Index, known: pd.Index, profiles: Profiles) -> None:
-    shared = np.flatnonzero(known.isin(own))
+def _check_panel(panel: Modality, known: pd.Index, profiles: Profiles) -> None:
+    shared = np.flatnonzero(known.isin(own := panel.features))
     if len(shared) <= _BY_CHANCE * min(len(own), len(known)):
         raise InputError(
             f"Only {len(shared):,} of the input's {len(own):,} genes are among the "
@@ -112,10 +110,10 @@ def _check_panel(own: pd.Index, known: pd.Index, profiles: Profiles) -> None:
             f"({examples(known[shared])}), but its types do not differ in them. Give genes that "
             "mark some of its types."
         )
-    logger.info(
-        "Mapping by the %s genes that the input shares with the reference. Confidence is lower "
-        "where these cannot tell two types apart, and doublets are not scored.",
-        f"{len(shared):,}",
+    panel.say_once(
+        logging.INFO,
+        f"Mapping by the {len(shared):,} genes that the input shares with the reference. "
+        "Confidence is lower where these cannot tell two types apart, and doublets are not scored.",
     )
 
 
@@ -128,4 +126,4 @@ def _differ(profiles: Profiles) -> bool:
 def _coverage(space: FeatureSpace, query: Modality) -> Coverage:
     stretched = query.counts.scale == "counts" or bool(space.log_total and query.log_total)
     found = query.features.get_indexer(list(space.names)) >= 0
-    return Coverage(found, space.scale == "log" and stretched)
+    return Coverage(found, space.scale == "log" and stretched, query.say_once)

@@ -162,6 +162,19 @@ def test_extend_adds_the_new_types_and_keeps_the_old(model, grown, reference, bl
         np.testing.assert_allclose(after.obsm[name], before.obsm[name], atol=1e-4)
 
 
+def test_logs_give_the_states_that_counts_give(grown, query):
+    counts, logs = query.X.toarray(), query.copy()
+    logs.X = np.log1p(1e4 * counts / counts.sum(1, keepdims=True))
+    states = (grown.predict(cells).obsm["X_mmidax_state"] for cells in (query, logs))
+    np.testing.assert_allclose(*states, atol=1e-3)
+
+
+def test_an_added_types_genes_are_no_batch_effect(grown, blood):
+    cells = blood(3, T=40, B=300)
+    before, after = (x.predict(cells).obsm["X_mmidax_state"] for x in (grown, grown.adapt(cells)))
+    assert np.abs(after - before).mean() < before.std() / 3
+
+
 def test_an_edited_model_is_extended_twice(model, reference, query, blood):
     edited = model.split(reference, "T").rename({"NK": "other", "Mono": "other"})
     first = edited.extend(query[query.obs["truth"] != "DC"].copy()).rename({"new_0": "B"})
@@ -194,6 +207,7 @@ def test_the_commands_map_and_extend(model, query, tmp_path, capsys):
     assert main(predict) != 0 and "--overwrite" in capsys.readouterr().err
     assert main(["extend", str(saved), str(data), "--out", str(tmp_path), "--overwrite"]) != 0
     assert main(["extend", str(saved), str(data), "--out", str(tmp_path / "grown")]) == 0
+    assert capsys.readouterr().err.count("of the model's 60 features") == 1
     assert len(mx.load(tmp_path / "grown").types) == 5
     assert anndata.read_h5ad(tmp_path / "grown" / "cells.h5ad").obs["mmidax_type"].nunique() == 5
 

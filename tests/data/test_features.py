@@ -43,9 +43,16 @@ def test_counts_for_a_model_whose_total_is_unknown(adata, logged, values):
     assert_allclose(np.expm1(aligned).sum(1), np.median(np.expm1(training.X).sum(1)), rtol=1e-4)
 
 
-def test_a_log_query_gives_a_counts_model_the_same_proportions(adata, logged, values):
-    aligned, counts = values(space(adata).align(rna(logged(adata)))), adata.X.toarray()
-    assert_allclose(aligned, 1e4 * counts[:, COLUMNS] / counts.sum(1)[:, None], rtol=1e-5)
+@pytest.mark.parametrize("total", [1e4, 1e6])
+def test_a_log_query_gives_a_counts_model_its_counts_back(adata, logged, values, total):
+    aligned = values(space(adata).align(rna(logged(adata, total=total))))
+    assert_allclose(aligned, adata.X.toarray()[:, COLUMNS], rtol=1e-5)
+
+
+def test_a_tiny_value_does_not_make_a_logged_cell_deep(adata, logged, values):
+    query = logged(adata)
+    query.X[:, 0] = 1e-4
+    assert values(space(adata).align(rna(query))).sum(1).max() < 2e4
 
 
 def test_a_query_whose_base_cannot_be_seen_takes_the_models(adata, logged, values):
