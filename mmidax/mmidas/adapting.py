@@ -1,7 +1,6 @@
 """What new batches add to their cells, measured with the rest of the model held still."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -22,13 +21,6 @@ _FEWEST_KNOWN = 0.2
 """With a smaller share of cells of known types, those are more likely chance than a standard."""
 
 
-class Adapted(NamedTuple):
-    network: Network
-    all_genes: AllGenes | None
-    foreign: np.ndarray
-    """[new batches] true for those that have too few cells of known types, and get no shift."""
-
-
 def with_new_batches(
     network: Network,
     known: AllGenes | None,
@@ -36,10 +28,11 @@ def with_new_batches(
     batches: np.ndarray,
     n_kept: int,
     left_out: np.ndarray | bool,
-) -> Adapted:
+) -> tuple[Network, AllGenes | None, np.ndarray]:
     """Keep the first `n_kept` batches, and add one for each of the `batches` [cells] >= 0.
 
     Each of the query's parts holds whole batches. The cells `left_out` [cells] do not count.
+    The mask [new batches] marks those that have too few cells of known types, and get no shift.
     """
     variables, n_new = network.variables, batches.max() + 1
     shifts, effects = dict[str, np.ndarray](), dict[str, np.ndarray]()
@@ -69,7 +62,7 @@ def with_new_batches(
         pairs = zip(known.platforms, platforms, strict=True)
         known = known._replace(platforms=Platform(*(np.vstack([a[:n_kept], b]) for a, b in pairs)))
     variables = variables._replace(shifts=shifts, effects=effects)
-    return Adapted(replace(network, variables=variables), known, foreign)
+    return replace(network, variables=variables), known, foreign
 
 
 def _platform(

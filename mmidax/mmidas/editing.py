@@ -12,6 +12,7 @@ from mmidax.data.features import FeatureSpace
 from mmidax.data.labels import spelling
 from mmidax.data.names import examples
 from mmidax.errors import InputError
+from mmidax.mmidas.all_genes import AllGenes
 from mmidax.mmidas.leaves import Leaves
 from mmidax.mmidas.network import Network
 from mmidax.mmidas.settings import Settings
@@ -26,7 +27,7 @@ Changes = dict[str, Any]
 
 
 class Fitted(Protocol):
-    """What an edit reads of a model."""
+    """What editing and extending read of a model."""
 
     @property
     def settings(self) -> Settings: ...
@@ -44,6 +45,10 @@ class Fitted(Protocol):
     def leaves(self) -> Leaves: ...
     @property
     def results(self) -> dict[str, Any]: ...
+    @property
+    def all_genes(self) -> AllGenes | None: ...
+    @property
+    def gene_ids(self) -> dict[str, str]: ...
 
 
 def type_index(names: list[str], name: object) -> int:

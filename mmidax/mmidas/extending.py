@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 from functools import reduce
 from itertools import count, islice
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -48,15 +48,6 @@ logger = logging.getLogger(__name__)
 _CELLS_PER_GROUP = 1000
 
 
-class Extensible(Fitted, Protocol):
-    """What extending reads of a model."""
-
-    @property
-    def all_genes(self) -> AllGenes | None: ...
-    @property
-    def gene_ids(self) -> dict[str, str]: ...
-
-
 class Sample(NamedTuple):
     """Some cells of each of the types that a search finds in the query alone."""
 
@@ -79,7 +70,7 @@ class Sample(NamedTuple):
         return to_labels([group.rows for group in self.new], len(self.rows))
 
 
-def require_extensible(model: Extensible) -> AllGenes:
+def require_extensible(model: Fitted) -> AllGenes:
     modality, *others = model.network.modalities.values()
     if model.all_genes is None:
         raise InputError(
@@ -94,9 +85,7 @@ def require_extensible(model: Extensible) -> AllGenes:
     return model.all_genes
 
 
-def search(
-    model: Extensible, query: Query, types: np.ndarray, batches: np.ndarray | None
-) -> Sample:
+def search(model: Fitted, query: Query, types: np.ndarray, batches: np.ndarray | None) -> Sample:
     """`types` [cells] are the fitted ones that the model gives the query."""
     if (whole := query.whole) is None:
         raise InputError("A model is extended with counts or log-normalised expression.")
@@ -143,7 +132,7 @@ def _without_artefacts(
     return kept
 
 
-def extended(model: Extensible, sample: Sample, inputs: Inputs) -> Changes:
+def extended(model: Fitted, sample: Sample, inputs: Inputs) -> Changes:
     """With the sample's new groups as types. `inputs` take the query's batches out."""
     known, n_new, name = require_extensible(model), len(sample.new), inputs.name
     rates, n_categories = _rates(known, sample), len(model.network.variables.active)
@@ -190,7 +179,7 @@ def _rates(known: AllGenes, sample: Sample) -> np.ndarray:
 
 
 def _network(
-    model: Extensible, inputs: Inputs, rows: list[np.ndarray], means: np.ndarray, shares: np.ndarray
+    model: Fitted, inputs: Inputs, rows: list[np.ndarray], means: np.ndarray, shares: np.ndarray
 ) -> Network:
     name, adapted, everyone = inputs.name, inputs.network.variables, np.concatenate(rows)
     of_counts = model.network.decodes_counts(name)
@@ -215,7 +204,7 @@ def _network(
 
 
 def _tables(
-    model: Extensible,
+    model: Fitted,
     sample: Sample,
     distances: np.ndarray,
     network: Network,
@@ -256,7 +245,7 @@ def _tables(
 
 
 def _evidence(
-    model: Extensible, sample: Sample, labels: np.ndarray, genes: list[str]
+    model: Fitted, sample: Sample, labels: np.ndarray, genes: list[str]
 ) -> tuple[np.ndarray, np.ndarray]:
     """The new types' gaps to the query's other cells, and the agreement [types, types] on them."""
     rng, rule = np.random.default_rng(model.settings.seed), model.settings.start.criterion

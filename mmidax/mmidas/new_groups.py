@@ -192,9 +192,8 @@ def groups_that_look_new(
 def note_new_groups(table: pd.DataFrame, key: str) -> None:
     n_cells, called, markers = table.iloc[0]
     logger.warning(
-        "%d group(s) of cells look new, and are listed in uns[%r]['new_groups']. The largest, of "
-        "about %s cells, is most often called %r but has %s. model.extend or mmidax extend adds "
-        "such types.",
+        "%d group(s) of cells look new: see uns[%r]['new_groups']. The largest, of about %s cells, "
+        "is most often called %r but has %s. model.extend or mmidax extend adds such types.",
         *(len(table), key, f"{n_cells:,}", called, markers),
     )
 
