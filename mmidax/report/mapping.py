@@ -18,7 +18,7 @@ def write_mapping(folder: Path, cells: AnnData, key: str) -> None:
     tables = [_shares(cells.obs, record["types"], key)]
     if "new_groups" in record:
         tables.append(_new_groups(record["new_groups"]))
-    if "markers" in record["types"]:
+    if {"markers", "nearest"} <= set(record["types"]):  # Only `extend` gives a table both.
         tables.append(_added(record["types"][record["types"]["markers"] != ""]))
     summary = (
         f"Of {counted(cells.n_obs, 'cell')}, {(confidence > 0.5).mean():.0%} have a type with a "

@@ -103,7 +103,9 @@ def read_results(run: Path) -> tuple[AnnData, pd.DataFrame, str]:
     with reading(str(run / CELLS)):
         annotated = read_h5ad(run / CELLS)
         key = "inclust" if "inclust" in annotated.uns else "mmidax"
-        markers = annotated.uns[key]["markers"]
+        markers = annotated.uns[key].get("markers")
+    if markers is None:
+        raise InputError(f"{run} holds mapped cells. Give the --out folder of a finished fit.")
     return annotated, markers.astype(dict.fromkeys(markers.select_dtypes("category"), object)), key
 
 

@@ -210,6 +210,8 @@ def test_the_commands_map_and_extend(model, query, tmp_path, capsys):
     assert capsys.readouterr().err.count("of the model's 60 features") == 1
     assert len(mx.load(tmp_path / "grown").types) == 5
     assert anndata.read_h5ad(tmp_path / "grown" / "cells.h5ad").obs["mmidax_type"].nunique() == 5
+    assert main(["report", str(tmp_path / "grown")]) == 1
+    assert "holds mapped cells" in capsys.readouterr().err
 
 
 def test_wrong_labels_are_kept_and_listed(fitted, model, reference):

@@ -64,6 +64,8 @@ def test_predict_adapts_to_a_new_batch_when_asked(folder, planted, tmp_path, cap
     assert mmidax(*command, "--adapt") == 0
     obs = anndata.read_h5ad(tmp_path / "out.h5ad").obs
     assert list(obs["inclust_type"][:4]) == ["B", "T/NK", "mono", "new_0"]
+    assert mmidax(*command[:-1], tmp_path / "mapped", "--adapt") == 0
+    assert "<td>new_0</td>" in (tmp_path / "mapped" / "report.html").read_text("utf-8")
 
 
 def test_generate_writes_what_python_gives(folder, guided, cells, tmp_path, capsys):
