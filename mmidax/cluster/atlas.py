@@ -16,7 +16,7 @@ from mmidax.cluster.discovery import divide
 from mmidax.cluster.discriminant import fit_discriminant, within_covariance
 from mmidax.cluster.joining import Comparer, join
 from mmidax.data.counts import Counts
-from mmidax.data.groups import Groups, group_sizes, to_groups, to_labels
+from mmidax.data.groups import Groups, group_means, group_sizes, to_groups, to_labels
 from mmidax.engine import Progress
 from mmidax.engine.blocks import joined, on_cells
 from mmidax.engine.local import device_memory
@@ -159,7 +159,7 @@ class Atlas:
         if self.batches is not None and sample.batches is not None:
             shifts = batch_shifts(x, types, sample.batches[some], self.batches.max() + 1)
             x -= shifts[sample.batches[some]]
-        return shifts, within_covariance(x, types)
+        return shifts, within_covariance(x, types, group_means(x, types, len(self.sample_types)))
 
     def _route(self, found: Found, progress: Progress) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """[all cells] an open one's nearest type, two measures of misfit, and its genes seen."""

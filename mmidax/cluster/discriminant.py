@@ -23,10 +23,10 @@ class Discriminant(NamedTuple):
         return x @ self.kernel + self.bias
 
 
-def within_covariance(x: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """[features, features] about the means of the classes. Cells labelled -1 are left out."""
+def within_covariance(x: np.ndarray, labels: np.ndarray, means: np.ndarray) -> np.ndarray:
+    """[features, features] about the `means` of the classes. Cells labelled -1 are left out."""
     some = thinned(np.flatnonzero(labels >= 0), _CELLS_FOR_COVARIANCE)
-    within = x[some] - group_means(x, labels, labels.max() + 1)[labels[some]]
+    within = x[some] - means[labels[some]]
     return within.T @ within / len(some)
 
 
@@ -51,7 +51,7 @@ def redrawn(points: np.ndarray, groups: Groups) -> Groups:
     for _ in range(N_REDRAWS):
         labels = to_labels(groups, len(points))
         means, sizes = group_means(points, labels, len(groups)), np.bincount(labels)
-        covariance = within_covariance(points, labels).astype(float)
+        covariance = within_covariance(points, labels, means).astype(float)
         covariance += (1e-6 * np.trace(covariance) + 1e-12) * np.eye(len(covariance))
         kernel = np.linalg.solve(covariance, means.T)
         scores = points @ kernel - (means * kernel.T).sum(1) / 2 + np.log(sizes)

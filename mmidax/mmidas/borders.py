@@ -205,7 +205,7 @@ def agreement_within(x: np.ndarray, parts: np.ndarray, n_parts: int) -> np.ndarr
 def _discriminant(x: np.ndarray, labels: np.ndarray, n: int) -> tuple[np.ndarray, np.ndarray]:
     """With the classes as likely as they are frequent."""
     means, sizes = group_means(x, labels, n), group_sizes(labels, n)
-    kernel, bias = fit_discriminant(means, sizes, within_covariance(x, labels))
+    kernel, bias = fit_discriminant(means, sizes, within_covariance(x, labels, means))
     return kernel, bias + np.log(sizes + 0.5).astype(np.float32)
 
 

@@ -12,7 +12,7 @@ from mmidax.cluster.discriminant import within_covariance
 from mmidax.cluster.gaps import measure_gaps
 from mmidax.cluster.joining import Comparer
 from mmidax.cluster.tree import divide_into_subtypes, type_tree
-from mmidax.data.groups import group_sizes, to_groups, to_labels
+from mmidax.data.groups import group_means, group_sizes, to_groups, to_labels
 from mmidax.mmidas.network import Network
 from mmidax.mmidas.subtypes import Subtypes, fit_subtypes
 from mmidax.mmidas.training_set import TrainingSet
@@ -81,7 +81,8 @@ def type_layout(
     divisions = [found.get(k) for k in range(n_types)]
     if any(divisions):
         some = thinned(np.arange(len(cells)), _CELLS_FOR_MOMENTS)
-        spread = within_covariance(inputs(some), to_labels(groups, len(cells))[some])
+        x, labels = inputs(some), to_labels(groups, len(cells))[some]
+        spread = within_covariance(x, labels, group_means(x, labels, len(groups)))
         subtypes = fit_subtypes(divisions, lambda part: inputs(part).mean(0), spread)
     return Layout(nearest, separation, valley, apart, type_tree(centres), subtypes, gaps)
 

@@ -119,8 +119,8 @@ def _with_markers(
 ) -> tuple[Tree, Tree]:
     """Each arm begins as the discriminant of its own genes, in its own `labels` [arms, cells]."""
     everyone, n_categories = training_set.start.labels, params["markers"]["bias"].shape[1]
-    arm_genes = deal_genes(group_means(x, everyone, n_categories), len(labels))
-    covariance = within_covariance(x, everyone)
+    means = group_means(x, everyone, n_categories)
+    covariance, arm_genes = within_covariance(x, everyone, means), deal_genes(means, len(labels))
     kernels, biases = [], []
     for genes, seen in zip(arm_genes, labels, strict=True):
         means, sizes = group_means(x, seen, n_categories), group_sizes(seen, n_categories)

@@ -82,7 +82,7 @@ def test_the_discriminant_is_scikit_learns_shrunk_one(rng):
     labels = np.arange(3000) % 3
     x = (rng.normal(size=(3000, 5)) @ rng.normal(size=(5, 5)) + np.eye(3, 5)[labels]).astype("f4")
     means, sizes = group_means(x, labels, 3), np.bincount(labels)
-    found = 2 * fit_discriminant(means, sizes, within_covariance(x, labels))(x)
+    found = 2 * fit_discriminant(means, sizes, within_covariance(x, labels, means))(x)
     expected = LinearDiscriminantAnalysis("lsqr", 0.5).fit(x, labels).decision_function(x)
     np.testing.assert_allclose(np.diff(found), np.diff(expected), atol=0.03)
 
