@@ -15,7 +15,7 @@ from mmidax.data.modality import Modality
 from mmidax.data.names import examples
 from mmidax.data.scale import Scale, StoredScale, is_expression
 from mmidax.data.stored import Preference
-from mmidax.data.unlog import as_counts
+from mmidax.data.unlog import DEEPEST, as_counts
 from mmidax.errors import InputError
 from mmidax.nn.normalise import LOG_TOTAL, at_depth, log_normalised
 
@@ -113,7 +113,7 @@ class FeatureSpace:
         if self.scale == query.scale == "counts":
             return selected
         if self.scale == "counts":  # A state is read at the cell's own depth, which the logs hide.
-            most = max(modality.log_total or 0, 2 * LOG_TOTAL)
+            most = max(modality.log_total or 0, DEEPEST)
             return query.transformed(partial(as_counts, scale="log", most=most)).columns(columns)
         if query.scale == "counts" and self.log_total:
             return query.transformed(partial(log_normalised, total=self.log_total)).columns(columns)

@@ -6,6 +6,9 @@ from scipy import sparse
 from mmidax.data.counts import with_values
 from mmidax.data.scale import Scale
 
+DEEPEST = 20_000
+"""Deeper cells are scaled down, or the jump from no count to one would drown all else."""
+
 
 def as_counts(values: sparse.csr_array, scale: Scale, most: float = 1e7) -> sparse.csr_array:
     """Logs become counts again, taking a cell's smallest value for one count.

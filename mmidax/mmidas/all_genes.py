@@ -18,9 +18,8 @@ from mmidax.confidence.scoring import Scores
 from mmidax.confidence.unmeasured import measured_by_group
 from mmidax.data.counts import Counts
 from mmidax.data.groups import to_groups
-from mmidax.data.unlog import as_counts
+from mmidax.data.unlog import DEEPEST, as_counts
 from mmidax.mmidas.network import Assignment, some_members, without_zeros
-from mmidax.preprocess.expression import DEEPEST
 from mmidax.preprocess.sampling import thinned
 
 _CELLS, _CELLS_PER_TYPE = 10_000, (20, 1000)

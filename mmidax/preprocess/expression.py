@@ -10,14 +10,12 @@ import numpy as np
 
 from mmidax.data.counts import Counts, padded
 from mmidax.data.groups import Groups
-from mmidax.data.unlog import as_counts
+from mmidax.data.unlog import DEEPEST, as_counts
 from mmidax.engine.blocks import on_host, on_items, padded_size
 from mmidax.engine.local import replicated
 from mmidax.nn.normalise import log_normalised
 from mmidax.preprocess.depth import depth_bins, depth_trend, sampling_moments
 
-DEEPEST = 20_000
-"""Deeper cells are scaled down, or the jump from no count to one would drown all else."""
 _SAME_DEPTH = 0.15
 """Logs at depths this close are so alike that a group's sums need not be taken again."""
 _RUN, _RUNS = 32, 8

@@ -4,9 +4,10 @@ import numpy as np
 
 from mmidax.data.counts import Counts, with_values
 from mmidax.data.groups import Groups, streamed_sums
+from mmidax.data.unlog import DEEPEST
 from mmidax.nn.normalise import log_normalised
 from mmidax.preprocess.depth import depth_bins, noise_variance
-from mmidax.preprocess.expression import DEEPEST, Expression, in_counts
+from mmidax.preprocess.expression import Expression, in_counts
 from mmidax.preprocess.sampling import thinned
 
 _CELLS_FOR_GENES = 10_000
