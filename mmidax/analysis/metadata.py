@@ -97,7 +97,8 @@ def _target(adata: Annotated, name: str) -> tuple[np.ndarray, bool]:
 
 
 def _donors(adata: Annotated, donor_key: str | None, metadata_key: str) -> np.ndarray | None:
-    donor_key = donor_key or next((name for name in adata.obs if DONOR.fullmatch(str(name))), None)
+    named = (x for x in ("donor", "donor_id", *adata.obs) if DONOR.fullmatch(str(x)))
+    donor_key = donor_key or next((name for name in named if name in adata.obs), None)
     # The identity of a donor that was never seen cannot be predicted.
     if donor_key is None or donor_key == metadata_key:
         return None

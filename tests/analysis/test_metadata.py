@@ -47,6 +47,11 @@ def test_a_shuffled_score_leaks_only_when_donors_are_split(cells, column):
     assert scored(cells, "shuffled", hold_out_donors=False)["score"]["common"] > 0.6
 
 
+def test_a_column_named_donor_comes_before_others_of_its_kind(cells):
+    cells.obs.insert(0, "animal", "mouse")
+    assert scored(cells, "score")["n_donors"]["common"] == 29
+
+
 def test_a_mistyped_column_is_named(cells):
     with pytest.raises(InputError, match=r"no column 'Donor'.*donor"):
         scored(cells, "score", donor_key="Donor")
