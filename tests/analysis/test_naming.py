@@ -122,7 +122,7 @@ def test_an_effect_whose_sign_is_not_clear_is_refused(effect, tmp_path):
 
 
 def test_a_table_of_all_significant_genes_names_other_cells_rightly(shared):
-    """Their weak genes once outvoted the strong, and the shortest lists named the wrong types."""
+    """The many weak genes of each list must not outvote its strong ones."""
     cells = read_h5ad(shared / "data" / "pbmc3k.h5ad")
     cells.obs["mmidax_type"] = cells.obs["cell_type"]
     known, others = cells[::2].copy(), cells[1::2].copy()
