@@ -94,7 +94,7 @@ def training(adata: Annotated, *, key: str = "mmidax") -> Figure:
         ax = style.tidy(figure.add_subplot(2, 4, index))
         ax.plot(history["step"], history[name], c=BLUE, lw=1.2, marker="." * (len(history) < 30))
         ax.vlines(starts, 0, 1, transform=ax.get_xaxis_transform(), colors=GREY, linestyles=":")
-        ax.set_title(LOSS_TERMS[name], fontsize=10)
+        ax.set_title(LOSS_TERMS[name], fontsize=9)
         ax.set_xlabel("Step", fontsize=9)
         ax.locator_params(nbins=4)
     return figure
